@@ -1,0 +1,60 @@
+# Each target sets up what it needs, in .venv and .cache.
+
+PYTHON ?= python3
+TORCH ?= 2.13.0
+VENV ?= .venv
+# One more than there are cores, since tests also wait.
+JOBS ?= $(shell n=$$(nproc); echo $$((n < 8 ? n + 1 : 8)))
+
+BIN := $(abspath $(VENV))/bin
+TOOLS := $(abspath .cache/tools)
+export PATH := $(BIN):$(PATH):$(TOOLS)/bin
+
+# Compiling only what gets imported saves minutes of installing, if the result may be kept.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-slow lint benchmark tools
+
+demo: $(VENV)/.installed
+	$(BIN)/weightctl demo
+
+test: $(VENV)/.installed-dev tools
+	$(BIN)/python tests/packages.py
+	$(BIN)/pytest -m 'not alone and not slow' -n $(JOBS) --dist worksteal
+	$(BIN)/pytest -m 'alone and not slow'
+
+# The demo, the benchmark and the Ray example.
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/pytest -m slow
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: $(VENV)/.installed-dev
+	$(BIN)/pip install --quiet --no-compile --editable '.[bench]'
+	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.report
+
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --no-compile torch==$(TORCH) numpy
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.torch pyproject.toml
+	$(BIN)/pip install --quiet --no-compile --editable .
+	touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.torch pyproject.toml
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	touch $@
+
+# Where these cannot be installed, the tests that need them say so and skip, or fail in CI.
+tools:
+	@if ! ls $(addprefix $(TOOLS)/bin/,helm kube-apiserver etcd) >/dev/null 2>&1; then \
+		micromamba create --quiet --yes --prefix $(TOOLS) --channel conda-forge \
+			kubernetes-helm 'kubernetes-server=1.34' etcd \
+		|| echo "micromamba did not install helm, kube-apiserver and etcd" >&2; \
+	fi
