@@ -1,0 +1,22 @@
+"""The wire protocol, as docs/protocol.md describes it. No I/O and no torch."""
+
+# Versions that this release speaks. A new optional field or message type needs no new one.
+VERSIONS = (1,)
+
+# A request is a name and a few options: anything near this size is a mistake.
+MAX_REQUEST_BYTES = 64 * 1024
+
+# The kernel's SCM_MAX_FD: what one message on a Unix socket can carry.
+MAX_DESCRIPTORS_PER_FRAME = 253
+
+# The daemon reports on a pending request this often, so that silence means trouble.
+HEARTBEAT_SECONDS = 2.0
+
+# Shards of one source. The largest public models have under 200, and the names must fit a request.
+MAX_FILES = 500
+
+# A header, an index or a pickle is parsed whole. This much takes a second, and holds MAX_TENSORS.
+MAX_HEADER_BYTES = 64 << 20
+
+# The largest public mixtures of experts have about 140,000.
+MAX_TENSORS = 250_000

@@ -1,0 +1,148 @@
+"""Frozen dataclasses to msgpack maps and back, with every field's type checked.
+
+Unknown fields are ignored and absent ones take their default, which lets either side be
+newer than the other. A union of records is told apart by a `type` field: the class's name.
+"""
+
+import dataclasses
+import functools
+import types
+import typing
+from collections.abc import Callable
+from typing import Any, Generic, Literal, TypeVar
+
+import msgpack
+
+from weighthost.errors import ProtocolError
+
+T = TypeVar("T")
+Convert = Callable[[Any], Any]
+
+
+class Codec(Generic[T]):
+    """Packs and unpacks one record type, or a union of them."""
+
+    def __init__(self, annotation: object) -> None:
+        self._write, self._read = _converters(annotation)
+
+    def pack(self, value: T) -> bytes:
+        packed: bytes = msgpack.packb(self._write(value))
+        return packed
+
+    def unpack(self, data: bytes) -> T:
+        try:
+            plain = msgpack.unpackb(data)
+        except (ValueError, TypeError, msgpack.UnpackException) as error:
+            raise ProtocolError(f"the message is not valid msgpack ({error!r:.80})") from None
+        value: T = self._read(plain)
+        return value
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _mismatch(expected: str, value: Any) -> ProtocolError:
+    shown = type(value).__name__ if isinstance(value, list | dict) else f"{value!r:.60}"
+    return ProtocolError(f"expected {expected}, got {shown}")
+
+
+@functools.cache
+def _converters(annotation: Any) -> tuple[Convert, Convert]:
+    origin, members = typing.get_origin(annotation), typing.get_args(annotation)
+    if dataclasses.is_dataclass(annotation):
+        return _record(annotation)
+    if origin is tuple:
+        return _sequence(members[0])
+    if origin is Literal:
+        return _same, _choice(members)
+    if origin in (types.UnionType, typing.Union):
+        return _optional(members[0]) if members[-1] is types.NoneType else _tagged(members)
+    return _same, _scalar(annotation)
+
+
+def _scalar(kind: type) -> Convert:
+    def read(value: Any) -> Any:
+        if type(value) is kind or (kind is float and type(value) is int):
+            return value
+        raise _mismatch(kind.__name__, value)
+
+    return read
+
+
+def _choice(choices: tuple[str, ...]) -> Convert:
+    def read(value: Any) -> Any:
+        if value in choices:
+            return value
+        raise _mismatch("one of " + ", ".join(choices), value)
+
+    return read
+
+
+def _optional(member: Any) -> tuple[Convert, Convert]:
+    write, read = _converters(member)
+    return (
+        lambda value: None if value is None else write(value),
+        lambda value: None if value is None else read(value),
+    )
+
+
+def _sequence(member: Any) -> tuple[Convert, Convert]:
+    write_item, read_item = _converters(member)
+
+    def read(value: Any) -> Any:
+        if type(value) is not list:
+            raise _mismatch("an array", value)
+        return tuple(map(read_item, value))
+
+    return _same if write_item is _same else lambda value: list(map(write_item, value)), read
+
+
+def _record(record: Any) -> tuple[Convert, Convert]:
+    fields = [
+        (
+            field.name,
+            *_converters(typing.cast(Any, field.type)),
+            field.default is dataclasses.MISSING,
+        )
+        for field in dataclasses.fields(record)
+    ]
+
+    def write(value: Any) -> Any:
+        return {name: write_field(getattr(value, name)) for name, write_field, _, _ in fields}
+
+    def read(value: Any) -> Any:
+        if type(value) is not dict:
+            raise _mismatch("a map", value)
+        values = {}
+        for name, _, read_field, required in fields:
+            if name in value:
+                try:
+                    values[name] = read_field(value[name])
+                except ProtocolError as error:
+                    raise ProtocolError(f"{name}: {error}") from None
+            elif required:
+                raise ProtocolError(f"{record.__name__} lacks its field {name!r}")
+        return record(**values)
+
+    return write, read
+
+
+def _tagged(records: tuple[type, ...]) -> tuple[Convert, Convert]:
+    by_tag = {record.__name__: _converters(record) for record in records}
+    read_tag = _choice(tuple(by_tag))
+
+    def write(value: Any) -> Any:
+        tag = type(value).__name__
+        return {"type": tag, **by_tag[tag][0](value)}
+
+    def read(value: Any) -> Any:
+        if type(value) is not dict:
+            raise _mismatch("a map", value)
+        try:
+            tag = read_tag(value.get("type"))
+        except ProtocolError as error:
+            raise ProtocolError(f"type: {error}") from None
+        return by_tag[tag][1](value)
+
+    return write, read

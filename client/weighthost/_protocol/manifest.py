@@ -1,0 +1,128 @@
+"""The manifest: all that a client needs to run one version of a model on one device.
+
+A `descriptor` is an index into the descriptors that travel with the manifest.
+"""
+
+import functools
+import struct
+from typing import Literal
+
+from weighthost._protocol.codec import Codec
+from weighthost._protocol.record import record
+
+# How a runner comes to use shared weights; docs/how-it-works.md compares them.
+Route = Literal["weightless", "patched", "constructor", "swapped", "private", "exported"]
+Kind = Literal["vmm", "ipc", "memfd"]
+
+PART_ID_BYTES = 16
+
+# An entry of a Part's `samples`: a storage's sample, and its offset.
+SAMPLE_BYTES = 8
+SAMPLE_ENTRY = struct.Struct(f"<{SAMPLE_BYTES}sQ")
+
+
+@record
+class Segment:
+    kind: Kind
+    size: int
+    descriptor: int
+    handle: bytes = b""
+
+
+@record
+class Tensor:
+    """A strided view of the `nbytes` that begin at `offset` in a segment."""
+
+    name: str
+    segment: int
+    offset: int
+    nbytes: int
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    storage_offset: int = 0
+
+
+@record
+class OperatorUse:
+    """A constant is handed to this operator. `argument` is None where it is not known."""
+
+    operator: str
+    argument: str | None
+
+
+@record
+class Constant:
+    """Which tensor the runner knows as `key`, and whether it must be a private copy."""
+
+    key: str
+    tensor: int
+    private: bool = False
+    uses: tuple[OperatorUse, ...] = ()
+
+
+@record
+class File:
+    """A small file: a runner's kernel or custom operators' calls, or a model's configuration."""
+
+    name: str
+    descriptor: int
+    offset: int
+    size: int
+
+
+@record
+class Runner:
+    """Two runners with the same `code`, unless that is empty, compute the same."""
+
+    model_name: str
+    route: Route
+    library_name: str
+    descriptor: int
+    files: tuple[File, ...] = ()
+    constants: tuple[Constant, ...] = ()
+    folded: tuple[str, ...] = ()
+    code: bytes = b""
+
+
+@record
+class Manifest:
+    gpu_uuid: str | None
+    segments: tuple[Segment, ...]
+    tensors: tuple[Tensor, ...]
+    runners: tuple[Runner, ...] = ()
+    files: tuple[File, ...] = ()
+
+
+@record
+class Part:
+    """What one of a manifest's descriptors holds: a segment, or a "file" of code or settings.
+
+    The `id` is random, and the same in every model that has this part. `samples` tell what a
+    segment may hold, as `_segments.reuse` packs them.
+    """
+
+    id: bytes
+    kind: Literal["vmm", "ipc", "memfd", "file"]
+    size: int
+    samples: bytes = b""
+
+
+@record
+class Publication:
+    manifest: bytes
+    parts: tuple[Part, ...]
+
+
+def used_bytes(manifest: Manifest, parts: int) -> tuple[int, ...]:
+    """How much of each part the tensors take."""
+    used = [0] * parts
+    for segment, _, size in {(each.segment, each.offset, each.nbytes) for each in manifest.tensors}:
+        used[manifest.segments[segment].descriptor] += size
+    return tuple(used)
+
+
+MANIFEST: Codec[Manifest] = Codec(Manifest)
+# Version after version has the same manifest, and reading one takes longer than a swap.
+read_manifest = functools.lru_cache(maxsize=1)(MANIFEST.unpack)
+PUBLICATION: Codec[Publication] = Codec(Publication)

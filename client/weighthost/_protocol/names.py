@@ -1,0 +1,75 @@
+"""What a model's name and a device's name may be."""
+
+import re
+from collections.abc import Iterable
+
+from weighthost.errors import UsageError
+
+CPU = "cpu"
+
+# Long enough for a hub model's name with a suffix, short enough for a table.
+MAX_NAME_LENGTH = 200
+
+# What `--dtype` converts, from and to. Narrower ones come with scales, and are left alone.
+FLOAT_DTYPES = ("bfloat16", "float16", "float32", "float64")
+
+_DTYPE_ALIASES = {
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "half": "float16",
+    "fp32": "float32",
+    "float": "float32",
+    "fp64": "float64",
+    "double": "float64",
+}
+_DEVICE = re.compile(r"cpu|cuda:(0|[1-9][0-9]{0,3})|GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+def check_name(name: str) -> str:
+    # "@" parts a name from its version.
+    if not (0 < len(name) <= MAX_NAME_LENGTH and name.isprintable() and "@" not in name):
+        raise UsageError(
+            f"{name!r:.80} cannot be a model's name: choose one of 1 to {MAX_NAME_LENGTH} "
+            "printable characters, without '@'"
+        )
+    return name
+
+
+def split_version(text: str) -> tuple[str, int | None]:
+    """The parts of NAME or NAME@VERSION."""
+    name, _, version = text.rpartition("@")
+    if name and version.isascii() and version.isdecimal() and len(version) <= 18:
+        return check_name(name), int(version)
+    return check_name(text), None
+
+
+def check_device(device: str) -> str:
+    if not _DEVICE.fullmatch(device):
+        raise UsageError(
+            f"{device!r:.80} is not a device: write cpu, cuda:N, or a GPU's UUID as "
+            "`nvidia-smi -L` prints it"
+        )
+    return device
+
+
+def check_dtype(dtype: object) -> str:
+    """torch's name for a dtype that weights can be converted to, from any usual spelling."""
+    spelt = str(dtype).removeprefix("torch.").lower()
+    if (name := _DTYPE_ALIASES.get(spelt, spelt)) not in FLOAT_DTYPES:
+        raise UsageError(f"weights cannot be made {spelt!r:.40}: write {', '.join(FLOAT_DTYPES)}")
+    return name
+
+
+def is_compilers(name: str) -> bool:
+    """Whether a compiler named it: a tensor that `forward` makes, or keeps as an attribute."""
+    return name.rpartition(".")[2].startswith(("_tensor_constant", "lifted_tensor_"))
+
+
+def bare_keys(keys: Iterable[str]) -> dict[str, str]:
+    """Each key's name without the wrappers of torch.compile and DistributedDataParallel."""
+    bare = {
+        key: re.sub(r"(?<![^.])_orig_mod\.", "", key) if "_orig_mod" in key else key for key in keys
+    }
+    while bare and all(name.startswith("module.") for name in bare.values()):
+        bare = {key: name.removeprefix("module.") for key, name in bare.items()}
+    return bare if len(set(bare.values())) == len(bare) else {key: key for key in bare}

@@ -1,0 +1,106 @@
+"""What the daemon tells about itself. These are the objects of `weightctl ... --json`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ClientInfo:
+    """The holder of one lease. `pid` is None where the daemon cannot see the process."""
+
+    uid: int
+    pid: int | None
+    label: str
+    follow: bool = False
+
+    def __str__(self) -> str:
+        process = "" if self.pid is None else f"pid {self.pid}, "
+        return f"{self.label} ({process}uid {self.uid})"
+
+
+@dataclass(frozen=True)
+class Unshared:
+    """Tensors of which each client has its own copy.
+
+    Where `certain` is false, only a client can tell, and `reason` says what decides it.
+    """
+
+    reason: str
+    bytes: int
+    tensors: tuple[str, ...]
+    certain: bool = True
+
+
+@dataclass(frozen=True)
+class RunnerInfo:
+    """One compiled model of a package, and how a client gets it onto the shared weights."""
+
+    model_name: str
+    route: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    """One version of a model on one device."""
+
+    name: str
+    version: int
+    state: str
+    device: str
+    gpu_uuid: str | None = None
+    handles: str | None = None
+    source: str
+    reason: str | None = None
+    transient: bool = False
+    pinned: bool = False
+    bytes: int = 0
+    private_bytes: int = 0
+    saved_bytes: int = 0
+    common_bytes: int = 0
+    fill_seconds: float = 0
+    tensors: int = 0
+    segments: int = 0
+    runners: tuple[RunnerInfo, ...] = ()
+    unshared: tuple[Unshared, ...] = ()
+    notes: tuple[str, ...] = ()
+    clients: tuple[ClientInfo, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelDetails(ModelInfo):
+    """What a new client would get, with the name's `others`: further devices and versions."""
+
+    others: tuple[ModelInfo, ...] = ()
+
+    @classmethod
+    def of(cls, models: Sequence[ModelInfo]) -> "ModelDetails":
+        return cls(**vars(models[0]), others=tuple(models[1:]))
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """What is held in one place: a GPU, "cpu", or "parked" for models moved off a GPU."""
+
+    device: str
+    resident_bytes: int
+    budget_bytes: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DaemonStatus:
+    """`unready` says, for each configured model that cannot be attached, why not."""
+
+    pid: int
+    version: str
+    socket: str
+    device: str
+    uptime_seconds: float
+    models: int
+    clients: int
+    resident_bytes: int
+    saved_bytes: int
+    deduplicated_bytes: int = 0
+    parked_bytes: int = 0
+    devices: tuple[DeviceInfo, ...] = ()
+    ready: bool = True
+    unready: tuple[str, ...] = ()
