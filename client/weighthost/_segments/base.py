@@ -1,0 +1,130 @@
+"""The interface that every kind of segment has."""
+
+import abc
+import ctypes
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import ClassVar, Self
+
+from weighthost import _text
+from weighthost._protocol.manifest import Kind
+from weighthost._protocol.names import CPU
+from weighthost._protocol.record import record
+from weighthost._segments.cuda import Gpu
+from weighthost.errors import OutOfMemoryError, UsageError
+
+# Writes the source's bytes into the buffer that it is given, all of it.
+Read = Callable[[memoryview], None]
+
+# The most that one `fill` takes: large enough to keep a bus busy, small enough to stage.
+FILL_BYTES = 8 << 20
+
+
+@record
+class Handle:
+    """What another process needs to map a segment. The memory lives while `descriptor` does."""
+
+    size: int
+    descriptor: int
+    token: bytes = b""
+
+
+@record
+class Draft:
+    """A segment that is being filled.
+
+    `fill(offset, size, read)` may be called from several threads. `export()` ends the writing,
+    and gives a handle whose descriptor is the caller's. Until then, a segment on a GPU can also
+    be written at `address`.
+    """
+
+    fill: Callable[[int, int, Read], None]
+    export: Callable[[], Handle]
+    address: int | None = None
+
+
+class SegmentKind(abc.ABC):
+    """One kind of segment on one device. Owns what it creates and maps, until `close()`."""
+
+    name: ClassVar[Kind]
+    gpu: Gpu | None
+
+    def __init__(self) -> None:
+        self._owned = ExitStack()
+
+    @classmethod
+    @abc.abstractmethod
+    def on(cls, gpu: Gpu | None) -> Self:
+        """This kind, for a model that lives on `gpu` or, with None, on the CPU."""
+
+    @abc.abstractmethod
+    def free_bytes(self) -> int:
+        """How much more can be created."""
+
+    @abc.abstractmethod
+    def total_bytes(self) -> int:
+        """The device's size."""
+
+    @abc.abstractmethod
+    def rounded(self, size: int) -> int:
+        """What a segment for `size` bytes takes."""
+
+    def prepare(self, threads: int) -> None:  # noqa: B027
+        """Get ready for so many threads to fill segments."""
+
+    @abc.abstractmethod
+    def create(self, size: int) -> Draft:
+        """A new segment of at least `size` bytes."""
+
+    @abc.abstractmethod
+    def map(self, handle: Handle) -> int:
+        """Map a segment, read-only if the kind allows, and return its address."""
+
+    @abc.abstractmethod
+    def read(self, address: int, buffer: memoryview) -> None:
+        """Copy mapped memory into all of `buffer`."""
+
+    def remap(self, address: int, old: Handle, new: Handle) -> None:
+        """Put `new` where `old`, of the same size, is mapped. Nothing may be reading it."""
+        raise UsageError(f"{self.name} segments cannot be exchanged in place")
+
+    def check(self) -> None:  # noqa: B027
+        """Raise if what was mapped has ceased to exist."""
+
+    def copy_on_write(self, handle: Handle, address: int | None = None) -> int | None:
+        """Map it so that written pages become this process's own, if the kind can.
+
+        With the `address` of an earlier such mapping, that is replaced.
+        """
+        return None
+
+    def no_room(self, name: str, needed: int) -> OutOfMemoryError:
+        return OutOfMemoryError(
+            f"there is not enough memory on {self.gpu or CPU} for {name}: it needs "
+            f"{_text.size(needed)}, and {_text.size(self.free_bytes())} is free; unload another "
+            "model, or stop what else is using that memory"
+        )
+
+    def close(self) -> None:
+        self._owned.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def address_of(buffer: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+def writer(data: bytes) -> Read:
+    def write(buffer: memoryview) -> None:
+        buffer[:] = data
+
+    return write

@@ -1,0 +1,242 @@
+"""The few calls of the CUDA driver API that segments need.
+
+They go through ctypes because importing `cuda-bindings` alone takes many times as long as a
+whole attach. tests/test_cuda_abi.py holds the declarations to NVIDIA's own.
+"""
+
+import contextlib
+import ctypes
+import functools
+import os
+import uuid
+from collections.abc import Iterator
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from typing import Any
+
+from weighthost._protocol.record import record
+from weighthost.errors import DeviceError, OutOfMemoryError
+
+ERROR_OUT_OF_MEMORY = 2
+ATTRIBUTE_CAPABILITY_MAJOR = 75
+ATTRIBUTE_CAPABILITY_MINOR = 76
+ATTRIBUTE_VMM = 102
+ATTRIBUTE_POSIX_HANDLES = 103
+ALLOCATION_PINNED = 1
+HANDLE_POSIX = 1
+LOCATION_DEVICE = 1
+ACCESS_READ = 1
+ACCESS_READ_WRITE = 3
+GRANULARITY_RECOMMENDED = 1
+IPC_LAZY_PEER_ACCESS = 1
+EVENT_DISABLE_TIMING = 2
+LIMIT_STACK_SIZE = 0
+LIMIT_PRINTF_FIFO_SIZE = 1
+LIMIT_MALLOC_HEAP_SIZE = 2
+USER_OBJECT_NO_DESTRUCTOR_SYNC = 1
+GRAPH_USER_OBJECT_MOVE = 1
+
+
+class Location(ctypes.Structure):
+    _fields_ = (("type", c_int), ("id", c_int))
+
+
+class AllocationProperties(ctypes.Structure):
+    _fields_ = (
+        ("type", c_int),
+        ("requestedHandleTypes", c_int),
+        ("location", Location),
+        ("win32HandleMetaData", c_void_p),
+        ("allocFlags", ctypes.c_ubyte * 8),
+    )
+
+
+class AccessDescription(ctypes.Structure):
+    _fields_ = (("location", Location), ("flags", c_int))
+
+
+class IpcHandle(ctypes.Structure):
+    _fields_ = (("reserved", ctypes.c_ubyte * 64),)
+
+
+class Uuid(ctypes.Structure):
+    _fields_ = (("bytes", ctypes.c_ubyte * 16),)
+
+
+SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "cuInit": (c_uint,),
+    "cuGetErrorString": (c_int, POINTER(c_char_p)),
+    "cuDriverGetVersion": (POINTER(c_int),),
+    "cuDeviceGetCount": (POINTER(c_int),),
+    "cuDeviceGet": (POINTER(c_int), c_int),
+    "cuDeviceGetName": (c_char_p, c_int, c_int),
+    "cuDeviceGetUuid_v2": (POINTER(Uuid), c_int),
+    "cuDeviceGetAttribute": (POINTER(c_int), c_int, c_int),
+    "cuDevicePrimaryCtxRetain": (POINTER(c_void_p), c_int),
+    "cuCtxSetCurrent": (c_void_p,),
+    "cuCtxPushCurrent_v2": (c_void_p,),
+    "cuCtxPopCurrent_v2": (POINTER(c_void_p),),
+    "cuCtxSynchronize": (),
+    "cuMemGetInfo_v2": (POINTER(c_size_t), POINTER(c_size_t)),
+    "cuMemAlloc_v2": (POINTER(c_uint64), c_size_t),
+    "cuMemFree_v2": (c_uint64,),
+    "cuMemAllocHost_v2": (POINTER(c_void_p), c_size_t),
+    "cuMemFreeHost": (c_void_p,),
+    "cuMemcpyHtoDAsync_v2": (c_uint64, c_void_p, c_size_t, c_void_p),
+    "cuMemcpyDtoDAsync_v2": (c_uint64, c_uint64, c_size_t, c_void_p),
+    "cuMemcpyDtoH_v2": (c_void_p, c_uint64, c_size_t),
+    "cuEventCreate": (POINTER(c_void_p), c_uint),
+    "cuEventDestroy_v2": (c_void_p,),
+    "cuEventRecord": (c_void_p, c_void_p),
+    "cuEventQuery": (c_void_p,),
+    "cuEventSynchronize": (c_void_p,),
+    "cuCtxSetLimit": (c_int, c_size_t),
+    "cuDeviceTotalMem_v2": (POINTER(c_size_t), c_int),
+    "cuStreamGetCaptureInfo_v2": (
+        *(c_void_p, POINTER(c_int), POINTER(c_uint64), POINTER(c_void_p)),
+        *(POINTER(c_void_p), POINTER(c_size_t)),
+    ),
+    "cuUserObjectCreate": (POINTER(c_void_p), c_void_p, c_void_p, c_uint, c_uint),
+    "cuGraphRetainUserObject": (c_void_p, c_void_p, c_uint, c_uint),
+    "cuMemGetAllocationGranularity": (POINTER(c_size_t), POINTER(AllocationProperties), c_int),
+    "cuMemCreate": (POINTER(c_uint64), c_size_t, POINTER(AllocationProperties), c_uint64),
+    "cuMemRelease": (c_uint64,),
+    "cuMemExportToShareableHandle": (c_void_p, c_uint64, c_int, c_uint64),
+    "cuMemImportFromShareableHandle": (POINTER(c_uint64), c_void_p, c_int),
+    "cuMemAddressReserve": (POINTER(c_uint64), c_size_t, c_size_t, c_uint64, c_uint64),
+    "cuMemAddressFree": (c_uint64, c_size_t),
+    "cuMemMap": (c_uint64, c_size_t, c_size_t, c_uint64, c_uint64),
+    "cuMemUnmap": (c_uint64, c_size_t),
+    "cuMemSetAccess": (c_uint64, c_size_t, POINTER(AccessDescription), c_size_t),
+    "cuIpcGetMemHandle": (POINTER(IpcHandle), c_uint64),
+    "cuIpcOpenMemHandle_v2": (POINTER(c_uint64), IpcHandle, c_uint),
+    "cuIpcCloseMemHandle": (c_uint64,),
+}
+
+# These never wait, and handing the GIL to and fro for them would halve a load's speed.
+_QUICK = (
+    *("cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2"),
+    *("cuMemcpyHtoDAsync_v2", "cuEventRecord", "cuEventQuery"),
+)
+
+_started_in: int | None = None
+
+
+@functools.cache
+def _driver(*, quick: bool) -> ctypes.CDLL:
+    return (ctypes.PyDLL if quick else ctypes.CDLL)("libcuda.so.1")
+
+
+@functools.cache
+def _function(name: str) -> Any:
+    try:
+        function = getattr(_driver(quick=name in _QUICK), name)
+    except (OSError, AttributeError) as error:
+        raise DeviceError(f"there is no usable NVIDIA driver ({error})") from None
+    function.argtypes = SIGNATURES[name]
+    return function
+
+
+def call(name: str, *arguments: object) -> None:
+    if status := _function(name)(*arguments):
+        text = c_char_p()
+        _function("cuGetErrorString")(status, text)
+        kind = OutOfMemoryError if status == ERROR_OUT_OF_MEMORY else DeviceError
+        raise kind(f"CUDA's {name} failed: {(text.value or b'unknown').decode()} (error {status})")
+
+
+def fetch(name: str, *arguments: object) -> int:
+    """Call a function whose first parameter receives its result."""
+    result = SIGNATURES[name][0]._type_()
+    call(name, result, *arguments)
+    return int(result.value)
+
+
+def wait_for(event: int) -> None:
+    if _function("cuEventQuery")(event):
+        call("cuEventSynchronize", event)
+
+
+def forked() -> bool:
+    """Whether this process was forked from one that had started CUDA."""
+    return _started_in not in (None, os.getpid())
+
+
+@record
+class Gpu:
+    """A GPU as this process numbers it, which is also how its torch does."""
+
+    index: int
+    uuid: str
+    _device: int
+
+    def __str__(self) -> str:
+        return f"cuda:{self.index}"
+
+    @property
+    def name(self) -> str:
+        name = ctypes.create_string_buffer(256)
+        call("cuDeviceGetName", name, len(name), self._device)
+        return name.value.decode()
+
+    @property
+    def capability(self) -> tuple[int, int]:
+        return self._has(ATTRIBUTE_CAPABILITY_MAJOR), self._has(ATTRIBUTE_CAPABILITY_MINOR)
+
+    @property
+    def has_vmm(self) -> bool:
+        return bool(self._has(ATTRIBUTE_VMM) and self._has(ATTRIBUTE_POSIX_HANDLES))
+
+    def _has(self, attribute: int) -> int:
+        return fetch("cuDeviceGetAttribute", attribute, self._device)
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Make the primary context, which is the one that torch uses, this thread's."""
+        call("cuCtxPushCurrent_v2", _primary_context(self._device))
+        try:
+            yield
+        finally:
+            _function("cuCtxPopCurrent_v2")(c_void_p())
+
+    def make_current(self) -> None:
+        """For a thread that has no other use for CUDA."""
+        call("cuCtxSetCurrent", _primary_context(self._device))
+
+    def release(self, name: str, *arguments: object) -> None:
+        """Make a call that gives something back.
+
+        After a kernel's fault every call fails, and the driver cleans up at exit instead.
+        """
+        with contextlib.suppress(DeviceError), self.current():
+            call(name, *arguments)
+
+    def synchronize(self) -> None:
+        with self.current():
+            call("cuCtxSynchronize")
+
+    def total_bytes(self) -> int:
+        return fetch("cuDeviceTotalMem_v2", self._device)
+
+    def free_bytes(self) -> int:
+        with self.current():
+            return fetch("cuMemGetInfo_v2", c_size_t())
+
+
+@functools.cache
+def _primary_context(device: int) -> int:
+    return fetch("cuDevicePrimaryCtxRetain", device)
+
+
+@functools.cache
+def gpus() -> tuple[Gpu, ...]:
+    """The visible GPUs. This starts the driver, but opens no context."""
+    global _started_in
+    call("cuInit", 0)
+    _started_in = os.getpid()
+    found = []
+    for index in range(fetch("cuDeviceGetCount")):
+        device, identity = fetch("cuDeviceGet", index), Uuid()
+        # Unlike its first version, this call tells MIG instances apart.
+        call("cuDeviceGetUuid_v2", identity, device)
+        found.append(Gpu(index, f"GPU-{uuid.UUID(bytes=bytes(identity))}", device))
+    return tuple(found)

@@ -1,0 +1,85 @@
+"""Classic CUDA IPC segments: they live while the process that allocated them does.
+
+That process is the GPU's holder. A handle's descriptor is a socket to it, which carries
+nothing: the holder frees the segment when the last copy of that socket is closed.
+"""
+
+import os
+import select
+import threading
+from collections.abc import Callable
+
+from weighthost._segments import cuda
+from weighthost._segments.base import Draft, Handle, round_up
+from weighthost._segments.gpu import GpuKind
+from weighthost.errors import DeviceError, UsageError, WeightHostError
+
+# The driver packs smaller allocations into blocks of this size, and shares a block whole.
+BLOCK_BYTES = 2 << 20
+
+# The driver counts opens, so a process may map a segment more than once. But it refuses an open
+# that meets another thread's open or close of it. Reentrant, since a finalizer may close one.
+_opening = threading.RLock()
+
+# Asks the holder of the GPU with this UUID for a segment of this size.
+Allocate = Callable[[str, int], Handle]
+
+
+def allocate(gpu: cuda.Gpu, size: int) -> tuple[int, bytes]:
+    """What a holder does: the address of new memory in this process, and its IPC handle."""
+    with gpu.current():
+        address, token = cuda.fetch("cuMemAlloc_v2", size), cuda.IpcHandle()
+        try:
+            cuda.call("cuIpcGetMemHandle", token, address)
+        except WeightHostError:
+            gpu.release("cuMemFree_v2", address)
+            raise
+    return address, bytes(token)
+
+
+def _close(gpu: cuda.Gpu, address: int) -> None:
+    with _opening:
+        gpu.release("cuIpcCloseMemHandle", address)
+
+
+class Ipc(GpuKind):
+    name = "ipc"
+
+    def __init__(self, gpu: cuda.Gpu, holder: Allocate | None = None) -> None:
+        super().__init__(gpu)
+        self._holder = holder
+        self._lifeline: int | None = None
+
+    def rounded(self, size: int) -> int:
+        return round_up(max(size, 1), BLOCK_BYTES)
+
+    def create(self, size: int) -> Draft:
+        if self._holder is None:
+            raise UsageError("an ipc segment can be created only by way of a holder")
+        handle = self._holder(self.gpu.uuid, self.rounded(size))
+        self._owned.callback(os.close, handle.descriptor)
+        return self._draft(
+            self.map(handle),
+            lambda: Handle(handle.size, os.dup(handle.descriptor), handle.token),
+        )
+
+    def map(self, handle: Handle) -> int:
+        self._lifeline = os.dup(handle.descriptor)
+        self._owned.callback(os.close, self._lifeline)
+        self.check()
+        token = cuda.IpcHandle.from_buffer_copy(handle.token)
+        with _opening, self.gpu.current():
+            address = cuda.fetch("cuIpcOpenMemHandle_v2", token, cuda.IPC_LAZY_PEER_ACCESS)
+        self._owned.callback(_close, self.gpu, address)
+        return address
+
+    def check(self) -> None:
+        if self._lifeline is None:
+            return
+        hang_up = select.poll()
+        hang_up.register(self._lifeline, select.POLLHUP)
+        if hang_up.poll(0):
+            raise DeviceError(
+                f"the process that held these ipc weights on {self.gpu} has ended, and they with "
+                "it; load and attach the model again. vmm handles have no such process"
+            )

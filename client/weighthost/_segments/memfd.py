@@ -1,0 +1,100 @@
+"""Host-memory segments: sealed memfds, which nobody can write or resize."""
+
+import ctypes
+import errno
+import fcntl
+import mmap
+import os
+from typing import Self
+
+from weighthost import _host_memory
+from weighthost._segments.base import Draft, Handle, Read, SegmentKind, address_of, round_up, writer
+from weighthost._segments.cuda import Gpu
+
+_SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL
+_MAP_FIXED = 0x10
+_MFD_EXEC = 0x10  # Linux 6.3 and later
+
+# Python's mmap does not tell the address of a read-only mapping.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+
+
+class Memfd(SegmentKind):
+    name = "memfd"
+    gpu = None
+
+    @classmethod
+    def on(cls, gpu: Gpu | None) -> Self:
+        return cls()
+
+    def free_bytes(self) -> int:
+        return _host_memory.available_bytes()
+
+    def total_bytes(self) -> int:
+        return _host_memory.total_bytes()
+
+    def rounded(self, size: int) -> int:
+        return round_up(max(size, 1), mmap.PAGESIZE)
+
+    def create(self, size: int) -> Draft:
+        return self._draft(_memfd("weighthost-segment"), self.rounded(size))
+
+    def create_file(self, size: int) -> Draft:
+        """A memfd of exactly `size` bytes that may hold code. What is not filled takes no room."""
+        try:
+            descriptor = _memfd("weighthost-runner", _MFD_EXEC)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.EACCES):
+                raise
+            descriptor = _memfd("weighthost-runner")
+        return self._draft(descriptor, size)
+
+    def sealed(self, data: bytes) -> Handle:
+        draft = self._draft(_memfd("weighthost-file"), len(data))
+        draft.fill(0, len(data), writer(data))
+        return draft.export()
+
+    def _draft(self, descriptor: int, size: int) -> Draft:
+        self._owned.callback(os.close, descriptor)
+        os.ftruncate(descriptor, size)
+
+        def fill(offset: int, count: int, read: Read) -> None:
+            rest = memoryview(bytearray(count))
+            read(rest)
+            while rest:
+                rest = rest[os.pwrite(descriptor, rest, offset + count - len(rest)) :]
+
+        def export() -> Handle:
+            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, _SEALS)
+            return Handle(size, os.dup(descriptor))
+
+        return Draft(fill, export)
+
+    def map(self, handle: Handle) -> int:
+        return self._map(handle, mmap.PROT_READ, None)
+
+    def remap(self, address: int, old: Handle, new: Handle) -> None:
+        self._map(new, mmap.PROT_READ, address)
+
+    def copy_on_write(self, handle: Handle, address: int | None = None) -> int:
+        return self._map(handle, mmap.PROT_READ | mmap.PROT_WRITE, address)
+
+    def _map(self, handle: Handle, protection: int, at: int | None) -> int:
+        # Linux before 6.7 refuses MAP_SHARED on a sealed memfd. Unwritten pages are shared anyway.
+        flags = mmap.MAP_PRIVATE | (_MAP_FIXED if at else 0)
+        address: int = _libc.mmap(at, handle.size, protection, flags, handle.descriptor, 0)
+        if address == -1:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        if at is None:
+            self._owned.callback(_libc.munmap, address, handle.size)
+        return address
+
+    def read(self, address: int, buffer: memoryview) -> None:
+        ctypes.memmove(address_of(buffer), address, len(buffer))
+
+
+def _memfd(name: str, flags: int = 0) -> int:
+    return os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING | flags)

@@ -1,0 +1,181 @@
+"""Laying a new version out on what is hosted: its name's layout, and equal bytes. No I/O."""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Protocol, TypeVar
+
+from weighthost._protocol.manifest import SAMPLE_BYTES, SAMPLE_ENTRY, Manifest, Part, Tensor
+from weighthost._segments.layout import Placeable, Plan, S, lay_out, places
+
+# How much of a storage's start goes into its sample. Samples only pick what to compare.
+SAMPLED_BYTES = 256
+
+# As many of the largest storages' samples as fit a request.
+_MOST_ASKED = 4096
+
+# A borrowed segment lives on whole, so it must hold at least this share of something wanted.
+_WORTHWHILE = 1 / 32
+
+# Constant tensors often begin alike. This bounds the comparisons for one storage.
+_MOST_TRIES = 8
+
+_S_co = TypeVar("_S_co", bound=Placeable, covariant=True)
+
+# Whether a storage's bytes are those at this offset in the lent part with this index.
+Equal = Callable[[S, int, int], bool]
+
+
+class Item(Protocol[_S_co]):
+    """A tensor that has no place yet."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def storage(self) -> _S_co: ...
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def strides(self) -> tuple[int, ...]: ...
+    @property
+    def storage_offset(self) -> int: ...
+
+
+T = TypeVar("T", bound=Item[Placeable])
+
+
+def sample(size: int, start: bytes | bytearray) -> bytes:
+    return hashlib.blake2b(size.to_bytes(8) + start, digest_size=SAMPLE_BYTES).digest()
+
+
+def wanted(samples: Mapping[S, bytes]) -> bytes:
+    largest = sorted(samples, key=lambda storage: -storage.size)[:_MOST_ASKED]
+    return b"".join(samples[storage] for storage in largest)
+
+
+def pack_samples(plan: Plan[S], samples: Mapping[S, bytes]) -> bytes:
+    return b"".join(SAMPLE_ENTRY.pack(samples[s], at) for s, at in plan.storages.items() if s.size)
+
+
+def _entries(part: Part) -> Iterator[tuple[bytes, int]]:
+    return SAMPLE_ENTRY.iter_unpack(part.samples)
+
+
+def in_order_of(current: Manifest | None, items: Sequence[T]) -> Sequence[T]:
+    """The current version's tensors first, so that a client's indices stay right."""
+    order = {tensor.name: at for at, tensor in enumerate(current.tensors if current else ())}
+    return sorted(items, key=lambda item: order.get(item.name, len(order)))
+
+
+def arrange(
+    items: Sequence[Item[S]],
+    current: Manifest | None,
+    lent: Sequence[Part],
+    kind: str,
+    samples: Mapping[S, bytes],
+    equal: Equal[S],
+) -> tuple[list[Plan[S]], tuple[Tensor, ...]]:
+    """The segments, some of them borrowed, and each item's entry in the manifest."""
+    plans = _kept_layout(current, items) if current else []
+    kept = current.tensors if current and plans else ()
+    if kind != "ipc":  # Any client can write those.
+        if plans:
+            _borrow_whole(plans, lent, kind, samples, equal)
+        else:
+            plans = _borrow_tensors(lent, kind, samples, equal)
+    if len(kept) == len(items):
+        return plans, kept
+    placed = places(plans)
+    plans += lay_out(item.storage for item in items if item.storage not in placed)
+    placed = places(plans)
+    sizes = {item.storage: tensor.nbytes for item, tensor in zip(items, kept, strict=False)}
+    rest = (
+        Tensor(
+            item.name,
+            *placed[item.storage],
+            sizes.get(item.storage, item.storage.size),
+            item.dtype,
+            item.shape,
+            item.strides,
+            item.storage_offset,
+        )
+        for item in items[len(kept) :]
+    )
+    return plans, (*kept, *rest)
+
+
+def _kept_layout(current: Manifest, items: Sequence[Item[S]]) -> list[Plan[S]]:
+    """The current segments, if the first items can take its tensors' places. Otherwise none."""
+    if len(items) < len(current.tensors):
+        return []
+    plans: list[Plan[S]] = [Plan(each.kind == "memfd", each.size) for each in current.segments]
+    homes: dict[S, tuple[int, int]] = {}
+    tenants: dict[tuple[int, int], S] = {}
+    for item, tensor in zip(items, current.tensors, strict=False):
+        storage, home = item.storage, (tensor.segment, tensor.offset)
+        if (
+            _form(item) != _form(tensor)
+            or storage.size > tensor.nbytes
+            or homes.setdefault(storage, home) != home
+            or (storage.size and tenants.setdefault(home, storage) != storage)
+            or (current.gpu_uuid and storage.on_host != plans[tensor.segment].on_host)
+        ):
+            return []
+        plans[tensor.segment].storages[storage] = tensor.offset
+    return plans
+
+
+def _form(tensor: Item[S] | Tensor) -> object:
+    return tensor.name, tensor.dtype, tensor.shape, tensor.strides, tensor.storage_offset
+
+
+def _borrow_whole(
+    plans: Iterable[Plan[S]],
+    lent: Sequence[Part],
+    kind: str,
+    samples: Mapping[S, bytes],
+    equal: Equal[S],
+) -> None:
+    unused = {index: set(_entries(part)) for index, part in enumerate(lent)}
+    for plan in plans:
+        needed = {storage: offset for storage, offset in plan.storages.items() if storage.size}
+        for index, entries in unused.items():
+            if (
+                (lent[index].kind, lent[index].size)
+                == ("memfd" if plan.on_host else kind, plan.size)
+                and all((samples[each], offset) in entries for each, offset in needed.items())
+                and all(equal(each, index, offset) for each, offset in needed.items())
+            ):
+                plan.borrowed = index
+                del unused[index]
+                break
+
+
+def _borrow_tensors(
+    lent: Sequence[Part], kind: str, samples: Mapping[S, bytes], equal: Equal[S]
+) -> list[Plan[S]]:
+    on_host = kind == "memfd"
+    storages = [storage for storage in samples if on_host or not storage.on_host]
+    sizes = {samples[storage]: storage.size for storage in storages}
+    candidates: dict[bytes, list[tuple[int, int]]] = defaultdict(list)
+    for index, part in enumerate(lent):
+        likely = [(each, at) for each, at in _entries(part) if each in sizes and part.kind == kind]
+        if sum(sizes[each] for each, _ in likely) >= _WORTHWHILE * part.size:
+            for each, offset in likely:
+                candidates[each].append((index, offset))
+
+    plans: dict[int, Plan[S]] = {}
+    found: Counter[int] = Counter()
+    for storage in storages:
+        homes = candidates.get(samples[storage], [])
+        for index, offset in homes[:_MOST_TRIES]:
+            if offset + storage.size <= lent[index].size and equal(storage, index, offset):
+                # Two tensors of a model in one place would be taken for tied ones.
+                homes.remove((index, offset))
+                plan = plans.setdefault(index, Plan(on_host, lent[index].size, borrowed=index))
+                plan.storages[storage] = offset
+                found[index] += storage.size
+                break
+    return [plan for index, plan in plans.items() if found[index] >= _WORTHWHILE * plan.size]

@@ -1,0 +1,92 @@
+"""CUDA virtual-memory segments: they live while any process holds or maps their descriptor."""
+
+import contextlib
+import ctypes
+import functools
+import os
+from collections.abc import Iterator
+
+from weighthost._segments import cuda
+from weighthost._segments.base import Draft, Handle, round_up
+from weighthost._segments.gpu import GpuKind
+from weighthost.errors import WeightHostError
+
+
+class Vmm(GpuKind):
+    name = "vmm"
+
+    @functools.cached_property
+    def _properties(self) -> cuda.AllocationProperties:
+        location = cuda.Location(cuda.LOCATION_DEVICE, self.gpu.index)
+        return cuda.AllocationProperties(cuda.ALLOCATION_PINNED, cuda.HANDLE_POSIX, location)
+
+    def rounded(self, size: int) -> int:
+        return round_up(max(size, 1), self._unit)
+
+    @functools.cached_property
+    def _unit(self) -> int:
+        with self.gpu.current():
+            return cuda.fetch(
+                "cuMemGetAllocationGranularity", self._properties, cuda.GRANULARITY_RECOMMENDED
+            )
+
+    def create(self, size: int) -> Draft:
+        size = self.rounded(size)
+        with self.gpu.current():
+            memory = cuda.fetch("cuMemCreate", size, self._properties, 0)
+            self._owned.callback(self.gpu.release, "cuMemRelease", memory)
+            address = self._reserve(size)
+            self._map(address, memory, size, cuda.ACCESS_READ_WRITE)
+
+        def export() -> Handle:
+            descriptor = ctypes.c_int()
+            with self.gpu.current():
+                cuda.call(
+                    "cuMemExportToShareableHandle",
+                    ctypes.byref(descriptor),
+                    memory,
+                    cuda.HANDLE_POSIX,
+                    0,
+                )
+            os.set_inheritable(descriptor.value, False)
+            return Handle(size, descriptor.value)
+
+        return self._draft(address, export)
+
+    def map(self, handle: Handle) -> int:
+        with self.gpu.current(), _imported(handle) as memory:
+            address = self._reserve(handle.size)
+            self._map(address, memory, handle.size, cuda.ACCESS_READ)
+        return address
+
+    def remap(self, address: int, old: Handle, new: Handle) -> None:
+        with self.gpu.current(), _imported(new) as memory:
+            cuda.call("cuMemUnmap", address, old.size)
+            try:
+                self._map(address, memory, new.size, cuda.ACCESS_READ)
+            except WeightHostError:
+                self.gpu.release("cuMemUnmap", address, old.size)
+                with _imported(old) as before:
+                    self._map(address, before, old.size, cuda.ACCESS_READ)
+                raise
+
+    def _reserve(self, size: int) -> int:
+        address = cuda.fetch("cuMemAddressReserve", size, 0, 0, 0)
+        self._owned.callback(self.gpu.release, "cuMemAddressFree", address, size)
+        self._owned.callback(self.gpu.release, "cuMemUnmap", address, size)
+        return address
+
+    def _map(self, address: int, memory: int, size: int, access: int) -> None:
+        cuda.call("cuMemMap", address, size, 0, memory, 0)
+        rights = cuda.AccessDescription(self._properties.location, access)
+        cuda.call("cuMemSetAccess", address, size, rights, 1)
+
+
+@contextlib.contextmanager
+def _imported(handle: Handle) -> Iterator[int]:
+    """A mapping made in the block keeps the memory by itself."""
+    memory = cuda.fetch("cuMemImportFromShareableHandle", handle.descriptor, cuda.HANDLE_POSIX)
+    try:
+        yield memory
+    finally:
+        cuda.call("cuMemRelease", memory)
