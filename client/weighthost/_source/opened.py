@@ -1,0 +1,77 @@
+"""A source's files, open."""
+
+import hashlib
+import os
+import stat
+from pathlib import Path
+from typing import Self
+
+from weighthost import _text
+from weighthost._address import StrPath
+from weighthost._channel import close_all
+from weighthost._protocol.messages import Origin
+from weighthost._protocol.names import MAX_NAME_LENGTH
+from weighthost._source import folders, hub
+from weighthost.errors import SourceError, UsageError
+
+# A zip ends in its directory, with every member's checksum. Those bytes tell two writes
+# apart on a file system whose timestamps are too coarse to.
+_FINGERPRINT_BYTES = 64 * 1024
+
+
+class Source:
+    """Owns the descriptors, which are in the order of `origin.files`."""
+
+    def __init__(self, source: StrPath) -> None:
+        if not isinstance(source, str | os.PathLike):
+            raise UsageError(f"expected the path of a file, got {type(source).__name__}")
+        self.descriptors: list[int] = []
+        self._digest = hashlib.blake2b(digest_size=16)
+        if isinstance(source, str) and source.startswith(hub.SCHEME):
+            main = hub.download(source)
+            path, shown = main.parent, _text.plain(source)
+        else:
+            path = Path(os.path.abspath(source))
+            main, shown = (
+                folders.main_file(path) if os.path.isdir(path) else path,
+                _text.plain(str(path)),
+            )
+        try:
+            first = self._open(main, "check the path and its permissions")
+            names = folders.shards(first, _text.plain(str(main)))
+            if names or main != path:
+                names += [name for name in folders.CONFIGURATION if (main.parent / name).exists()]
+            for name in names:
+                self._open(main.parent / name, f"it is a part of {shown}; copy that again")
+        except BaseException:
+            self.close()
+            raise
+        files = (_text.plain(main.name), *names) if names or main != path else ()
+        self.origin = Origin(shown, files, self._digest.digest())
+        name = _text.plain(folders.default_name(path))
+        self.default_name = name[:MAX_NAME_LENGTH].replace("@", "-")
+
+    def _open(self, path: Path, remedy: str) -> int:
+        shown = _text.plain(str(path))
+        try:
+            # Without O_NONBLOCK, opening a named pipe would wait for a writer.
+            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            self.descriptors.append(descriptor)
+            status = os.fstat(descriptor)
+            if not stat.S_ISREG(status.st_mode):
+                raise SourceError(f"{shown} is not a regular file; give a model's file or folder")
+            start = max(0, status.st_size - _FINGERPRINT_BYTES)
+            self._digest.update(os.pread(descriptor, _FINGERPRINT_BYTES, start))
+        except OSError as error:
+            raise SourceError(f"cannot open {shown}: {error.strerror}; {remedy}") from None
+        return descriptor
+
+    def close(self) -> None:
+        descriptors, self.descriptors = self.descriptors, []
+        close_all(descriptors)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,71 @@
+"""Do the job that arrives on standard input, which is a socket to the daemon."""
+
+import contextlib
+import ctypes
+import signal
+import threading
+import traceback
+
+from weighthost._protocol.messages import Failure
+from weighthost._segments import cuda
+from weighthost.errors import SourceError, WeightHostError
+from weighthostd import job_channel, jobs
+from weighthostd.loader.link import Link
+
+_PR_SET_PDEATHSIG = 1
+
+
+def load(link: Link, job: jobs.Job, files: list[int]) -> None:
+    from weighthostd.loader import fill, formats, placement
+
+    request = job.request
+    contents = formats.read(request.source, request.weights, request.dtype, files)
+    if contents.obstacle:
+        raise SourceError(f"cannot load {request.source.path}: {contents.obstacle}")
+    kinds = placement.choose(job, contents, link.allocate)
+    fill.fill(link, job, contents, kinds)
+    # An ipc segment must outlive its mappings. The others are left for this process's end.
+    for kind in kinds:
+        if kind.name == "ipc":
+            kind.close()
+    link.send(jobs.Done())
+
+
+def start_driver() -> None:
+    with contextlib.suppress(WeightHostError):  # Whoever needs it will say so.
+        cuda.gpus()
+
+
+def main() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    with job_channel.to_daemon() as channel:
+        link = Link(channel)
+        job, descriptors = link.receive()
+        if isinstance(job, jobs.Job) and set(job.request.devices or [job.default]) != {"cpu"}:
+            # That takes as long as importing the parsers and reading the source, and no memory.
+            threading.Thread(target=start_driver, daemon=True).start()
+        from weighthostd.loader import moves
+
+        try:
+            match job:
+                case jobs.Job():
+                    load(link, job, descriptors)
+                case jobs.Move():
+                    moves.move(link, job, descriptors)
+                case jobs.Digest():
+                    moves.digest(link, job, descriptors)
+        except WeightHostError as error:
+            link.send(Failure.of(error))
+        except (BrokenPipeError, EOFError):
+            raise
+        except Exception as error:
+            if not isinstance(error, OSError | MemoryError):
+                traceback.print_exc()
+            what = job.request.source.path if isinstance(job, jobs.Job) else "the weights"
+            link.send(Failure.of(WeightHostError(f"cannot load {what}: {error!r}")))
+
+
+if __name__ == "__main__":
+    # With the daemon gone, there is nobody to tell.
+    with contextlib.suppress(EOFError, ConnectionError):
+        main()

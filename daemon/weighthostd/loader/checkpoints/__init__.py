@@ -1,0 +1,1 @@
+"""Weights without code, with one module for each file format."""

@@ -1,0 +1,123 @@
+"""What a file format's module finds in a source: where its bytes are, and what they mean."""
+
+import math
+from typing import Protocol
+
+from weighthost._protocol.manifest import Constant, Route
+from weighthost._protocol.record import record
+from weighthost._protocol.reports import RunnerInfo, Unshared
+from weighthostd.loader import dtypes
+from weighthostd.loader.spans import Span
+
+
+@record
+class Target:
+    """What the source's code was compiled for. A field is empty where it does not say."""
+
+    device: str
+    machine: str = ""
+    cpu_features: tuple[str, ...] = ()
+    capability: tuple[int, int] | None = None
+    # Finished kernels run on one generation of GPUs only.
+    has_cubins: bool = False
+
+
+class Bytes(Protocol):
+    """Bytes that can be read in parts, from several threads. Equal ones are held once."""
+
+    @property
+    def size(self) -> int: ...
+    def part(self, offset: int, size: int) -> "Bytes": ...
+    def read_into(self, buffer: memoryview) -> None: ...
+
+
+@record
+class Storage:
+    """Bytes to be shared. `on_host` keeps them in host memory even for a model on a GPU."""
+
+    span: Bytes
+    on_host: bool = False
+
+    @property
+    def size(self) -> int:
+        return self.span.size
+
+
+@record
+class View:
+    name: str
+    storage: Storage
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    storage_offset: int = 0
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * dtypes.width(self.dtype)
+
+
+@record
+class Image:
+    """A file to be assembled: each piece goes at its offset, in order, and the rest is a hole."""
+
+    size: int
+    pieces: tuple[tuple[int, Span | bytes], ...]
+
+    @property
+    def filled_bytes(self) -> int:
+        return sum(piece.size for _, piece in self.pieces if isinstance(piece, Span))
+
+
+@record
+class Code:
+    """One compiled model. `private_bytes` are weights that stay inside its library.
+
+    `digest` is the same for two that compute the same from their constants.
+    """
+
+    model_name: str
+    route: Route
+    library_name: str
+    library: Image
+    files: tuple[tuple[str, Span], ...]
+    constants: tuple[Constant, ...] = ()
+    folded: tuple[str, ...] = ()
+    private_bytes: int = 0
+    digest: bytes = b""
+
+
+@record
+class Contents:
+    """`target` is None for weights without code. With an `obstacle`, it can only be inspected."""
+
+    format: str
+    views: tuple[View, ...]
+    target: Target | None = None
+    codes: tuple[Code, ...] = ()
+    unshared: tuple[Unshared, ...] = ()
+    notes: tuple[str, ...] = ()
+    files: tuple[tuple[str, Span], ...] = ()
+    obstacle: str | None = None
+
+    @property
+    def runners(self) -> tuple[RunnerInfo, ...]:
+        return tuple(RunnerInfo(code.model_name, code.route) for code in self.codes)
+
+    @property
+    def written(self) -> set[Storage]:
+        """The storages that each client copies."""
+        constants = (constant for code in self.codes for constant in code.constants)
+        return {self.views[each.tensor].storage for each in constants if each.private}
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(storage.size for storage in {view.storage for view in self.views})
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.weight_bytes - sum(storage.size for storage in self.written)
+
+    @property
+    def private_bytes(self) -> int:
+        return sum(code.private_bytes for code in self.codes)

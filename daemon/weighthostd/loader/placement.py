@@ -1,0 +1,127 @@
+"""Choosing devices and kinds of segment for a source, and checking that its code can run there.
+
+As a program, this prints the number of the GPU that its argument names, or exits with an error.
+"""
+
+import platform
+import sys
+from pathlib import Path
+
+from weighthost._protocol.messages import Load
+from weighthost._protocol.names import CPU
+from weighthost._segments import cuda
+from weighthost._segments.base import SegmentKind
+from weighthost._segments.ipc import Allocate, Ipc
+from weighthost._segments.memfd import Memfd
+from weighthost._segments.vmm import Vmm
+from weighthost.errors import DeviceError, IncompatibleError, WeightHostError
+from weighthostd.jobs import Job
+from weighthostd.loader.contents import Contents, Target
+
+# Inductor's names for x86-64 instruction sets, and the kernel's.
+_CPU_FLAGS = {
+    "AVX2": "avx2",
+    "AVX512": "avx512f",
+    "AVX512_VNNI": "avx512_vnni",
+    "AMX_TILE": "amx_tile",
+}
+
+
+def choose(job: Job, contents: Contents, holder: Allocate | None) -> list[SegmentKind]:
+    """One kind of segment for each device that is to have a copy."""
+    target, request = contents.target, job.request
+    if target is None:
+        return _anywhere(job, holder)
+    if target.machine not in ("", platform.machine()):
+        raise IncompatibleError(
+            f"{request.name} was compiled for {target.machine}, but this machine is "
+            f"{platform.machine()}; compile it again here"
+        )
+    if target.device == CPU:
+        _check_cpu(request, target)
+        return [Memfd()]
+    if target.device != "cuda":
+        raise IncompatibleError(
+            f"{request.name} was compiled for {target.device}; weighthost serves cpu and cuda only"
+        )
+    devices = request.devices or [each for each in job.current if each != CPU] or [job.default]
+    if CPU in devices:
+        who = "the load" if request.devices else "the daemon"
+        raise IncompatibleError(
+            f"{request.name} was compiled for CUDA, but {who} says --device cpu; pass --device "
+            "cuda:N, or compile it again for the CPU"
+        )
+    try:
+        gpus = dict.fromkeys(find_gpu(each) for each in devices)
+    except DeviceError as error:
+        raise IncompatibleError(f"{request.name} was compiled for CUDA, but {error}") from None
+    return [_kind_on(gpu, request, target, holder) for gpu in gpus]
+
+
+def _anywhere(job: Job, holder: Allocate | None) -> list[SegmentKind]:
+    """Weights without code go to any device, and unless told otherwise to a GPU if there is one."""
+    request = job.request
+    gpus: dict[cuda.Gpu | None, None] = {}
+    for device in request.devices or job.current or (job.default,):
+        try:
+            gpus[None if device == CPU else find_gpu(device)] = None
+        except DeviceError:
+            if device != "auto" or request.handles:
+                raise
+            gpus[None] = None
+    if request.handles and not any(gpus):
+        raise IncompatibleError(f"{request.handles} handles are for GPUs; leave --handles out")
+    return [_kind_on(gpu, request, Target("cuda"), holder) if gpu else Memfd() for gpu in gpus]
+
+
+def find_gpu(device: str) -> cuda.Gpu:
+    try:
+        visible = cuda.gpus()
+    except DeviceError as error:
+        raise DeviceError(
+            f"the daemon has no GPU: {error}; `weightctl doctor` says what to check"
+        ) from None
+    for gpu in visible:
+        if device in ("auto", str(gpu), gpu.uuid):
+            return gpu
+    known = ", ".join(f"{gpu} ({gpu.uuid})" for gpu in visible)
+    raise DeviceError(f"the daemon has no {device}; choose one of {known}")
+
+
+def _kind_on(gpu: cuda.Gpu, request: Load, target: Target, holder: Allocate | None) -> SegmentKind:
+    needed, present = target.capability, gpu.capability
+    if needed and (present < needed or (target.has_cubins and present[0] != needed[0])):
+        raise IncompatibleError(
+            f"{request.name} was compiled for sm_{needed[0]}{needed[1]}, but {gpu} is "
+            f"sm_{present[0]}{present[1]}; compile it again for this GPU"
+        )
+    if request.handles == "vmm" and not gpu.has_vmm:
+        raise IncompatibleError(f"the driver has no vmm handles on {gpu}; pass --handles ipc")
+    return Vmm(gpu) if request.handles != "ipc" and gpu.has_vmm else Ipc(gpu, holder)
+
+
+def _check_cpu(request: Load, target: Target) -> None:
+    if others := [device for device in request.devices if device != CPU]:
+        raise IncompatibleError(
+            f"{request.name} was compiled for the CPU, so it cannot go on {others[0]}; leave "
+            "--device out, or compile it again on the GPU"
+        )
+    if request.handles:
+        raise IncompatibleError(
+            f"{request.name} was compiled for the CPU, and {request.handles} handles are for GPUs; "
+            "leave --handles out"
+        )
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    for feature in target.cpu_features:
+        if feature in _CPU_FLAGS and _CPU_FLAGS[feature] not in flags:
+            raise IncompatibleError(
+                f"{request.name} was compiled for a processor with {feature}, which this one "
+                "lacks; compile it again here"
+            )
+
+
+if __name__ == "__main__":
+    try:
+        print(find_gpu(sys.argv[1]))
+    except WeightHostError as failure:
+        sys.exit(str(failure))

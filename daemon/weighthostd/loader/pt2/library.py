@@ -1,0 +1,96 @@
+"""A package's shared library: where its weights are, and a copy that leaves them alone."""
+
+import struct
+from typing import TYPE_CHECKING
+
+from weighthost.errors import SourceError
+from weighthostd.loader.contents import Image
+from weighthostd.loader.spans import Span
+
+if TYPE_CHECKING:
+    from elftools.elf.elffile import ELFFile
+
+_START, _END = "_binary_constants_bin_start", "_binary_constants_bin_end"
+_LOAD_CONSTANTS = "14load_constantsE"
+_EXTERNAL_CONSTANTS = "AOTInductorModelContainerCreateWithExternalConstants"
+
+_X86_ENDBR64, _X86_RET = b"\xf3\x0f\x1e\xfa", b"\xc3"
+_PF_X = 1
+
+# Where weights are appended, these are their size and a number that also ends the file.
+_APPENDED = struct.Struct("<Qq")
+
+
+class Library:
+    def __init__(self, file: Span) -> None:
+        # Here, since it takes a tenth of a second that a checkpoint's load has no need of.
+        from elftools.common.exceptions import ELFError
+        from elftools.construct.core import ConstructError
+        from elftools.elf.elffile import ELFFile
+
+        self._file = file
+        self._edits: list[tuple[int, bytes]] = []
+        # By name: the offset in the file, of the symbols that matter here.
+        self._symbols: dict[str, int] = {}
+        try:
+            with file.open() as stream:
+                self._parse(ELFFile(stream))
+        except (ELFError, ConstructError, ValueError, OverflowError, OSError) as error:
+            raise SourceError(f"its library is damaged ({error}); copy it again") from None
+
+    def _parse(self, elf: "ELFFile") -> None:
+        self._is_x86 = elf["e_machine"] == "EM_X86_64"
+        loaded = []
+        for index, segment in enumerate(elf.iter_segments()):
+            if segment["p_type"] == "PT_LOAD":
+                self._file.part(segment["p_offset"], segment["p_filesz"])
+                loaded.append(segment)
+            elif segment["p_type"] == "PT_GNU_STACK" and elf.elfclass == 64:
+                # Asked for only because the weights' object file has no note to the contrary.
+                # glibc 2.41 and later refuse to open such a library.
+                flags = struct.pack("=I", segment["p_flags"] & ~_PF_X)
+                self._edits.append((elf["e_phoff"] + index * elf["e_phentsize"] + 4, flags))
+        for section in elf.iter_sections("SHT_DYNSYM"):
+            for symbol in section.iter_symbols():  # type: ignore[attr-defined]
+                name = symbol.name
+                if name in (_START, _END, _EXTERNAL_CONSTANTS) or _LOAD_CONSTANTS in name:
+                    for segment in loaded:
+                        within = symbol["st_value"] - segment["p_vaddr"]
+                        if symbol["st_shndx"] != "SHN_UNDEF" and 0 <= within <= segment["p_filesz"]:
+                            self._symbols[name] = segment["p_offset"] + within
+
+    @property
+    def takes_constants(self) -> bool:
+        """Whether torch 2.14's constructor can be given the constants."""
+        return _EXTERNAL_CONSTANTS in self._symbols
+
+    def weights(self) -> Span | None:
+        """The constants' bytes, one after another, if they can be found."""
+        if _START not in self._symbols or _END not in self._symbols:
+            return None
+        start = self._symbols[_START]
+        embedded = self._file.part(start, self._symbols[_END] - start)
+        if embedded.size == _APPENDED.size:
+            header = embedded.read()
+            size, _ = _APPENDED.unpack(header)
+            if self._file.part(self._file.size - 8, 8).read() == header[8:]:
+                return self._file.part(self._file.size - size, size - 8)
+        return embedded
+
+    def patch(self) -> tuple[int, bytes] | None:
+        """The edit that makes `load_constants` return at once, if there is one."""
+        found = [offset for name, offset in self._symbols.items() if _LOAD_CONSTANTS in name]
+        if len(found) != 1 or not self._is_x86:
+            return None
+        marked = self._file.part(found[0], len(_X86_ENDBR64)).read() == _X86_ENDBR64
+        return found[0], _X86_ENDBR64 + _X86_RET if marked else _X86_RET
+
+    def image(self, *, without: Span | None = None, edit: tuple[int, bytes] | None = None) -> Image:
+        """A copy of the library, with a hole in place of `without`."""
+        file = self._file
+        pieces = [(0, file)]
+        if without is not None:
+            start = without.offset - file.offset
+            end = start + without.size
+            pieces = [(0, file.part(0, start)), (end, file.part(end, file.size - end))]
+        return Image(file.size, (*pieces, *self._edits, *([edit] if edit else [])))
