@@ -1,0 +1,1 @@
+"""The weighthost daemon. Nothing in this package is a public interface."""

@@ -1,0 +1,3 @@
+from weighthostd.command import main
+
+main(prog_name="weighthostd")

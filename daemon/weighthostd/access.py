@@ -1,0 +1,130 @@
+"""Who is at the other end of a connection, by the kernel's word, and what they may do."""
+
+import array
+import contextlib
+import ctypes
+import errno
+import functools
+import os
+import shlex
+import socket
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from weighthost.errors import AccessDeniedError
+
+_SO_PEERGROUPS = 59
+_MAX_GROUPS = 65536  # the kernel's NGROUPS_MAX
+
+# Python's getsockopt takes at most 1,024 bytes, and a directory's user can be in more groups.
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+@dataclass(frozen=True)
+class Peer:
+    """`pid` is None for a process in a PID namespace that the daemon cannot see into."""
+
+    pid: int | None
+    uid: int
+    groups: frozenset[int]
+
+    @classmethod
+    def of(cls, sock: socket.socket) -> "Peer":
+        credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        pid, uid, gid = struct.unpack("iII", credentials)
+        return cls(pid or None, uid, frozenset((gid, *_supplementary_groups(sock))))
+
+    def watch(self) -> int | None:
+        """A descriptor that becomes readable when the process ends, if one is to be had."""
+        with contextlib.suppress(OSError):
+            return os.pidfd_open(self.pid) if self.pid else None
+        return None
+
+
+def _supplementary_groups(sock: socket.socket) -> "array.array[int]":
+    for count in (64, _MAX_GROUPS):
+        buffer, size = ctypes.create_string_buffer(4 * count), ctypes.c_uint(4 * count)
+        option = (socket.SOL_SOCKET, _SO_PEERGROUPS, buffer, ctypes.byref(size))
+        if _libc.getsockopt(sock.fileno(), *option) == 0:
+            return array.array("I", buffer.raw[: size.value])
+        if ctypes.get_errno() != errno.ERANGE:
+            break
+    return array.array("I")
+
+
+@dataclass(frozen=True)
+class Rights:
+    """Who has one right."""
+
+    users: frozenset[int] = frozenset()
+    groups: frozenset[int] = frozenset()
+
+    def __or__(self, other: "Rights") -> "Rights":
+        return Rights(self.users | other.users, self.groups | other.groups)
+
+    def __bool__(self) -> bool:
+        return bool(self.users or self.groups)
+
+    def __contains__(self, peer: Peer) -> bool:
+        return peer.uid in self.users or bool(peer.groups & self.groups)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Loading includes attaching."""
+
+    attach: Rights = Rights()
+    load: Rights = Rights()
+
+    @property
+    def audience(self) -> Rights:
+        return self.attach | self.load
+
+
+@dataclass(frozen=True)
+class Access:
+    """The daemon's own user and root have every right. A model's own rule replaces `default`."""
+
+    owner: int
+    default: Rule = Rule()
+    models: Mapping[str, Rule] = field(default_factory=dict)
+
+    def rule(self, name: str) -> Rule:
+        return self.models.get(name, self.default)
+
+    @property
+    def socket_mode(self) -> int:
+        # A file has one group, so with any others the daemon does the checking.
+        return 0o666 if self._anybody else 0o600
+
+    @functools.cached_property
+    def _anybody(self) -> Rights:
+        audiences = (rule.audience for rule in self.models.values())
+        return functools.reduce(Rights.__or__, audiences, self.default.audience)
+
+    def is_owner(self, peer: Peer) -> bool:
+        return peer.uid in (0, self.owner)
+
+    def may_connect(self, peer: Peer) -> bool:
+        return self.is_owner(peer) or peer in self._anybody
+
+    def may_load(self, peer: Peer, name: str) -> bool:
+        return self.is_owner(peer) or peer in self.rule(name).load
+
+    def may_attach(self, peer: Peer, name: str) -> bool:
+        return self.may_load(peer, name) or peer in self.rule(name).attach
+
+    def need_attach(self, peer: Peer, name: str) -> None:
+        if not self.may_attach(peer, name):
+            raise AccessDeniedError(
+                f"uid {peer.uid} may not attach {name}; ask to be among its attach_users or "
+                "attach_groups in the daemon's configuration"
+            )
+
+    def need_load(self, peer: Peer, name: str, *command: str) -> None:
+        if not self.may_load(peer, name):
+            raise AccessDeniedError(
+                f"uid {peer.uid} may attach models but not {command[0]} them; ask someone with "
+                f"the right to load {name} to run `weightctl {shlex.join(command)}`"
+            )

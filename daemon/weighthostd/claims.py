@@ -1,0 +1,137 @@
+"""What a new version has on its way in: borrowed parts, reserved room, and parts of its own."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from weighthost._protocol import messages
+from weighthost._protocol.manifest import SAMPLE_BYTES, SAMPLE_ENTRY
+from weighthost._protocol.names import CPU
+from weighthost.errors import IncompatibleError, ModelNotFoundError
+from weighthostd.budgets import Budgets
+from weighthostd.copies import Copy, Place, State
+from weighthostd.holdings import Holdings
+from weighthostd.jobs import Filled
+from weighthostd.pool import Held
+from weighthostd.room import Room
+from weighthostd.settings import Current
+
+# Each lent part is a descriptor in the borrower. The oldest are the bases, so they come first.
+MAX_LENT = 512
+
+
+@dataclass(frozen=True)
+class Supplies:
+    holdings: Holdings
+    budgets: Budgets
+    room: Room
+    settings: Current
+    wake: Callable[[Copy], Awaitable[None]]
+
+
+class Claim:
+    """Until it is closed, none of what it holds is parked or freed."""
+
+    def __init__(self, supplies: Supplies, name: str) -> None:
+        self.name = name
+        self.reserved: Counter[str] = Counter()
+        # By GPU: the current version, where that is a package whose code the new one may keep.
+        self.packages: dict[str | None, Filled] = {}
+        self._supplies = supplies
+        self._holdings = supplies.holdings
+        self._settled: set[bytes] = set()
+
+    async def lend(self, request: messages.Borrow) -> tuple[messages.Lent, list[int]]:
+        current = await self._current(request)
+        pool = self._holdings.pool
+        lent = [pool[id] for id in current.part_ids] if current else []
+        if request.kind != "ipc":
+            lent += [held for held in self._alike(request) if held not in lent][:MAX_LENT]
+        pool.hold(self, [held.part.id for held in lent])
+        manifest = current.filled.manifest if current else None
+        return messages.Lent(manifest, (*(h.part for h in lent),)), [h.descriptor for h in lent]
+
+    async def _current(self, request: messages.Borrow) -> Copy | None:
+        catalog = self._holdings.catalog
+        while any(copy.place == Place.CLIENTS for copy in catalog.ready(self.name)):
+            await self._holdings.news()
+        copies = catalog.of(self.name, State.CURRENT)
+        here = next((copy for copy in copies if copy.filled.gpu_uuid == request.gpu_uuid), None)
+        if request.update and copies and copies[0].filled.runners:
+            if here is None:
+                raise IncompatibleError(
+                    f"{self.name} is a package on {copies[0].filled.device}, so new weights for it "
+                    "must go there; name that device, or unload it first"
+                )
+            if here.place == Place.LOST:
+                raise ModelNotFoundError(
+                    f"the package {self.name} is lost: {here.reason}; load it again before new "
+                    "weights for it, or unload it"
+                )
+            with self._holdings.awaiting(here):
+                await self._supplies.wake(here)
+                self._holdings.pool.hold(self, here.part_ids)
+            self.packages[request.gpu_uuid] = here.filled
+            return here
+        return here if here and here.place == Place.DEVICE else None
+
+    def _alike(self, request: messages.Borrow) -> list[Held]:
+        """Segments that may hold one of the tensors, in models that the same users may attach."""
+        access, pool = self._supplies.settings.now.access, self._holdings.pool
+        audience, wanted = access.rule(self.name).audience, _split(request.samples, SAMPLE_BYTES)
+        segments = dict.fromkeys(
+            held
+            for copy in self._holdings.catalog
+            if copy.place == Place.DEVICE and copy.filled.gpu_uuid == request.gpu_uuid
+            if access.rule(copy.name).audience == audience and copy.filled.handles == request.kind
+            for held in pool.of(copy)
+            if held.part.kind == request.kind
+        )
+        return [
+            h for h in segments if not wanted.isdisjoint(_split(h.part.samples, SAMPLE_ENTRY.size))
+        ]
+
+    async def reserve(self, request: messages.Reserve) -> None:
+        place = request.gpu_uuid or CPU
+        self._settled.update(request.kept)
+        self._holdings.pool.release(self, but=self._settled)
+        self._unreserve(place)
+        self._supplies.budgets.totals.setdefault(place, request.total)
+        await self._supplies.room.reserve(self.name, place, max(0, request.size))
+        self.reserved[place] = max(0, request.size)
+
+    def take(self, filled: Filled, descriptors: Sequence[int]) -> Filled:
+        """Hold a finished copy's parts, in place of the room that was reserved for them."""
+        self._holdings.take(self, filled.parts, filled.gpu_uuid, descriptors)
+        self._settled.update(part.id for part in filled.parts)
+        self._unreserve(filled.gpu_uuid or CPU)
+        if not filled.keeps_code:
+            return filled
+        package = self.packages[filled.gpu_uuid]
+        written = package.bytes - package.shared_bytes
+        return dataclasses.replace(
+            filled,
+            runners=package.runners,
+            unshared=package.unshared,
+            shared_bytes=max(0, filled.bytes - written),
+        )
+
+    def _unreserve(self, place: str) -> None:
+        self._supplies.budgets.reserved[place] -= self.reserved.pop(place, 0)
+
+    def close(self) -> None:
+        for place in list(self.reserved):
+            self._unreserve(place)
+        self._holdings.pool.release(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _split(packed: bytes, step: int) -> set[bytes]:
+    return {packed[at : at + SAMPLE_BYTES] for at in range(0, len(packed), step)}

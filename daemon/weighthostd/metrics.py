@@ -1,0 +1,68 @@
+"""Prometheus's view of the daemon."""
+
+from collections.abc import Iterator, Sequence
+
+import prometheus_client
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from weighthost._protocol.reports import DaemonStatus, ModelInfo
+
+_ATTACH_BUCKETS = (0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.1, 1, 10, 100)
+_LOAD_BUCKETS = (0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        registry = self._registry = prometheus_client.CollectorRegistry()
+        prometheus_client.ProcessCollector(registry=registry)
+        self.attach_seconds = prometheus_client.Histogram(
+            "weighthost_attach_seconds",
+            "The daemon's time for an attach, with any wait for a parked model.",
+            buckets=_ATTACH_BUCKETS,
+            registry=registry,
+        )
+        self.load_seconds = prometheus_client.Histogram(
+            "weighthost_load_seconds",
+            "The time for a load that made a copy.",
+            buckets=_LOAD_BUCKETS,
+            registry=registry,
+        )
+        self.errors = prometheus_client.Counter(
+            "weighthost_errors", "Refused and failed requests.", ["code"], registry=registry
+        )
+
+    def text(self, status: DaemonStatus, models: Sequence[ModelInfo]) -> str:
+        parts: list[Collector] = [_Snapshot(status, models), self._registry]
+        return b"".join(map(prometheus_client.generate_latest, parts)).decode()
+
+
+class _Snapshot(Collector):
+    def __init__(self, status: DaemonStatus, models: Sequence[ModelInfo]) -> None:
+        self._status, self._models = status, models
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        status = self._status
+        for name, text, value in (
+            ("ready", "1 while every configured model can be attached.", status.ready),
+            ("clients", "Leases, on all models.", status.clients),
+            ("saved_bytes", "Against a private copy for each client.", status.saved_bytes),
+            ("deduplicated_bytes", "By holding equal tensors once.", status.deduplicated_bytes),
+        ):
+            yield GaugeMetricFamily(f"weighthost_{name}", text, float(value))
+
+        for name, text in (("resident_bytes", "What is held."), ("budget_bytes", "What may be.")):
+            gauge = GaugeMetricFamily(f"weighthost_{name}", text, labels=["device"])
+            for device in status.devices:
+                if (size := getattr(device, name)) is not None:
+                    gauge.add_metric([device.device], size)
+            yield gauge
+
+        labels = ["model", "version", "device", "state"]
+        sizes = GaugeMetricFamily("weighthost_model_bytes", "A version's weights.", labels=labels)
+        users = GaugeMetricFamily("weighthost_model_clients", "A version's leases.", labels=labels)
+        for model in self._models:
+            values = [model.name, str(model.version), model.device, model.state]
+            sizes.add_metric(values, model.bytes)
+            users.add_metric(values, len(model.clients))
+        yield from (sizes, users)

@@ -1,0 +1,17 @@
+"""A memfd from a client can be relied on only if nobody can change it any more."""
+
+import fcntl
+import os
+
+from weighthost.errors import ProtocolError
+
+_SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW
+
+
+def sealed_size(descriptor: int) -> int:
+    try:
+        if fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & _SEALS == _SEALS:
+            return os.fstat(descriptor).st_size
+    except OSError:
+        pass
+    raise ProtocolError("a memfd must be sealed against writing, shrinking and growing")

@@ -1,0 +1,96 @@
+"""Getting a copy onto its device, from wherever its bytes are."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+import os
+from collections.abc import Callable
+
+from weighthost._protocol.names import CPU
+from weighthost.errors import ModelNotFoundError
+from weighthostd import jobs
+from weighthostd.budgets import Budgets
+from weighthostd.claims import Claim, Supplies
+from weighthostd.copies import Copy, Place
+from weighthostd.holdings import Holdings
+from weighthostd.loaders import Loaders
+from weighthostd.room import Room
+from weighthostd.settings import Current
+from weighthostd.sources import why_not_readable
+
+log = logging.getLogger(__name__)
+
+
+class Waking:
+    def __init__(
+        self, holdings: Holdings, budgets: Budgets, room: Room, loaders: Loaders, settings: Current
+    ) -> None:
+        self.supplies = Supplies(holdings, budgets, room, settings, self.wake)
+        self._holdings, self._room, self._loaders = holdings, room, loaders
+        self._tasks: dict[Copy, asyncio.Task[None]] = {}
+
+    async def wake(self, copy: Copy) -> None:
+        """The caller keeps it busy. Everybody who waits for one copy shares one attempt."""
+        while copy.place != Place.DEVICE:
+            if copy.place == Place.LOST:
+                raise ModelNotFoundError(f"{copy.name}@{copy.version} is lost: {copy.reason}")
+            if copy.place == Place.CLIENTS:
+                await self._holdings.news()
+                continue
+            if copy not in self._tasks:
+                self._tasks[copy] = asyncio.create_task(self._attempt(copy))
+                self._tasks[copy].add_done_callback(
+                    lambda task: task.cancelled() or task.exception()
+                )
+            # A client need not wait for the loader to exit.
+            attempt, news = self._tasks[copy], asyncio.create_task(self._holdings.news())
+            try:
+                await asyncio.wait([attempt, news], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                news.cancel()
+            if attempt.done():
+                attempt.result()
+
+    async def _attempt(self, copy: Copy) -> None:
+        try:
+            # It is busy until it has arrived, which is before its loader has exited.
+            with contextlib.ExitStack() as busy:
+                busy.enter_context(self._holdings.awaiting(copy))
+                if copy.place == Place.HOST:
+                    await self._room.bring_back(copy, busy.close)
+                elif copy.place == Place.SOURCE:
+                    await self._read_again(copy, busy.close)
+        finally:
+            del self._tasks[copy]
+
+    async def _read_again(self, copy: Copy, on_arrival: Callable[[], None]) -> None:
+        holdings, filled = self._holdings, copy.filled
+        if not (why := why_not_readable(copy, holdings.pool)):
+            assert copy.recipe is not None
+            request = dataclasses.replace(
+                copy.recipe.request,
+                name=copy.name,
+                devices=(filled.gpu_uuid or CPU,),
+                handles="ipc" if filled.handles == "ipc" else None,
+            )
+            job = jobs.Job(request, "auto", update=False)
+            files = [holdings.pool[file.id].descriptor for file in copy.recipe.files]
+            with Claim(self.supplies, copy.name) as claim:
+                async with self._loaders.run(job, files, copy.source.path, claim) as outcome:
+                    if not (why := why_not_readable(copy, holdings.pool)):
+                        holdings.marks.remove(copy)
+                        copy.id, copy.digests = os.urandom(16), ()
+                        (copy.filled,), copy.fill_seconds = outcome.filled, outcome.seconds
+                        copy.place = Place.DEVICE
+                        log.info("read %s again in %.2f s", copy, outcome.seconds)
+                        holdings.catalog.changed(copy.name)
+                        claim.close()
+                        on_arrival()
+                        return
+        holdings.lose(copy, why)
+
+    async def close(self) -> None:
+        for task in (tasks := list(self._tasks.values())):
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
