@@ -1,0 +1,80 @@
+"""One copy of a model's weights per device, for any number of processes.
+
+>>> with weighthost.attach("resnet") as model:
+...     logits = model(images)
+
+Importing this package imports no torch and starts no CUDA, so it is safe before a fork.
+"""
+
+from weighthost import _descriptor_table
+from weighthost._attach import attach, from_pretrained, load_package
+from weighthost._client import Client
+from weighthost._devices import shrink_context
+from weighthost._eager.empty import empty_parameters
+from weighthost._model import Model
+from weighthost._protocol.reports import (
+    ClientInfo,
+    DaemonStatus,
+    DeviceInfo,
+    ModelDetails,
+    ModelInfo,
+    RunnerInfo,
+    Unshared,
+)
+from weighthost._publish import publish
+from weighthost._version import __version__
+from weighthost.errors import (
+    AccessDeniedError,
+    DaemonUnavailableError,
+    DeviceError,
+    IncompatibleError,
+    LimitError,
+    MismatchError,
+    ModelInUseError,
+    ModelNotFoundError,
+    NameConflictError,
+    OutOfMemoryError,
+    ProtocolError,
+    SourceError,
+    UpdateWarning,
+    UsageError,
+    WaitTimeoutError,
+    WeightHostError,
+)
+
+_descriptor_table.finish_growing()
+
+__all__ = [
+    "AccessDeniedError",
+    "Client",
+    "ClientInfo",
+    "DaemonStatus",
+    "DaemonUnavailableError",
+    "DeviceError",
+    "DeviceInfo",
+    "IncompatibleError",
+    "LimitError",
+    "MismatchError",
+    "Model",
+    "ModelDetails",
+    "ModelInUseError",
+    "ModelInfo",
+    "ModelNotFoundError",
+    "NameConflictError",
+    "OutOfMemoryError",
+    "ProtocolError",
+    "RunnerInfo",
+    "SourceError",
+    "Unshared",
+    "UpdateWarning",
+    "UsageError",
+    "WaitTimeoutError",
+    "WeightHostError",
+    "__version__",
+    "attach",
+    "empty_parameters",
+    "from_pretrained",
+    "load_package",
+    "publish",
+    "shrink_context",
+]

@@ -1,0 +1,109 @@
+"""Length-prefixed messages, with descriptors, over a plain Unix stream socket."""
+
+import array
+import errno
+import os
+import socket
+from collections.abc import Iterable, Sequence
+from typing import Generic, Self, TypeVar
+
+from weighthost._protocol import MAX_DESCRIPTORS_PER_FRAME
+from weighthost._protocol.codec import Codec
+from weighthost.errors import ProtocolError
+
+T = TypeVar("T")
+
+_PREFIX_BYTES = 4
+_CHUNK_BYTES = 1 << 20
+_CONTROL_BYTES = socket.CMSG_SPACE(MAX_DESCRIPTORS_PER_FRAME * array.array("i").itemsize)
+
+
+def close_all(descriptors: Iterable[int]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)
+
+
+def duplicate_all(descriptors: Iterable[int]) -> list[int]:
+    copies: list[int] = []
+    try:
+        for descriptor in descriptors:
+            copies.append(os.dup(descriptor))
+    except OSError:
+        close_all(copies)
+        raise
+    return copies
+
+
+def batches(descriptors: Sequence[int]) -> list[Sequence[int]]:
+    """Split descriptors into as many as one message can carry."""
+    step = MAX_DESCRIPTORS_PER_FRAME
+    return [descriptors[start : start + step] for start in range(0, len(descriptors), step)]
+
+
+class Channel(Generic[T]):
+    """Owns the socket, which may be blocking or not."""
+
+    def __init__(self, sock: socket.socket, codec: Codec[T], limit: int) -> None:
+        self.socket = sock
+        self._codec = codec
+        self._limit = limit
+        self._buffer = bytearray()
+        self._descriptors: list[int] = []
+
+    def frame(self, message: T) -> bytes:
+        body = self._codec.pack(message)
+        return len(body).to_bytes(_PREFIX_BYTES) + body
+
+    def send(self, message: T, descriptors: Sequence[int] = ()) -> None:
+        frame = self.frame(message)
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))]
+        sent = self.socket.sendmsg([frame], rights if descriptors else [], socket.MSG_NOSIGNAL)
+        if sent < len(frame):
+            self.socket.sendall(frame[sent:], socket.MSG_NOSIGNAL)
+
+    def receive(self) -> tuple[T, list[int]]:
+        """The next message and its descriptors, which are then the caller's to close.
+
+        Raises EOFError once the peer has gone. After BlockingIOError, call it again.
+        """
+        self._read_up_to(_PREFIX_BYTES)
+        length = int.from_bytes(self._buffer[:_PREFIX_BYTES])
+        if length > self._limit:
+            raise ProtocolError(f"a frame of {length} bytes is over the limit of {self._limit}")
+        self._read_up_to(_PREFIX_BYTES + length)
+        message = self._codec.unpack(bytes(self._buffer[_PREFIX_BYTES:]))
+        descriptors, self._descriptors = self._descriptors, []
+        self._buffer.clear()
+        return message, descriptors
+
+    def _read_up_to(self, size: int) -> None:
+        # Never reading past a frame's end is what ties descriptors to their own frame.
+        while len(self._buffer) < size:
+            wanted = min(size - len(self._buffer), _CHUNK_BYTES)
+            try:
+                data, control, flags, _ = self.socket.recvmsg(
+                    wanted, _CONTROL_BYTES, socket.MSG_CMSG_CLOEXEC
+                )
+            except ConnectionResetError:
+                raise EOFError from None
+            for level, kind, payload in control:
+                if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS):
+                    self._descriptors += array.array("i", payload)
+            if flags & socket.MSG_CTRUNC:
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+            if len(self._descriptors) > MAX_DESCRIPTORS_PER_FRAME:
+                raise ProtocolError(f"a frame has over {MAX_DESCRIPTORS_PER_FRAME} descriptors")
+            if not data:
+                raise EOFError
+            self._buffer += data
+
+    def close(self) -> None:
+        descriptors, self._descriptors = self._descriptors, []
+        close_all(descriptors)
+        self.socket.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,165 @@
+"""Managing the daemon's catalog: what `weightctl` does."""
+
+import builtins
+import contextlib
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal, TypeVar
+
+from weighthost._address import StrPath
+from weighthost._connection import Connection, Deadline, OnProgress
+from weighthost._protocol import messages
+from weighthost._protocol.names import check_device, check_dtype, split_version
+from weighthost._protocol.reports import DaemonStatus, ModelDetails, ModelInfo
+from weighthost._source import Source
+from weighthost.errors import UsageError, WaitTimeoutError
+
+R = TypeVar("R")
+
+_READY_SECONDS = 0.1
+
+
+class Client:
+    """Loads, lists and unloads models.
+
+    >>> client = weighthost.Client()
+    >>> client.load("resnet.pt2").version
+    1
+
+    Each call makes its own connection, so a Client is safe in threads and across a fork.
+    """
+
+    def __init__(self, socket: StrPath | None = None) -> None:
+        self._socket = socket
+
+    def load(
+        self,
+        source: StrPath,
+        name: str | None = None,
+        *,
+        device: str | Iterable[str] = (),
+        handles: Literal["vmm", "ipc"] | None = None,
+        weights: StrPath | None = None,
+        dtype: object = None,
+        pin: bool | None = None,
+        progress: OnProgress | None = None,
+    ) -> ModelDetails:
+        """Load a file, a folder or `hf://org/name`, and return once it is ready.
+
+        With `name`, another source under a name in use becomes its next version. `device` may
+        list several, for a copy on each. `weights` are for a package that has none, and `dtype`
+        converts a checkpoint. With `pin` it is never parked to make room. `progress` is called
+        with bytes done and in all.
+        """
+        asked = load_request(source, name, device, handles, weights, dtype, pin)
+        with asked as (request, descriptors):
+            loaded = self._ask(request, messages.Loaded, descriptors, progress)
+        return ModelDetails.of(loaded.models)
+
+    def list(self) -> builtins.list[ModelInfo]:
+        """Every version on every device, by name and newest first."""
+        return list(self._ask(messages.List(), messages.Models).models)
+
+    def show(self, name: str) -> ModelDetails:
+        return self._ask(messages.Show(name), ModelDetails)
+
+    def status(self) -> DaemonStatus:
+        return self._ask(messages.Status(), DaemonStatus)
+
+    def unload(self, name: str, *, force: bool = False) -> builtins.list[ModelInfo]:
+        """Take `name` out of the catalog, and return what was taken out.
+
+        A model in use needs `force`. Its clients then go on, and its memory goes with the last.
+        """
+        return list(self._ask(messages.Unload(name, force), messages.Models).models)
+
+    def rollback(self, name: str) -> ModelDetails:
+        """Give new clients and followers the version before the current one again."""
+        return ModelDetails.of(self._ask(messages.Rollback(name), messages.Models).models)
+
+    def park(self, name: str) -> ModelDetails:
+        """Free an idle model's memory on its device. The next attach brings it back."""
+        return ModelDetails.of(self._ask(messages.Park(name), messages.Models).models)
+
+    def metrics(self) -> str:
+        """The daemon's metrics, in Prometheus's text format."""
+        return self._ask(messages.Metrics(), messages.Exposition).text
+
+    def wait(self, name: str | None = None, *, timeout: float = 60, ready: bool = False) -> None:
+        """Return once the daemon answers and the model `name`, if given, can be attached.
+
+        With `ready`, also wait for every model of the daemon's configuration.
+        """
+        deadline = Deadline(timeout)
+
+        def attempt() -> None:
+            with Connection(self._socket, deadline) as connection:
+                if name is not None:
+                    find(connection, name, deadline)
+                while True:
+                    status = connection.request(messages.Status(), DaemonStatus)
+                    if status.ready or not ready:
+                        return
+                    if deadline.passed:
+                        why = (
+                            "; ".join(status.unready) or "a model that you may not see is not ready"
+                        )
+                        raise WaitTimeoutError(f"gave up after {timeout:g} s: {why}")
+                    time.sleep(min(_READY_SECONDS, deadline.left()))
+
+        deadline.retry(attempt)
+
+    def _ask(
+        self,
+        body: messages.RequestBody,
+        expected: type[R],
+        descriptors: Sequence[int] = (),
+        progress: OnProgress | None = None,
+    ) -> R:
+        with Connection(self._socket) as connection:
+            return connection.request(body, expected, descriptors=descriptors, on_progress=progress)
+
+
+def find(connection: Connection, name: str, deadline: Deadline) -> tuple[ModelInfo, ...]:
+    """The copies of NAME or NAME@VERSION. With a timeout, wait for somebody to load it."""
+    bare, version = split_version(name)
+    request = messages.Find(bare, deadline.seconds is not None, version)
+    try:
+        return connection.request(request, messages.Models, deadline=deadline).models
+    except WaitTimeoutError as error:
+        raise WaitTimeoutError(
+            f"{error}: {name} is not ready; `weightctl list` shows whether it is being loaded"
+        ) from None
+
+
+@contextlib.contextmanager
+def load_request(
+    path: StrPath,
+    name: str | None = None,
+    device: str | Iterable[str] = (),
+    handles: Literal["vmm", "ipc"] | None = None,
+    weights: StrPath | None = None,
+    dtype: object = None,
+    pin: bool | None = None,
+) -> Iterator[tuple[messages.Load, list[int]]]:
+    """A request, and its descriptors, which stay open for the block."""
+    if handles not in (None, "vmm", "ipc"):
+        raise UsageError(f"handles must be 'vmm' or 'ipc', not {handles!r}")
+    named = map(
+        str, device if isinstance(device, Iterable) and not isinstance(device, str) else [device]
+    )
+    # Checked before a download, which may be long.
+    devices = dict.fromkeys(check_device("cuda:0" if each == "cuda" else each) for each in named)
+    converted = None if dtype is None else check_dtype(dtype)
+    with Source(path) as source, Source(weights) if weights else contextlib.nullcontext() as other:
+        request = messages.Load(
+            name=source.default_name if name is None else name,
+            source=source.origin,
+            naming="default" if name is None else "explicit",
+            devices=tuple(devices),
+            handles=handles,
+            weights=other.origin if other else None,
+            dtype=converted,
+            pin=pin,
+        )
+        yield request, source.descriptors + (other.descriptors if other else [])

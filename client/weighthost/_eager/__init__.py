@@ -1,0 +1,1 @@
+"""Putting eager PyTorch modules on shared weights."""

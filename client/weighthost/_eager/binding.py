@@ -1,0 +1,130 @@
+"""Which of a module's tensors are which hosted ones, so that it can move to another version."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from weighthost import _text
+from weighthost._eager.slots import Slot
+from weighthost._lease import Lease
+from weighthost._protocol.manifest import Tensor
+from weighthost._protocol.names import bare_keys, is_compilers
+from weighthost._torch import torch
+from weighthost._views import Weights
+from weighthost.errors import MismatchError
+
+
+@dataclass
+class _Link:
+    """`names` are those that a later version may have it under."""
+
+    owner: weakref.ref[torch.nn.Module]
+    attribute: str
+    address: int
+    names: tuple[str, ...]
+    own: bool
+    persistent: bool
+    is_view: bool
+
+    def tensor(self) -> torch.Tensor | None:
+        return getattr(self.owner(), self.attribute, None)
+
+
+class Binding:
+    """With `strict`, a later version may not bring tensors that the module has no place for."""
+
+    def __init__(self, weights: Weights, slots: Sequence[Slot], *, strict: bool) -> None:
+        self.copies = weights.copies()
+        # Tensors that were made of hosted ones, and would be left behind by a new version.
+        self.detached: list[str] = []
+        # Once it is, the module's calls are no longer seen.
+        self.compiled = False
+        # Given a version's files, says how its configuration differs from the module's.
+        self.differences: Callable[[dict[str, bytes]], list[str]] | None = None
+        self._strict = strict
+        self._links: list[_Link] = []
+        self._bare = bare_keys(place for slot in slots for place in slot.places)
+        self._harmless = {tensor.name for tensor in weights.manifest.tensors}
+        self._harmless.update(self._bare[p] for s in slots if not s.persistent for p in s.places)
+
+    def link(self, slot: Slot, name: str, *, own: bool, is_view: bool = False) -> None:
+        """`is_view` says that the slot has a part of the hosted tensor, or another shape of it."""
+        names = (*dict.fromkeys((name, *map(self._bare.__getitem__, slot.places))),)
+        (owner, attribute), address = slot.places[slot.name], slot.current().data_ptr()
+        self._links.append(
+            _Link(weakref.ref(owner), attribute, address, names, own, slot.persistent, is_view)
+        )
+        self._harmless.update(names)
+
+    def check_can_move(self, new: Lease) -> None:
+        """Refuse a version on which the module would not be what binding it afresh gives."""
+        theirs = {tensor.name for tensor in new.manifest.tensors} - self._harmless
+        places = set(self._bare.values())
+        faults = {
+            "transformers converted or initialised": self.detached,
+            "the module no longer has the bound tensors, as after .to(), for": [
+                link.names[0]
+                for link in self._links
+                if link.persistent and (tensor := link.tensor()) is not None
+                if tensor.data_ptr() != link.address
+            ],
+            "it has the further tensors": sorted(
+                name
+                for name in theirs
+                if (self._strict or name in places) and not is_compilers(name)
+                if not name.endswith("num_batches_tracked")
+            ),
+            "its configuration has another": self.differences(new.files())
+            if self.differences
+            else [],
+        }
+        for fault, names in faults.items():
+            if names:
+                raise _misfit(new, f"{fault} {_text.some(names, 4)}")
+
+    def ties_hold(self, tensors: Iterable[Tensor]) -> bool:
+        """Whether what is tied in the module is one tensor there, whatever its values."""
+        if not (tied := [link.names for link in self._links if len(link.names) > 1]):
+            return True
+        forms = {t.name: (t.segment, t.offset, t.storage_offset, t.strides) for t in tensors}
+        return all(len({forms[name] for name in names if name in forms}) < 2 for names in tied)
+
+    def prepare(self, weights: Weights, hosted: Mapping[str, int]) -> Callable[[], None]:
+        """Check that the module fits these weights. The result then moves it, and cannot fail."""
+        copies, values, misfits = weights.copies(), [], []
+        for link in self._links:
+            if (tensor := link.tensor()) is None:
+                continue
+            found = [hosted[name] for name in link.names if name in hosted]
+            if not found and not link.persistent:
+                values.append((link, tensor, tensor.detach().clone()))
+            elif not found or link.is_view or not _fits(tensor, [*map(weights.view, found)]):
+                misfits.append(link.names[0])
+            else:
+                values.append((link, tensor, (copies if link.own else weights).view(found[0])))
+        if misfits:
+            why = f"{_text.some(misfits)} are missing, untied, or no longer fit"
+            raise _misfit(weights.lease, why)
+
+        def move() -> None:
+            for link, tensor, value in values:
+                tensor.data, link.address = value, value.data_ptr()
+            self.copies = copies
+
+        return move
+
+
+def _fits(tensor: torch.Tensor, views: Sequence[torch.Tensor]) -> bool:
+    first = views[0]
+    return (first.shape, first.dtype) == (tensor.shape, tensor.dtype) and all(
+        other.is_set_to(first) or torch.equal(other, first) for other in views[1:]
+    )
+
+
+def _misfit(new: Lease, why: str) -> MismatchError:
+    version = f"{new.model.name}@{new.model.version}"
+    return MismatchError(
+        _text.plain(f"a bound module cannot move to {version}: {why}; attach it, and bind afresh")
+    )

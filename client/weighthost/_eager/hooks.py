@@ -1,0 +1,62 @@
+"""Making each call of a bound module one that no change of version can interrupt."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from weighthost._eager.binding import Binding
+
+if TYPE_CHECKING:
+    from weighthost._tenancy import Tenancy
+
+
+class _Hook:
+    """A module's copies and pickles have their own weights, so their hooks do nothing."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Hook, ()
+
+    def __call__(self, *arguments: object) -> None:
+        pass
+
+
+class _Before(_Hook):
+    """Through this, the module keeps its model and its binding alive."""
+
+    def __init__(self, tenancy: Tenancy, binding: Binding) -> None:
+        from torch.compiler import is_dynamo_compiling
+
+        self.tenancy = tenancy
+        self.binding = binding
+        self.is_traced = is_dynamo_compiling
+
+    def __call__(self, *arguments: object) -> None:
+        if self.is_traced():
+            self.binding.compiled = True
+        else:
+            # Relies on the frame above the hook's caller lasting for the whole call.
+            self.tenancy.gate.keep_for(sys._getframe(2), self, self.tenancy.enter()[1])
+
+
+class _After(_Hook):
+    def __init__(self, before: _Before) -> None:
+        self._before = before
+
+    def __call__(self, *arguments: object) -> None:
+        if not self._before.is_traced():
+            self._before.tenancy.gate.leave_call(self._before)
+
+
+_handles: weakref.WeakKeyDictionary[Any, tuple[Any, ...]] = weakref.WeakKeyDictionary()
+
+
+def guard(module: Any, tenancy: Tenancy, binding: Binding) -> None:
+    for handle in _handles.pop(module, ()):
+        handle.remove()
+    before = _Before(tenancy, binding)
+    _handles[module] = (
+        module.register_forward_pre_hook(before, prepend=True),
+        module.register_forward_hook(_After(before), always_call=True),
+    )

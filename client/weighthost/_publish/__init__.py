@@ -1,0 +1,172 @@
+"""Hosting weights from a running process. It fills the segments itself, and hands them over."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+
+from weighthost._address import StrPath
+from weighthost._connection import Connection
+from weighthost._devices import gpu_named
+from weighthost._lease import default_label
+from weighthost._protocol import manifest, messages
+from weighthost._protocol.names import check_name
+from weighthost._protocol.reports import ModelDetails
+from weighthost._publish import tensors
+from weighthost._publish.tensors import Storage
+from weighthost._segments import reuse
+from weighthost._segments.assembly import Assembly, code_of
+from weighthost._segments.base import FILL_BYTES, Draft, SegmentKind
+from weighthost._segments.borrowed import Borrowed
+from weighthost._segments.layout import Plan
+from weighthost._segments.memfd import Memfd
+from weighthost._segments.vmm import Vmm
+from weighthost._torch import torch
+from weighthost.errors import IncompatibleError, OutOfMemoryError, WeightHostError
+
+# Comparing on a GPU takes as much memory again, so it goes in steps.
+_COMPARED_BYTES = 64 << 20
+
+
+def publish(
+    name: str,
+    module_or_state_dict: torch.nn.Module | Mapping[str, torch.Tensor],
+    *,
+    device: str | torch.device | None = None,
+    pin: bool | None = None,
+    socket: StrPath | None = None,
+) -> ModelDetails:
+    """Host a copy of these weights as the next version of `name`. It outlives this process.
+
+    >>> weighthost.publish("policy", policy).version
+    1
+
+    The copy goes where the tensors are, or to `device`, as this process numbers them. A module's
+    non-persistent buffers go with it, and so does a transformers model's configuration. If `name`
+    is a package, its code stays. With `pin`, the model is never parked to make room.
+    """
+    check_name(name)
+    named = tensors.tensors_of(module_or_state_dict)
+    on_gpu = next((tensor.device for _, tensor in named if not tensor.is_cpu), None)
+    gpu = gpu_named(name, device or on_gpu or "cpu")
+    if gpu is not None and not gpu.has_vmm:
+        raise IncompatibleError(
+            f"the driver has no vmm handles on {gpu}, so memory made here would end with this "
+            "process; save the weights to a file and load that"
+        )
+    files = tensors.configuration_of(module_or_state_dict)
+    with Connection(socket) as connection, Vmm(gpu) if gpu else Memfd() as kind, Memfd() as host:
+        try:
+            return _publish(connection, kind, host, name, named, files, pin)
+        except OSError as error:
+            if isinstance(error, WeightHostError):
+                raise
+            raise WeightHostError(f"cannot publish {name}: {error}") from error
+        finally:
+            if gpu:  # After a failure, copies may still be on their way into what is unmapped now.
+                torch.cuda.current_stream(gpu.index).synchronize()
+
+
+def _publish(
+    connection: Connection,
+    kind: SegmentKind,
+    host: Memfd,
+    name: str,
+    named: tensors.Named,
+    configuration: dict[str, bytes],
+    pin: bool | None,
+) -> ModelDetails:
+    uuid = kind.gpu.uuid if kind.gpu else None
+    items = tensors.items_of(named)
+    samples = tensors.samples_of(items, kind.gpu)
+    lent = connection.request(
+        messages.Borrow(name, uuid, kind.name, reuse.wanted(samples), update=True), messages.Lent
+    )
+    with (
+        Borrowed(lent, connection.take_descriptors(len(lent.parts)), kind.gpu) as borrowed,
+        Assembly(kind, borrowed) as assembly,
+    ):
+        current = borrowed.current
+        if current and current.runners:
+            items = tensors.for_package(name, named, current, borrowed)
+            samples = tensors.samples_of(items, kind.gpu)
+        else:
+            items = [*reuse.in_order_of(current, items)]
+        equal = functools.partial(_equal, functools.partial(tensors.lent_bytes, borrowed))
+        plans, entries = reuse.arrange(items, current, lent.parts, kind.name, samples, equal)
+
+        # Weights alone say nothing of a configuration, so the current one stays.
+        inherited = current.files if current and not configuration else ()
+        kept = {plan.borrowed for plan in plans if plan.borrowed is not None}
+        kept |= {file.descriptor for file in inherited} | (code_of(current) if current else set())
+        new = [plan for plan in plans if plan.borrowed is None]
+        needed = sum(kind.rounded(p.size) for p in new if not (p.on_host and kind.gpu))
+        room = messages.Reserve(name, uuid, needed, kind.total_bytes(), borrowed.keep_only(kept))
+        connection.request(room, messages.Reserved)
+        # A GPU refuses what it cannot give. The host would kill something instead.
+        if not kind.gpu and needed > kind.free_bytes():
+            raise kind.no_room(name, needed)
+        try:
+            drafts = iter(_fill(kind, host, new))
+        except OutOfMemoryError:
+            if kind.gpu:
+                torch.cuda.current_stream(kind.gpu.index).synchronize()
+            kind.close()  # So that the message does not count what this attempt took.
+            raise kind.no_room(name, needed) from None
+        for plan in plans:
+            made = next(drafts).export() if plan.borrowed is None else None
+            assembly.add_segment(plan, samples, made)
+
+        runners = assembly.current_runners()
+        files = assembly.current_files(inherited) + tuple(
+            manifest.File(file, assembly.add_file(host.sealed(data)), 0, len(data))
+            for file, data in configuration.items()
+        )
+        described = manifest.Manifest(uuid, tuple(assembly.segments), entries, runners, files)
+        same = lent.current if described == current else None
+        publication = manifest.Publication(
+            same or manifest.MANIFEST.pack(described), (*assembly.parts,)
+        )
+        last = host.sealed(manifest.PUBLICATION.pack(publication)).descriptor
+        try:
+            request = messages.Publish(name, len(assembly.parts) + 1, default_label(), pin)
+            descriptors = [*assembly.descriptors, last]
+            if kind.gpu:
+                torch.cuda.current_stream(kind.gpu.index).synchronize()
+            loaded = connection.request(
+                request, messages.Loaded, descriptors=descriptors, meanwhile=kind.close
+            )
+        finally:
+            os.close(last)
+    return ModelDetails.of(loaded.models)
+
+
+def _equal(lent: Callable[[int], torch.Tensor], storage: Storage, index: int, offset: int) -> bool:
+    theirs = lent(index)[offset : offset + storage.size].split(_COMPARED_BYTES)
+    pairs = zip(storage.contents().split(_COMPARED_BYTES), theirs, strict=True)
+    return all(torch.equal(left.to(right.device), right) for left, right in pairs)
+
+
+def _fill(kind: SegmentKind, host: Memfd, plans: Sequence[Plan[Storage]]) -> list[Draft]:
+    """On a GPU the copies are only queued."""
+    drafts = []
+    for plan in plans:
+        drafts.append(draft := (host if plan.on_host else kind).create(plan.size))
+        if draft.address is None:
+            for storage, offset in plan.storages.items():
+                _stage(draft, offset, storage.contents())
+        elif kind.gpu:
+            pieces = ((offset, each, each.size) for each, offset in plan.storages.items())
+            tensors.gather(kind.gpu, draft.address, plan.size, pieces)
+    return drafts
+
+
+def _stage(draft: Draft, offset: int, contents: torch.Tensor) -> None:
+    for start in range(0, len(contents), FILL_BYTES):
+        part = contents[start : start + FILL_BYTES]
+
+        def read(buffer: memoryview, part: torch.Tensor = part) -> None:
+            torch.frombuffer(buffer, dtype=torch.uint8).copy_(part)
+
+        draft.fill(offset + start, len(part), read)

@@ -1,0 +1,177 @@
+"""What `publish` is given, as storages and the tensors that look into them."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from weighthost import _protocol
+from weighthost._eager.slots import slots_of
+from weighthost._protocol import updates
+from weighthost._protocol.manifest import Manifest
+from weighthost._protocol.names import bare_keys
+from weighthost._segments import cuda, reuse
+from weighthost._segments.borrowed import Borrowed
+from weighthost._segments.cuda import Gpu
+from weighthost._torch import torch
+from weighthost._views import bytes_at
+from weighthost.errors import UsageError
+
+# Keeps each view of a storage as aligned as it was, when the storage's unused start is cut off.
+_KEPT_ALIGNMENT = 16
+
+Named = list[tuple[str, "torch.Tensor"]]
+
+
+class Storage:
+    """The part of one of torch's storages that the published tensors look into."""
+
+    __slots__ = ("address", "memory", "on_host", "size", "start", "where")
+
+    def __init__(self, tensor: torch.Tensor, start: int, end: int, on_host: bool) -> None:
+        self.memory = tensor.untyped_storage()
+        self.address = self.memory.data_ptr()
+        self.where = tensor.get_device()  # -1 for the CPU
+        self.start, self.size, self.on_host = start, end - start, on_host
+
+    def widen(self, other: Storage) -> None:
+        end = max(self.start + self.size, other.start + other.size)
+        self.start = min(self.start, other.start)
+        self.size = end - self.start
+
+    def contents(self) -> torch.Tensor:
+        empty = torch.empty(0, dtype=torch.uint8, device=self.memory.device)
+        return empty.set_(self.memory, self.start, (self.size,), (1,))
+
+
+class Item(NamedTuple):
+    name: str
+    storage: Storage
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    storage_offset: int
+
+
+def gather(gpu: Gpu, address: int, size: int, pieces: Iterable[tuple[int, Storage, int]]) -> None:
+    """Queue copies into GPU memory: at each offset, so many bytes of a storage.
+
+    They go on the current stream, and so after the work that writes the weights.
+    """
+    stream = torch.cuda.current_stream(gpu.index).cuda_stream
+    with gpu.current():
+        for offset, storage, count in pieces:
+            if count and storage.where == gpu.index:
+                # A fifth of the time that slicing two tensors and copy_ take.
+                source = storage.address + storage.start
+                cuda.call("cuMemcpyDtoDAsync_v2", address + offset, source, count, stream)
+            elif count:
+                target = bytes_at(address, size, gpu, None)[offset : offset + count]
+                target.copy_(storage.contents()[:count])
+
+
+def tensors_of(source: object) -> Named:
+    if isinstance(source, torch.nn.Module):
+        source = {name: slot.tensor for slot in slots_of(source) for name in slot.places}
+    if not isinstance(source, Mapping):
+        raise UsageError(f"expected a module or a state_dict, got {type(source).__name__}")
+    if not 0 < len(source) <= _protocol.MAX_TENSORS:
+        raise UsageError(f"{len(source)} tensors: publish from 1 to {_protocol.MAX_TENSORS}")
+    plain, strided = (torch.Tensor, torch.nn.Parameter), torch.strided
+    for key, value in source.items():
+        if not (isinstance(key, str) and type(value) in plain):
+            raise UsageError(f"{key!r} is a {type(value).__name__}; publish plain tensors by name")
+        if value.is_meta or value.is_quantized or value.is_nested or value.layout != strided:
+            raise UsageError(f"{key} is sparse, quantised or on the meta device; leave it out")
+    named = ((name, source[key]) for key, name in bare_keys(source).items())
+    return [
+        (name, each.resolve_conj().resolve_neg() if each.is_conj() or each.is_neg() else each)
+        for name, each in named
+    ]
+
+
+def items_of(tensors: Named, on_host: frozenset[int] = frozenset()) -> list[Item]:
+    """Views of one storage get the same. `on_host` are the indices of those that stay there."""
+    known: dict[object, Storage] = {}
+    found = []
+    for index, (name, tensor) in enumerate(tensors):
+        shape, strides, width = tuple(tensor.shape), tensor.stride(), tensor.itemsize
+        first = int(tensor.storage_offset()) * width
+        if 0 in shape:
+            storage, first = Storage(tensor, 0, 0, index in on_host), 0
+        else:
+            reach = (sum(map(operator.mul, shape, strides)) - sum(strides) + 1) * width
+            own = Storage(tensor, first - first % _KEPT_ALIGNMENT, first + reach, index in on_host)
+            storage = known.setdefault((own.address, own.memory.nbytes(), own.on_host), own)
+            if storage is not own:
+                storage.widen(own)
+        found.append((name, storage, _name_of(tensor.dtype), shape, strides, first, width))
+    return [Item(*each[:5], (each[5] - each[1].start) // each[6]) for each in found]
+
+
+@functools.cache
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def for_package(name: str, tensors: Named, package: Manifest, borrowed: Borrowed) -> list[Item]:
+    """An item for each of the package's tensors, laid out as its code reads them."""
+    given = dict(tensors)
+    offered = {
+        key: updates.Offered(_name_of(t.dtype), tuple(t.shape), (t.data_ptr(), t.shape, t.stride()))
+        for key, t in given.items()
+    }
+    fitted = []
+    for entry, key in zip(package.tensors, updates.match(name, package, offered), strict=True):
+        if key is None:
+            whole = lent_bytes(borrowed, package.segments[entry.segment].descriptor)
+            own = whole[entry.offset : entry.offset + entry.nbytes].clone()
+            if own.is_cuda:
+                torch.cuda.current_stream(own.device).synchronize()  # Before it is unmapped.
+            tensor = own.new_empty(0, dtype=getattr(torch, entry.dtype))
+            tensor.set_(own.untyped_storage(), entry.storage_offset, entry.shape, entry.strides)
+        else:
+            tensor = given[key].detach()
+            misaligned = int(tensor.storage_offset()) * tensor.itemsize % _KEPT_ALIGNMENT
+            if tensor.stride() != entry.strides or misaligned:
+                tensor = tensor.new_empty_strided(entry.shape, entry.strides).copy_(tensor)
+        fitted.append((entry.name, tensor))
+    kinds = [package.segments[entry.segment].kind for entry in package.tensors]
+    return items_of(fitted, frozenset(at for at, kind in enumerate(kinds) if kind == "memfd"))
+
+
+def lent_bytes(borrowed: Borrowed, index: int) -> torch.Tensor:
+    kind, address = borrowed.map(index)
+    return bytes_at(address, borrowed.parts[index].size, kind.gpu, None)
+
+
+def samples_of(items: list[Item], gpu: Gpu | None) -> dict[Storage, bytes]:
+    storages = [each for each in dict.fromkeys(item.storage for item in items) if each.size]
+    step = reuse.SAMPLED_BYTES
+    pieces = [(at * step, each, min(each.size, step)) for at, each in enumerate(storages)]
+    if not pieces:
+        return {}
+    host = torch.frombuffer(data := bytearray(len(pieces) * step), dtype=torch.uint8)
+    there = [piece for piece in pieces if gpu and piece[1].where == gpu.index]
+    if gpu and there:
+        # In one piece, since each read from a GPU has to wait for it.
+        starts = torch.empty(len(data), dtype=torch.uint8, device=str(gpu))
+        gather(gpu, starts.data_ptr(), len(data), there)
+        host.copy_(starts)
+    for offset, storage, count in pieces:
+        if not gpu or storage.where != gpu.index:
+            host[offset : offset + count].copy_(storage.contents()[:count])
+    return {each: reuse.sample(each.size, data[at : at + count]) for at, each, count in pieces}
+
+
+def configuration_of(source: Any) -> dict[str, bytes]:
+    parts = {
+        f"{part}.json": getattr(source, part, None) for part in ("config", "generation_config")
+    }
+    return {
+        file: part.to_json_string().encode()
+        for file, part in parts.items()
+        if part is not None and hasattr(part, "to_json_string")
+    }

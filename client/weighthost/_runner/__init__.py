@@ -1,0 +1,1 @@
+"""Running an AOTInductor package on weights that it does not own."""

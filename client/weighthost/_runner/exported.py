@@ -1,0 +1,112 @@
+"""A `torch.export.save` archive's graph, run as its exported module on shared weights.
+
+Relies on `torch._export.serde`: `torch.export.load` would read the weights itself.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from weighthost._protocol.manifest import Runner
+from weighthost._torch import torch
+from weighthost._views import Weights
+from weighthost.errors import IncompatibleError
+
+_MOST_GPUS = 64
+
+
+class Exported:
+    def __init__(
+        self, name: str, runner: Runner, descriptors: Sequence[int], weights: Weights
+    ) -> None:
+        # A key is the archive's folder, "weights" or "constants", and then the tensor's name.
+        indices = {each.key.partition("/")[2]: each.tensor for each in runner.constants}
+        tables: dict[str, dict[str, Any]] = {"weights": {}, "constants": {}}
+        for constant in runner.constants:
+            table, _, key = constant.key.partition("/")
+            tables[table][key] = weights.view(constant.tensor)
+        graph = descriptors[runner.descriptor]
+        program = _deserialise(name, os.pread(graph, os.fstat(graph).st_size, 0), tables)
+
+        written = {weights.place(indices[key]) for key in _written(program) if key in indices}
+        self._copies = copies = weights.copies()
+        for held in (program.state_dict, program.constants):
+            for key, tensor in held.items():
+                if weights.place(indices[key]) in written or weights.is_private(indices[key]):
+                    tensor.data = copies.view(indices[key])
+        if weights.device.type == "cuda":
+            from torch.export.passes import move_to_device_pass
+
+            # The graph names the GPU by the number that it had where it was exported.
+            theirs = ["cuda", *(f"cuda:{index}" for index in range(_MOST_GPUS))]
+            program = move_to_device_pass(program, dict.fromkeys(theirs, str(weights.device)))
+        self._tensors = {**program.state_dict, **program.constants}
+        self._module = program.module()
+        self._weights = weights  # The lease, where there are no tensors to hold it.
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._module(*args, **kwargs)
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        return {name: tensor.detach() for name, tensor in self._tensors.items()}
+
+
+def _deserialise(name: str, graph: bytes, tables: dict[str, dict[str, Any]]) -> Any:
+    from torch._export.serde import schema, serialize
+
+    try:
+        stored = serialize._bytes_to_dataclass(schema.ExportedProgram, graph)
+        for spec in stored.graph_module.signature.input_specs:
+            if spec.type == "parameter":
+                key = spec.parameter.parameter_name
+                tables["weights"][key] = torch.nn.Parameter(tables["weights"][key], False)
+        return serialize.ExportedProgramDeserializer().deserialize(
+            stored, tables["weights"], tables["constants"]
+        )
+    except Exception as error:
+        cause = " ".join(str(error.__cause__ or error).split())[:300]
+        raise IncompatibleError(
+            f"{name}'s graph does not open under torch {torch.__version__}: {cause}; use the torch "
+            "that exported it, and import its custom operators before attaching"
+        ) from error
+
+
+def _written(program: Any) -> set[str]:
+    """The names of the tensors that the graph may write."""
+    signature = program.graph_signature
+    names = {spec.target for spec in signature.output_specs if spec.target}
+    nodes = {node.name: node for node in program.graph.nodes}
+    for spec in signature.input_specs:
+        # Where the graph does not tell, a buffer counts as written and a parameter does not.
+        doubt = spec.target not in signature.parameters
+        if spec.target and _may_write(nodes[spec.arg.name], doubt=doubt):
+            names.add(spec.target)
+    return names
+
+
+def _may_write(start: Any, *, doubt: bool) -> bool:
+    pending, seen = [start], {start}
+    while pending:
+        node = pending.pop()
+        for user in node.users:
+            schema = getattr(user.target, "_schema", None)
+            # The norms update their running statistics without declaring it.
+            if doubt and (schema is None or schema.name.endswith(("batch_norm", "instance_norm"))):
+                return True
+            given = (
+                dict(zip((each.name for each in schema.arguments), user.args, strict=False))
+                if schema
+                else {}
+            )
+            for argument in schema.arguments if schema else ():
+                value = user.kwargs.get(argument.name, given.get(argument.name))
+                passed = node in value if isinstance(value, list | tuple) else value is node
+                if passed and argument.alias_info is not None:
+                    if argument.alias_info.is_write:
+                        return True
+                    if user not in seen:
+                        seen.add(user)
+                        pending.append(user)
+    return False
