@@ -1,0 +1,3 @@
+from weighthost._cli.main import main
+
+main(prog_name="weightctl")

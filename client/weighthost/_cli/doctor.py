@@ -1,0 +1,160 @@
+"""`weightctl doctor`: try what a client needs, and say how to mend what fails."""
+
+import os
+import re
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import click
+
+from weighthost import _text
+from weighthost._client import Client
+from weighthost._protocol.manifest import Runner
+from weighthost._protocol.reports import ModelInfo
+from weighthost._runner.files import RunnerFiles
+from weighthost._segments import cuda, ipc
+from weighthost._segments.base import SegmentKind
+from weighthost._segments.memfd import Memfd
+from weighthost._segments.vmm import Vmm
+from weighthost.errors import AccessDeniedError, WeightHostError
+
+OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 14)
+
+_COLOURS = {"ok": "green", "note": "yellow", "FAIL": "red"}
+
+
+@dataclass(frozen=True)
+class Finding:
+    verdict: Literal["ok", "note", "FAIL"]
+    subject: str
+    text: str
+
+
+def examine(socket: str | None) -> bool:
+    """Print each finding as it is made. Returns whether nothing failed."""
+    failed = []
+    for finding in _findings(socket):
+        verdict = click.style(finding.verdict.ljust(4), fg=_COLOURS[finding.verdict])
+        click.echo(f"{verdict}  {finding.subject:<11}  {finding.text}")
+        if finding.verdict == "FAIL":
+            failed.append(finding.subject)
+    if failed:
+        click.echo(f"Error: mend what failed above ({', '.join(failed)})", err=True)
+    return not failed
+
+
+def _findings(socket: str | None) -> Iterator[Finding]:
+    models: list[ModelInfo] = []
+    try:
+        status, models = Client(socket).status(), Client(socket).list()
+    except WeightHostError as error:
+        subject = "permissions" if isinstance(error, AccessDeniedError) else "socket"
+        yield Finding("FAIL", subject, str(error))
+    else:
+        yield Finding("ok", "socket", f"weighthostd {status.version} answers at {status.socket}")
+        yield _permissions(status.socket)
+    yield _segment(Memfd(), "run on Linux 3.17 or later, with memfd_create allowed")
+    yield _runner_directory()
+
+    on_gpus = [model for model in models if model.gpu_uuid]
+    gpus: tuple[cuda.Gpu, ...] = ()
+    try:
+        gpus = cuda.gpus()
+    except WeightHostError as error:
+        yield Finding(
+            "FAIL" if on_gpus else "note",
+            "driver",
+            f"{error}; only CPU models will work. For a GPU, see that `nvidia-smi` runs here "
+            "and that CUDA_VISIBLE_DEVICES does not hide it",
+        )
+    for gpu in gpus:
+        yield from _gpu(gpu)
+    reachable = {model.name for model in on_gpus if model.gpu_uuid in {gpu.uuid for gpu in gpus}}
+    if gpus and (unreachable := sorted({model.name for model in on_gpus} - reachable)):
+        yield Finding(
+            "FAIL",
+            "driver",
+            f"this process sees no GPU that holds {_text.some(unreachable)}; give it the "
+            f"daemon's GPU, or load with --device {gpus[0].uuid}",
+        )
+    yield _torch(gpu_present=bool(gpus), gpu_needed=bool(on_gpus))
+
+
+def _permissions(socket: str) -> Finding:
+    directory = os.path.dirname(socket)
+    mode = os.stat(directory).st_mode if os.path.isdir(directory) else 0
+    if mode & stat.S_IWOTH and not mode & stat.S_ISVTX:
+        return Finding(
+            "note",
+            "permissions",
+            f"any user can replace the socket and hand clients code; `chmod o-w {directory}`",
+        )
+    return Finding("ok", "permissions", f"uid {os.getuid()} may attach")
+
+
+def _segment(kind: SegmentKind, remedy: str) -> Finding:
+    place = f" on {kind.gpu}" if kind.gpu else ""
+    try:
+        with kind:
+            handle = kind.create(1).export()
+            try:
+                kind.map(handle)
+            finally:
+                os.close(handle.descriptor)
+    except (WeightHostError, OSError) as error:
+        return Finding("FAIL", kind.name, f"{error}{place}; {remedy}")
+    return Finding("ok", kind.name, f"a segment was made, exported and mapped{place}")
+
+
+def _runner_directory() -> Finding:
+    try:
+        with Memfd() as host, open(host.create_file(0).export().descriptor, "rb") as library:
+            runner = Runner("model", "weightless", "probe.so", 0)
+            with RunnerFiles(runner, [library.fileno()]) as files:
+                os.stat(files.library)
+                return Finding(
+                    "ok", "runners", f"can be opened in {os.path.dirname(files.directory)}"
+                )
+    except WeightHostError as error:
+        return Finding("FAIL", "runners", str(error))
+    except OSError as error:
+        return Finding("FAIL", "runners", f"{error}; see that /proc is mounted")
+
+
+def _gpu(gpu: cuda.Gpu) -> Iterator[Finding]:
+    major, minor = divmod(cuda.fetch("cuDriverGetVersion") // 10, 100)
+    capability = "".join(map(str, gpu.capability))
+    yield Finding(
+        "ok", "driver", f"CUDA {major}.{minor}; {gpu} is {gpu.name}, sm_{capability}, {gpu.uuid}"
+    )
+    if gpu.has_vmm:
+        yield _segment(Vmm(gpu), "free some of its memory, or load with --handles ipc")
+    else:
+        yield Finding("note", "vmm", f"{gpu} has none, so ipc is used; a newer driver may have it")
+    try:
+        gpu.release("cuMemFree_v2", ipc.allocate(gpu, ipc.BLOCK_BYTES)[0])
+    except WeightHostError as error:
+        yield Finding("note" if gpu.has_vmm else "FAIL", "ipc", f"{error} on {gpu}; use vmm")
+    else:
+        yield Finding("ok", "ipc", f"a segment was made and exported on {gpu}")
+
+
+def _torch(*, gpu_present: bool, gpu_needed: bool) -> Finding:
+    oldest, newest = (".".join(map(str, each)) for each in (OLDEST_TORCH, NEWEST_TORCH))
+    remedy = f"install a torch from {oldest} to {newest}"
+    try:
+        import torch
+    except (ImportError, OSError) as error:
+        return Finding("FAIL", "torch", f"cannot be imported ({error}); {remedy}")
+    release = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+    if not OLDEST_TORCH <= release <= NEWEST_TORCH:
+        return Finding("FAIL", "torch", f"{torch.__version__} is not supported; {remedy}")
+    if gpu_present and not torch.cuda.is_available():
+        return Finding(
+            "FAIL" if gpu_needed else "note",
+            "torch",
+            f"{torch.__version__} cannot use the GPU; install a CUDA build that suits the driver",
+        )
+    return Finding("ok", "torch", f"{torch.__version__}; compile packages with this same release")

@@ -1,0 +1,77 @@
+"""The demo's steps that need torch, each a process of its own."""
+
+import hashlib
+import json
+import sys
+import time
+from typing import Any
+
+import click
+import torch
+
+import weighthost
+
+# The widths of the reference model's layers: 1,824 MiB of weights on a GPU, 114 on the CPU.
+WIDTHS = {"cuda": (16384, 16384, 12800), "cpu": (4096, 4096, 3200)}
+
+
+def example(device: str) -> torch.Tensor:
+    return torch.linspace(-1, 1, 4 * WIDTHS[device][0]).reshape(4, -1).to(device)
+
+
+def say(**facts: object) -> None:
+    print(json.dumps(facts), flush=True)
+
+
+@click.group()
+def main() -> None:
+    """The steps of `weightctl demo`."""
+
+
+@main.command("compile")
+@click.argument("path")
+@click.option("--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto")
+def compile_(path: str, device: str) -> None:
+    """Compile the reference model to PATH, with default settings."""
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    elif device == "cuda" and not torch.cuda.is_available():
+        raise click.ClickException("torch finds no GPU; run `weightctl doctor`")
+    first, second, third = WIDTHS[device]
+    torch.manual_seed(0)
+    with torch.device(device):
+        layers = torch.nn.Linear(first, second), torch.nn.ReLU(), torch.nn.Linear(second, third)
+    with torch.no_grad():
+        exported = torch.export.export(torch.nn.Sequential(*layers).eval(), (example(device),))
+        torch._inductor.aoti_compile_and_package(exported, package_path=path)
+    say(device=device)
+
+
+@main.command()
+@click.argument("model")
+@click.option("--device", type=click.Choice(["cpu", "cuda"]), required=True)
+@click.option("--stock", is_flag=True, help="MODEL is a file, for PyTorch's own loader.")
+@click.option("--paced", is_flag=True, help="Wait for a line of input before each step.")
+def worker(model: str, device: str, stock: bool, paced: bool) -> None:
+    """Attach MODEL, run it once, and print how long the attach took and the output's digest."""
+    x = example(device)
+    if paced:
+        say()
+        sys.stdin.readline()
+    began = time.perf_counter()
+    runner: Any
+    if stock:
+        # Without the seconds that aoti_load_package adds by importing the compiler.
+        runner = torch._C._aoti.AOTIModelPackageLoader(model, "model", False, 1, -1)
+    else:
+        runner = weighthost.attach(model)
+    seconds = time.perf_counter() - began
+    output = runner.run([x])[0] if stock else runner(x)
+    digest = hashlib.sha256(bytes(output.cpu().view(torch.uint8).flatten().tolist()))
+    say(seconds=seconds, output=digest.hexdigest())
+    if paced:
+        sys.stdin.readline()
+
+
+if __name__ == "__main__":
+    main(prog_name="python -m weighthost.demo")
