@@ -1,0 +1,53 @@
+"""One module for each part of the report. Its docstring is that part's title and method."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+from benchmarks.results import Comparison, Record
+from benchmarks.run import Run
+from benchmarks.sections import (
+    answer,
+    attach,
+    budget,
+    calls,
+    disk,
+    finetunes,
+    growth,
+    host,
+    load,
+    memory,
+    package,
+    restart,
+    swap,
+    tensors,
+    throughput,
+)
+
+
+class Section(Protocol):
+    @property
+    def PACKAGES(self) -> tuple[str, ...]:
+        """The compiled models that it needs, as attributes of a Run."""
+
+    def measure(self, run: Run, record: Record) -> None: ...
+
+    def compare(self, record: Record) -> Iterator[Comparison]: ...
+
+
+SECTIONS: dict[str, Section] = {
+    "load": load,
+    "package": package,
+    "attach": attach,
+    "tensors": tensors,
+    "answer": answer,
+    "calls": calls,
+    "memory": memory,
+    "throughput": throughput,
+    "restart": restart,
+    "swap": swap,
+    "finetunes": finetunes,
+    "budget": budget,
+    "growth": growth,
+    "disk": disk,
+    "host": host,
+}

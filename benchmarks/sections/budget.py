@@ -1,0 +1,100 @@
+"""More models than fit
+
+Seven models that total three times the budget are attached and checked in turn, so each attach
+has to bring its model back. Memory is the device's beyond the client's own, or on the CPU the
+size of the segments that the daemon holds. Its peak includes the CUDA context of the loader
+that moves them.
+
+Then the large checkpoint is parked by hand and attached. The whole wait is the client's, until
+it has a `state_dict`. The ceiling is that of a load.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+from benchmarks import checkpoints, clients, contest, devices, meters
+from benchmarks.checkpoints import Checkpoint
+from benchmarks.contest import RATE
+from benchmarks.daemons import Daemon
+from benchmarks.results import Comparison, Record
+from benchmarks.run import Run
+
+PACKAGES = ()
+
+BUDGET, TOTAL = "The budget", "All the models"
+REPORTED, SERVING, PEAK = "Most that the daemon reported", "Most with a model attached", "Peak"
+RETURN, CEILING = "A parked model's return", "The ceiling"
+MEMORY, WAIT = "Memory", "Whole wait"
+
+_MODELS = 7
+
+
+def measure(run: Run, record: Record) -> None:
+    with record.attempt(RETURN):
+        _return(run, record)
+    contest.ceiling(run, record, CEILING, run.device, run.large.contents.size)
+    with record.attempt("serving in turn"):
+        _in_turn(run, record)
+
+
+def _return(run: Run, record: Record) -> None:
+    file = run.large
+    record.notes["Parked checkpoint"] = str(file.contents)
+    with Daemon(run.device) as daemon, run.worker() as worker:
+        daemon.client.load(file.path, "weights")
+        for _ in run.rounds(seconds=8):
+            daemon.rest()
+            daemon.client.park("weights")
+            daemon.rest()
+            record.notes["Its state before the return"] = daemon.client.show("weights").state
+            wait = worker.call(clients.visit, daemon.socket, "weights", file.contents, run.device)
+            contest.add_load(record, RETURN, file, daemon.fill_seconds("weights"))
+            record.add(RETURN, WAIT, "s", [wait])
+
+
+def _in_turn(run: Run, record: Record) -> None:
+    device, first = run.device, Checkpoint.of(run.sizes.small)
+    total = _MODELS * first.size
+    budget = total // 3
+    with contextlib.ExitStack() as owned:
+        files = {
+            name: owned.enter_context(run.written(first.reseeded(seed), name))
+            for seed, name in enumerate(f"m{at}" for at in range(_MODELS))
+        }
+        daemon = owned.enter_context(Daemon(device, "--budget", str(budget)))
+        worker = owned.enter_context(run.worker())
+        worker.call(checkpoints.warm_up, first, device)
+        meters.settle(device)
+
+        def used() -> int:
+            return meters.device_bytes(device, [daemon.process.pid])
+
+        idle, reported, serving, waits = used(), [], [], []
+        with meters.sampling(device, used) as samples:
+            for name, file in files.items():
+                daemon.client.load(file.path, name)
+                reported.append(daemon.client.status().resident_bytes)
+        peaks = [max(samples)]
+        for name, file in files.items():
+            with meters.sampling(device, used) as samples:
+                waits.append(worker.call(clients.attach_tensors, daemon.socket, name))
+                daemon.rest()
+            peaks.append(max(samples))
+            serving.append(samples[-1])
+            reported.append(daemon.client.status().resident_bytes)
+            worker.call(checkpoints.check_held, file.contents, device)
+            worker.call(devices.release, device)
+    record.add(f"Each of {_MODELS} models in turn ({first})", WAIT, "s", waits)
+    record.add(TOTAL, MEMORY, "B", [total])
+    record.add(BUDGET, MEMORY, "B", [budget])
+    record.add(REPORTED, MEMORY, "B", [max(reported)])
+    record.add(SERVING, MEMORY, "B", [max(serving) - idle])
+    record.add(PEAK, MEMORY, "B", [max(peaks) - idle])
+
+
+def compare(record: Record) -> Iterator[Comparison]:
+    ratio = record.ratio(RETURN, CEILING, RATE)
+    yield Comparison("A parked model's rate, over the ceiling", ratio, at_least=0.7)
+    yield Comparison("Its whole wait", record.median(RETURN, WAIT), "s")
+    for row in (SERVING, PEAK):
+        yield Comparison(f"{row}, over the budget", record.ratio(row, BUDGET, MEMORY), at_most=1)

@@ -1,0 +1,94 @@
+"""Restarting the daemon
+
+The daemon holds the large checkpoint and is killed with SIGKILL. The time runs from the start of
+the next daemon's process until a new client, which is already waiting, has its `state_dict`. In
+one case a stand-in for systemd keeps the descriptors, and no other client is attached. In the
+other there is no store, and a client with the right to load hands the memory back. Memory is the
+device's beyond the clients' own, or on the CPU the size of the segments that are held.
+"""
+
+import contextlib
+import math
+import os
+import runpy
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks import checkpoints, clients, devices, meters
+from benchmarks.daemons import Daemon
+from benchmarks.results import Comparison, NotMeasured, Record
+from benchmarks.run import Run
+from benchmarks.workers import Worker
+
+PACKAGES = ()
+
+STORED, HANDED_BACK = "Stored descriptors", "A client hands them back"
+TIME = "Until a new client has attached"
+BEFORE, PEAK, WEIGHTS = "Memory before", "Peak meanwhile", "The weights"
+
+_STAND_IN = Path(__file__).parents[2] / "tests/manager.py"
+_WAIT_SECONDS = 20
+# Segments are rounded up to the GPU's pages, and mapping them takes a few MiB too.
+_ONE_COPY = 1.01
+
+
+def measure(run: Run, record: Record) -> None:
+    record.notes["Checkpoint"] = str(run.large.contents)
+    with run.worker() as newcomer:
+        with record.attempt(STORED):
+            manager = runpy.run_path(str(_STAND_IN))["Manager"](run.in_memory)
+            with contextlib.closing(manager), Daemon(run.device, launch=manager.start) as daemon:
+                _restarts(run, record, STORED, daemon, newcomer, None)
+        with record.attempt(HANDED_BACK), Daemon(run.device) as daemon, run.worker() as holder:
+            _restarts(run, record, HANDED_BACK, daemon, newcomer, holder)
+
+
+def _restarts(
+    run: Run, record: Record, row: str, daemon: Daemon, newcomer: Worker, holder: Worker | None
+) -> None:
+    file, device = run.large, run.device
+    workers = [newcomer, holder] if holder else [newcomer]
+
+    def used() -> int:
+        pids = [os.getpid(), daemon.process.pid, *(worker.pid for worker in workers)]
+        return meters.device_bytes(device, pids)
+
+    newcomer.call(checkpoints.warm_up, run.small.contents, device)
+    meters.settle(device)
+    idle = used()
+    daemon.client.load(file.path, "weights")
+    if holder:
+        holder.call(clients.attach_tensors, daemon.socket, "weights")
+    for _ in run.rounds():
+        daemon.rest()
+        meters.settle(device)
+        with meters.sampling(device, used) as samples:
+            daemon.process.kill()
+            daemon.process.wait()
+            attached = newcomer.start(_attach, daemon.socket)
+            began = time.monotonic()
+            daemon.start()
+            seconds = attached() - began
+        newcomer.call(checkpoints.check_held, file.contents, device)
+        newcomer.call(devices.release, device)
+        record.add(row, TIME, "s", [seconds])
+        record.add(row, BEFORE, "B", [samples[0] - idle])
+        record.add(row, PEAK, "B", [max(samples) - idle])
+    record.add(row, WEIGHTS, "B", [file.contents.size])
+    if holder:
+        holder.call(checkpoints.check_held, file.contents, device)
+
+
+def _attach(socket: str) -> float:
+    clients.attach_tensors(socket, "weights", _WAIT_SECONDS)
+    return time.monotonic()
+
+
+def compare(record: Record) -> Iterator[Comparison]:
+    for row, limit in ((STORED, 1), (HANDED_BACK, None)):
+        yield Comparison(f"{row}: time to attach", record.median(row, TIME), "s", at_most=limit)
+        copies = math.nan
+        with contextlib.suppress(NotMeasured):
+            copies = max(record.figure(row, PEAK).samples) / record.median(row, WEIGHTS)
+        yield Comparison(f"{row}: copies at the highest peak", copies, at_most=_ONE_COPY)
