@@ -1,0 +1,143 @@
+import contextlib
+import os
+from dataclasses import dataclass
+
+import hypothesis
+import pytest
+
+import packages
+from processes import Daemon, Worker
+from weighthost._segments import cuda
+from weighthost.errors import DeviceError
+
+# Tests run side by side, where OpenMP's spinning threads would take the cores from each other.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+# The same cases in every run, and no verdict that depends on the machine's speed.
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@dataclass
+class Kind:
+    name: str
+
+    @property
+    def device(self):
+        return "cpu" if self.name == "memfd" else "cuda"
+
+    @property
+    def handles(self):
+        return None if self.name == "memfd" else self.name
+
+    @property
+    def flags(self):
+        return ("--handles", self.handles) if self.handles else ()
+
+
+def need_gpu(count=1):
+    import torch
+
+    try:
+        found = len(cuda.gpus()) if torch.version.cuda else 0
+    except DeviceError:
+        found = 0
+    if found < count:
+        pytest.skip(f"needs {count} GPU(s) and a CUDA build of torch")
+
+
+@pytest.fixture(autouse=True)
+def no_other_daemon(monkeypatch):
+    """A test that forgets to name its socket must not reach somebody's real daemon."""
+    monkeypatch.setenv("WEIGHTHOST_SOCKET", f"/tmp/wh-nobody-{os.getpid()}.sock")
+
+
+@pytest.fixture(params=["memfd", "vmm", "ipc"])
+def kind(request):
+    if request.param != "memfd":
+        need_gpu()
+    return Kind(request.param)
+
+
+@pytest.fixture(params=["vmm", "ipc"])
+def gpu_kind(request):
+    need_gpu()
+    return Kind(request.param)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda":
+        need_gpu()
+    return request.param
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        on_gpu = getattr(item, "callspec", None) and item.callspec.params.get("device") == "cuda"
+        if on_gpu and item.get_closest_marker("alone_on_a_gpu"):
+            item.add_marker("alone")
+
+
+@pytest.fixture(name="cuda")
+def only_with_a_gpu():
+    need_gpu()
+
+
+@pytest.fixture(scope="session")
+def package():
+    return packages.compiled
+
+
+@pytest.fixture
+def new_daemon():
+    with contextlib.ExitStack() as daemons:
+        yield lambda *options: daemons.enter_context(contextlib.closing(Daemon(*options)))
+
+
+@pytest.fixture
+def daemon(new_daemon):
+    return new_daemon().start()
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    """Save tensors under a name, and return the file's path."""
+
+    def save(name, tensors):
+        import safetensors.torch
+
+        safetensors.torch.save_file(
+            {k: v.contiguous() for k, v in tensors.items()}, tmp_path / name
+        )
+        return tmp_path / name
+
+    return save
+
+
+@pytest.fixture
+def host(daemon, package):
+    """Load one of the zoo's models, and return its package's path."""
+
+    def load(model, kind, name=None):
+        path = package(model, kind.device)
+        daemon.client.load(path, name, handles=kind.handles)
+        return path
+
+    return load
+
+
+@pytest.fixture
+def new_worker(daemon):
+    with contextlib.ExitStack() as workers:
+
+        def start(socket=daemon.socket, **options):
+            return workers.enter_context(contextlib.closing(Worker(socket, **options)))
+
+        yield start

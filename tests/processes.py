@@ -1,0 +1,172 @@
+"""The real processes that the tests run: daemons, `weightctl`, and clients."""
+
+import ast
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+import weighthost
+from manager import Manager
+
+TESTS = Path(__file__).parent
+
+
+def eventually(condition, seconds=30):
+    """Wait for something that is bound to happen. The limit only ends a hang."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
+
+
+def weightctl(*arguments, **options):
+    command = [sys.executable, "-m", "weighthost._cli", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, **options)
+
+
+def assert_fails(done, *phrases):
+    assert done.returncode != 0, done.stdout
+    assert "Traceback" not in done.stderr
+    for phrase in phrases:
+        assert phrase in done.stderr
+
+
+class Daemon:
+    def __init__(self, *options):
+        # Not under pytest's directory, whose path is too long for a socket.
+        self.directory = Path(tempfile.mkdtemp(prefix="wh-", dir="/tmp"))
+        self.socket = str(self.directory / "s.sock")
+        self.command = [sys.executable, "-m", "weighthostd", "--socket", self.socket, *options]
+        self.client = weighthost.Client(self.socket)
+        self.process = self.manager = None
+
+    def supervised(self):
+        """Start it, from now on, as systemd would: with a descriptor store."""
+        self.manager = Manager(self.directory)
+        return self
+
+    def configure(self, text):
+        """Write its configuration file and, if it is running, wait until it has read that."""
+        (file := self.directory / "weighthost.toml").write_text(text)
+        if "--config" not in self.command:
+            self.command += ["--config", str(file)]
+        elif self.process and self.process.poll() is None:
+            before = self.log.count("the configuration")
+            self.process.send_signal(signal.SIGHUP)
+            eventually(lambda: self.log.count("the configuration") > before)
+        return self
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        return self
+
+    def states(self):
+        return {f"{each.name}@{each.version}": each.state for each in self.client.list()}
+
+    def start(self):
+        with open(self.directory / "log", "a") as log:
+            launch = self.manager.start if self.manager else subprocess.Popen
+            self.process = launch(self.command, stderr=log)
+        self.client.wait()
+        return self
+
+    def stop(self):
+        self.process.terminate()
+        return self.process.wait(30)
+
+    def close(self):
+        if self.process:
+            self.stop()
+            print((log := self.log)[-20000:])
+            assert "Traceback" not in log
+        if self.manager:
+            self.manager.close()
+        shutil.rmtree(self.directory)
+
+    @property
+    def log(self):
+        return (self.directory / "log").read_text()
+
+    def ctl(self, *arguments):
+        return weightctl(*arguments, "--socket", self.socket)
+
+    def attach(self, name, **options):
+        return weighthost.attach(name, socket=self.socket, **options)
+
+    def pids(self, name):
+        models = [model for model in self.client.list() if model.name == name]
+        return sorted(client.pid for model in models for client in model.clients)
+
+    def children(self):
+        return psutil.Process(self.process.pid).children()
+
+    def descriptors(self):
+        return psutil.Process(self.process.pid).num_fds()
+
+    def assert_holds_nothing(self):
+        eventually(lambda: self.client.status().resident_bytes == 0 and not self.children())
+        assert self.client.list() == []
+        for link in Path(f"/proc/{self.process.pid}/fd").iterdir():
+            target = os.path.realpath(link)
+            assert not any(word in target for word in ("memfd", "nvidia", ".pt2")), target
+            assert not target.endswith(".mark")
+        if self.manager:
+            self.manager.catch_up()
+            assert self.manager.store == []
+
+
+class Worker:
+    """A separately started Python, which runs what it is sent."""
+
+    def __init__(self, socket, environment=None, **options):
+        self.process = subprocess.Popen(
+            [sys.executable, TESTS / "worker.py"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | {"WEIGHTHOST_SOCKET": socket} | (environment or {}),
+            **options,
+        )
+        self.pid = self.process.pid
+
+    def send(self, code):
+        print(repr(code), file=self.process.stdin, flush=True)
+
+    def result(self):
+        """The value of the last expression sent. An exception there is a WorkerError here."""
+        line = self.process.stdout.readline()
+        if not line:
+            raise WorkerError(f"the worker died with status {self.process.wait()}")
+        failed, value = ast.literal_eval(line)
+        if failed:
+            raise WorkerError(value)
+        return value
+
+    def __call__(self, code):
+        self.send(code)
+        return self.result()
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+        self.process.stdin.close()
+        self.process.stdout.close()
+
+
+class WorkerError(Exception):
+    pass
+
+
+def together(workers, code):
+    for worker in workers:
+        worker.send(code)
+    return [worker.result() for worker in workers]

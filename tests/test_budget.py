@@ -1,0 +1,127 @@
+"""More models than fit."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import weighthost
+from processes import assert_fails
+from weighthost.demo import memory
+
+MiB = 1 << 20
+
+
+@pytest.fixture
+def tight(new_daemon, device):
+    """A daemon with room for two models."""
+    options = ("--device", "cpu" if device == "cpu" else "auto", "--budget", "8MiB")
+    return new_daemon(*options).supervised().configure("").start()
+
+
+def model(number):
+    return {"w": torch.full((MiB,), float(number))}
+
+
+def serves(daemon, name, number):
+    with daemon.attach(name) as attached:
+        assert daemon.client.status().resident_bytes <= 8 * MiB
+        return torch.equal(attached.state_dict()["w"].cpu(), model(number)["w"])
+
+
+def test_three_times_the_budget_is_served_in_turn(tight, checkpoint, device):
+    tight.configure("budget.parked = '8MiB'")
+    for number in range(6):
+        tight.client.load(checkpoint(f"m{number}", model(number)))
+        assert tight.client.status().resident_bytes <= 8 * MiB
+    for number in (3, 0, 1, 2, 3, 4, 5, 4, 0):
+        assert serves(tight, f"m{number}", number)
+        assert tight.client.status().parked_bytes == (8 * MiB if device == "cuda" else 0)
+    assert [name for name, state in tight.states().items() if state == "ready"] == ["m0@1", "m4@1"]
+    for number in range(6):
+        tight.client.unload(f"m{number}")
+    tight.assert_holds_nothing()
+
+
+def test_what_is_in_use_or_pinned_stays_and_the_error_says_who(tight, checkpoint):
+    tight.client.load(checkpoint("fixed", model(0)), pin=True)
+    tight.client.load(checkpoint("busy", model(1)))
+    third = checkpoint("third", model(2))
+    with tight.attach("busy", label="web"):
+        phrases = (
+            "budget is 8.0 MiB",
+            "fixed@1: 4.0 MiB, pinned",
+            f"in use by web (pid {os.getpid()}",
+        )
+        assert_fails(tight.ctl("load", third), *phrases)
+        assert_fails(tight.ctl("park", "busy"), "in use by web")
+    assert_fails(tight.ctl("park", "fixed"), "pinned")
+    assert_fails(
+        tight.ctl("load", checkpoint("huge", {"w": torch.ones(3 * MiB)})), "needs 12.0 MiB"
+    )
+    assert set(tight.states().values()) == {"ready"}
+    tight.client.load(third)
+    assert tight.states() == {"busy@1": "parked", "fixed@1": "ready", "third@1": "ready"}
+
+
+def test_published_weights_are_never_dropped(tight, device):
+    def publish(number):
+        weighthost.publish(f"m{number}", model(number), device=device, socket=tight.socket)
+
+    tight.configure("budget.parked = '4MiB'")
+    fit = 3 if device == "cuda" else 2
+    for number in range(fit):
+        publish(number)
+    with pytest.raises(weighthost.OutOfMemoryError, match="it was published"):
+        publish(fit)
+    assert_fails(tight.ctl("park", "m1"), "cannot be read again")
+    assert all(serves(tight, f"m{number}", number) for number in range(fit))
+
+
+def test_parking_by_hand_and_many_who_want_it_back(tight, checkpoint, device):
+    tight.client.load(file := checkpoint("m", model(7)))
+    where = "in host memory" if device == "cuda" else "to be read again"
+    assert f"m@1 is parked: {where}" in tight.ctl("park", "m").stdout
+    assert tight.client.status().resident_bytes == 0
+    file.unlink()
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(lambda _: serves(tight, "m", 7), range(8)))
+    assert tight.log.count("brought m@1") + tight.log.count("read m@1") == 1
+
+
+def test_a_parked_model_whose_file_has_changed_is_never_served_wrong(new_daemon, checkpoint):
+    daemon = new_daemon("--device", "cpu").start()
+    for name in "ab":
+        daemon.client.load(checkpoint(name, model(ord(name))))
+    daemon.client.park("a")
+    for name in "ab":
+        file = daemon.client.show(name).source
+        before = os.stat(file)
+        with open(file, "r+b") as opened:
+            opened.seek(MiB)
+            opened.write(b"other")
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert_fails(daemon.ctl("park", "b"), "has changed")
+    with pytest.raises(weighthost.ModelNotFoundError, match=r"lost: .* has changed"):
+        daemon.attach("a")
+
+
+def test_a_segment_that_others_use_stays_when_one_is_parked(tight, checkpoint):
+    tight.client.load(checkpoint("base", model(1)))
+    tight.client.load(checkpoint("tune", model(1) | {"head": torch.ones(MiB // 2)}))
+    with tight.attach("base"):
+        tight.client.park("tune")
+        assert tight.client.status().resident_bytes == 4 * MiB
+        assert serves(tight, "tune", 1)
+    tight.client.load(checkpoint("large", {"w": torch.randn(2 * MiB)}))
+    assert tight.states() == {"base@1": "parked", "large@1": "ready", "tune@1": "parked"}
+    assert serves(tight, "tune", 1) and serves(tight, "base", 1)
+
+
+@pytest.mark.alone
+def test_parking_frees_the_memory_on_cuda(daemon, checkpoint, cuda):
+    daemon.client.load(checkpoint("m", {"w": torch.ones(64 * MiB)}))
+    before = memory.gpu_bytes()
+    daemon.client.park("m")
+    assert before - memory.gpu_bytes() == 256 * MiB

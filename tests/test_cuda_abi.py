@@ -1,0 +1,59 @@
+"""Our declarations of the driver API, held to NVIDIA's own bindings. Needs no GPU."""
+
+import ctypes
+
+import pytest
+from cuda.bindings import driver
+
+from weighthost._segments import cuda
+
+ATTRIBUTE = driver.CUdevice_attribute
+CONSTANTS = {
+    "ERROR_OUT_OF_MEMORY": driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY,
+    "ATTRIBUTE_CAPABILITY_MAJOR": ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+    "ATTRIBUTE_CAPABILITY_MINOR": ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+    "ATTRIBUTE_VMM": ATTRIBUTE.CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED,
+    "ATTRIBUTE_POSIX_HANDLES": (
+        ATTRIBUTE.CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED
+    ),
+    "ALLOCATION_PINNED": driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED,
+    "HANDLE_POSIX": driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+    "LOCATION_DEVICE": driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE,
+    "ACCESS_READ": driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READ,
+    "ACCESS_READ_WRITE": driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+    "GRANULARITY_RECOMMENDED": (
+        driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
+    ),
+    "IPC_LAZY_PEER_ACCESS": driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS,
+    "EVENT_DISABLE_TIMING": driver.CUevent_flags.CU_EVENT_DISABLE_TIMING,
+    "LIMIT_STACK_SIZE": driver.CUlimit.CU_LIMIT_STACK_SIZE,
+    "LIMIT_PRINTF_FIFO_SIZE": driver.CUlimit.CU_LIMIT_PRINTF_FIFO_SIZE,
+    "LIMIT_MALLOC_HEAP_SIZE": driver.CUlimit.CU_LIMIT_MALLOC_HEAP_SIZE,
+    "USER_OBJECT_NO_DESTRUCTOR_SYNC": driver.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC,
+    "GRAPH_USER_OBJECT_MOVE": driver.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE,
+}
+
+
+def test_every_constant_has_nvidia_s_value():
+    ours = {name: value for name, value in vars(cuda).items() if type(value) is int}
+    ours.pop("_started_in", None)
+    assert ours == {name: int(value) for name, value in CONSTANTS.items()}
+
+
+def test_structures_are_laid_out_as_nvidia_s():
+    location = cuda.Location(cuda.LOCATION_DEVICE, 5)
+    properties = cuda.AllocationProperties(cuda.ALLOCATION_PINNED, cuda.HANDLE_POSIX, location)
+    properties.allocFlags[0] = 7
+    theirs = driver.CUmemAllocationProp(ctypes.addressof(properties))
+    assert (int(theirs.type), int(theirs.requestedHandleTypes)) == (1, 1)
+    assert (theirs.location.id, theirs.allocFlags.compressionType) == (5, 7)
+
+    rights = cuda.AccessDescription(location, cuda.ACCESS_READ_WRITE)
+    theirs = driver.CUmemAccessDesc(ctypes.addressof(rights))
+    assert (theirs.location.id, int(theirs.flags)) == (5, 3)
+    assert ctypes.sizeof(cuda.IpcHandle) == driver.CU_IPC_HANDLE_SIZE
+
+
+@pytest.mark.parametrize("name", cuda.SIGNATURES)
+def test_every_function_exists(name):
+    assert callable(getattr(driver, name.removesuffix("_v2")))

@@ -1,0 +1,86 @@
+"""Equal tensors are held once, across the models on a device."""
+
+import pytest
+import torch
+
+import stock
+import weighthost
+from weighthost.demo import memory
+
+MiB = 1 << 20
+
+
+def family(count, elements=MiB // 2):
+    """A base of twenty tensors, and fine-tunes that differ from it in one each."""
+    torch.manual_seed(0)
+    base = {f"t{number:02}": torch.randn(elements) for number in range(20)}
+    return [base, *(base | {f"t{number:02}": torch.randn(elements)} for number in range(count))]
+
+
+def assert_hosts(daemon, name, weights):
+    with daemon.attach(name) as model:
+        views = model.state_dict()
+    assert stock.digest({key: views[key].cpu() for key in weights}) == stock.digest(weights)
+
+
+@pytest.mark.alone_on_a_gpu
+def test_ten_fine_tunes(new_daemon, checkpoint, device):
+    daemon, models = new_daemon().start(), family(10, (4 if device == "cuda" else 1) * MiB // 2)
+    size = sum(tensor.nbytes for tensor in models[0].values())
+    if device == "cuda":
+        for _ in range(2):  # Loads the kernels that publishing uses, which take memory too.
+            weighthost.publish("warm", models[0], device=device, socket=daemon.socket)
+        torch.cuda.empty_cache()
+        daemon.client.unload("warm")
+    idle = memory.gpu_bytes() if device == "cuda" else 0
+    for number, weights in enumerate(models):
+        if number % 3 == 2:
+            weighthost.publish(f"m{number}", weights, device=device, socket=daemon.socket)
+        else:
+            daemon.client.load(checkpoint(f"m{number}", weights), device=device)
+    status = daemon.client.status()
+    assert status.resident_bytes == 1.5 * size and status.deduplicated_bytes == 9.5 * size
+    if device == "cuda":
+        torch.cuda.empty_cache()
+        assert size < memory.gpu_bytes() - idle <= 1.6 * size
+
+    daemon.client.unload("m0")
+    for number, weights in enumerate(models[1:], 1):
+        assert_hosts(daemon, f"m{number}", weights)
+        daemon.client.unload(f"m{number}")
+    daemon.assert_holds_nothing()
+
+
+def test_only_the_very_same_bytes_are_shared(daemon, checkpoint, kind):
+    base = {"same": torch.randn(MiB), "nearly": torch.randn(3 * MiB)}
+    tune = {"renamed": base["same"].clone(), "nearly": base["nearly"].clone()}
+    tune["nearly"][2 * MiB] += 1
+    for name, weights in (("base", base), ("tune", tune)):
+        loaded = daemon.client.load(
+            checkpoint(name, weights), device=kind.device, handles=kind.handles
+        )
+    assert loaded.common_bytes == (0 if kind.name == "ipc" else 4 * MiB)
+    assert_hosts(daemon, "tune", tune)
+
+
+def test_equal_tensors_of_one_model_do_not_become_tied(daemon, checkpoint):
+    daemon.client.load(checkpoint("one", {"a": torch.ones(MiB)}), device="cpu")
+    daemon.client.load(checkpoint("two", {key: torch.ones(MiB) for key in "ab"}), device="cpu")
+    views = daemon.attach("two", private=["*"]).state_dict()
+    views["a"].zero_()
+    assert views["b"].sum() == daemon.attach("one").state_dict()["a"].sum() == MiB
+
+
+def test_a_crumb_does_not_keep_a_whole_segment_alive(daemon, checkpoint):
+    for name in "ab":
+        loaded = daemon.client.load(
+            checkpoint(name, {"norm": torch.ones(64), "w": torch.randn(MiB)})
+        )
+    assert loaded.common_bytes == 0
+
+
+def test_models_for_different_users_share_nothing(new_daemon, checkpoint):
+    daemon = new_daemon().configure("models.secret.attach_users = [4242]").start()
+    file = checkpoint("w", {"w": torch.randn(MiB)})
+    common = [daemon.client.load(file, name).common_bytes for name in ("a", "secret", "b")]
+    assert common == [0, 0, 4 * MiB]

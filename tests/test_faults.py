@@ -1,0 +1,15 @@
+"""A short, seeded round of tests/faults.py."""
+
+import os
+
+import pytest
+
+import faults
+
+
+@pytest.mark.alone_on_a_gpu
+def test_random_kills(device):
+    killed = faults.run(device, int(os.environ.get("KILLS", 20)))
+    print(dict(killed))
+    # Whether a loader is running at a chosen moment is up to the machine.
+    assert min(killed[each] for each in ("daemon", "client", "versions")) > 0

@@ -1,0 +1,166 @@
+"""The wire protocol, spoken without the library and as docs/protocol.md gives it."""
+
+import contextlib
+import dataclasses
+import os
+import re
+import socket
+import struct
+from pathlib import Path
+
+import msgpack
+import pytest
+import zmq
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import weighthost
+import zoo
+from processes import eventually
+from weighthost._protocol import manifest, messages, reports
+
+
+class Raw:
+    def __init__(self, path):
+        self.plain = socket.socket(socket.AF_UNIX)
+        self.plain.settimeout(30)
+        self.plain.connect(f"{path}.fd")
+        self.hello, _ = self.frame()
+        self.dealer = zmq.Context.instance().socket(zmq.DEALER)
+        self.dealer.linger, self.dealer.rcvtimeo = 0, 30_000
+        self.dealer.connect(f"ipc://{path}")
+
+    def frame(self):
+        prefix, descriptors, _, _ = socket.recv_fds(self.plain, 4, 253)
+        return msgpack.unpackb(self.plain.recv(*struct.unpack(">I", prefix))), descriptors
+
+    def send_descriptors(self, descriptors, request=7):
+        body = msgpack.packb({"type": "Descriptors", "id": request})
+        socket.send_fds(self.plain, [struct.pack(">I", len(body)) + body], descriptors)
+
+    def reply(self):
+        while (body := msgpack.unpackb(self.dealer.recv())["body"])["type"] == "Progress":
+            pass
+        return body
+
+    def pack(self, body, **header):
+        request = {"protocol": 1, "session": self.hello["session"], "id": 7, "body": body}
+        return msgpack.packb(request | header)
+
+    def ask(self, body, **header):
+        self.dealer.send(self.pack(body, **header))
+        return self.reply()
+
+    def close(self):
+        self.plain.close()
+        self.dealer.close()
+
+
+@pytest.fixture
+def raw(daemon):
+    with contextlib.closing(Raw(daemon.socket)) as connection:
+        yield connection
+
+
+def test_a_client_in_another_language_loads_attaches_and_reads_a_tensor(daemon, raw, package):
+    assert 1 in raw.hello["protocols"]
+    with open(package("relu", "cpu"), "rb") as file:
+        raw.send_descriptors([file.fileno()])
+    assert raw.ask({"type": "Load", "name": "net", "source": {"path": "relu.pt2"}})["changed"]
+    (model,) = raw.ask({"type": "Find", "name": "net", "a later field": 1})["models"]
+    attached = raw.ask({"type": "Attach", "name": "net", "version": model["version"]})
+    frame, descriptors = raw.frame()
+    assert (frame["id"], len(descriptors)) == (7, attached["descriptors"])
+
+    described = msgpack.unpackb(attached["manifest"])
+    (tensor,) = (each for each in described["tensors"] if each["name"] == "second.bias")
+    segment = descriptors[described["segments"][tensor["segment"]]["descriptor"]]
+    expected = zoo.build("relu", "cpu").second.bias.detach().numpy().tobytes()
+    assert os.pread(segment, tensor["nbytes"], tensor["offset"]) == expected
+    for descriptor in descriptors:
+        with pytest.raises(OSError, match=r"not permitted|Bad file"):
+            os.pwrite(descriptor, b"x", 0)
+        os.close(descriptor)
+
+    assert daemon.pids("net") == [os.getpid()]
+    raw.plain.close()
+    assert daemon.pids("net") == []
+
+
+def test_malformed_requests_are_answered_and_harm_nothing(daemon, raw):
+    for body, header, phrase in [
+        ({"type": "Explode"}, {}, "expected one of Load"),
+        ({"type": "Show"}, {}, "lacks its field 'name'"),
+        ({"type": "Show", "name": 5}, {}, "name: expected str"),
+        ({"type": "Show", "name": "a\nb"}, {}, "cannot be a model's name"),
+        (
+            {"type": "Load", "name": "a", "source": {"path": "/srv/a.pt2"}},
+            {},
+            "without its descriptors",
+        ),
+        ([], {}, "expected a map"),
+        ({"type": "List"}, {"protocol": 99}, "not 99"),
+        ({"type": "List"}, {"session": b"guess"}, "unknown session"),
+    ]:
+        failure = raw.ask(body, **header)
+        assert failure["type"] == "Failure" and phrase in failure["message"]
+    for parts in ([b""], [b"\xc1"], [b"\x91" * 5000], [b"\x80\x80"], [b"", b"two"]):
+        raw.dealer.send_multipart(parts)
+        assert raw.reply()["code"] == "protocol"
+    assert raw.ask({"type": "List"}) == {"type": "Models", "models": []}
+
+
+def test_an_oversized_request_is_dropped(daemon, raw):
+    raw.dealer.send(bytes(1 << 20))
+    assert daemon.client.list() == []
+
+
+@pytest.mark.parametrize(
+    ("data", "phrase"),
+    [(b"GET / HTTP/1.1\r\n", "over the limit"), (b"\0\0\0\1\xc1", "not valid msgpack")],
+)
+def test_a_malformed_frame_ends_its_session(daemon, raw, data, phrase):
+    raw.plain.sendall(data)
+    assert phrase in raw.frame()[0]["message"]
+    assert "unknown session" in raw.ask({"type": "List"})["message"]
+    assert daemon.client.list() == []
+
+
+def test_descriptors_that_no_request_claims_are_not_kept(daemon, raw):
+    before = daemon.descriptors()
+    with open(os.devnull) as file:
+        for request in range(5):
+            raw.send_descriptors([file.fileno()] * 250, request)
+    assert "await a request" in raw.frame()[0]["message"]
+    eventually(lambda: daemon.descriptors() <= before + 1)
+
+
+SCALARS = st.none() | st.booleans() | st.integers(-9, 9) | st.text(max_size=5) | st.binary()
+KEYS = st.sampled_from(
+    ["name", "source", "dtype", "devices", "version", "naming", "force", "handles"]
+)
+TYPES = st.sampled_from([kind.__name__ for kind in messages.RequestBody.__args__])
+
+
+@settings(max_examples=200)
+@given(TYPES, st.dictionaries(KEYS, SCALARS | st.lists(SCALARS)))
+def test_any_request_is_refused_or_survives_a_round_trip(kind, fields):
+    packed = msgpack.packb(
+        {"protocol": 1, "session": b"", "id": 1, "body": fields | {"type": kind}}
+    )
+    try:
+        request = messages.REQUEST.unpack(packed)
+    except weighthost.WeightHostError:
+        return
+    assert type(request.body).__name__ == kind
+    assert messages.REQUEST.unpack(messages.REQUEST.pack(request)) == request
+
+
+def test_the_reference_names_every_record_field_and_error():
+    text = (Path(__file__).parent.parent / "docs/protocol.md").read_text()
+    quoted = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", text))))
+    for module in (messages, manifest, reports):
+        for name, record in vars(module).items():
+            if dataclasses.is_dataclass(record) and name not in ("_Named", "Header"):
+                assert {name, *(field.name for field in dataclasses.fields(record))} <= quoted
+    assert {kind.code for kind in weighthost.WeightHostError.__subclasses__()} <= quoted
