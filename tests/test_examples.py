@@ -1,10 +1,12 @@
-"""The programs in examples/, under real gunicorn and Ray."""
+"""The programs in examples/, as real processes, and under real gunicorn and Ray."""
 
 import contextlib
 import http.client
 import importlib.util
 import json
 import os
+import re
+import runpy
 import signal
 import socket
 import subprocess
@@ -16,6 +18,7 @@ import pytest
 import torch
 
 import stock
+import weighthost
 import zoo
 from processes import eventually
 
@@ -42,6 +45,46 @@ def assert_share_one_copy(daemon, kind, pids):
     assert daemon.pids(model.name) == sorted(pids)
     assert (model.handles, model.private_bytes) == (kind.name, 0)
     assert daemon.client.status().saved_bytes == (len(pids) - 1) * model.bytes
+
+
+@default_kinds
+def test_running_workers_follow_the_trainer(daemon, kind):
+    def start(*arguments):
+        process = subprocess.Popen(
+            [sys.executable, EXAMPLES / "training.py", *arguments],
+            env=os.environ | {"WEIGHTHOST_SOCKET": daemon.socket},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        processes.enter_context(process)
+        processes.callback(process.kill)
+        return process
+
+    def losses(lines):
+        found = (re.fullmatch(r"\w+ version (\d+): loss (.+)\n", line) for line in lines)
+        return {int(each[1]): float(each[2]) for each in found}
+
+    with contextlib.ExitStack() as processes:
+        workers = [start("work", "--until=6") for _ in range(WORKERS)]
+        # A first version, so that the workers are running by the time the others come.
+        example = runpy.run_path(str(EXAMPLES / "training.py"))
+        net = example["network"]().to(kind.device)
+        weighthost.publish("sine", net, socket=daemon.socket)
+        expected = {1: example["validate"](net, kind.device)}
+        seen = [losses([worker.stdout.readline()]) for worker in workers]
+        assert_share_one_copy(daemon, kind, [worker.pid for worker in workers])
+
+        trainer = start("train", f"--device={kind.device}", "--rounds=5", "--steps=20")
+        expected |= losses(trainer.stdout)
+        assert trainer.wait() == 0
+        assert list(expected) == [1, 2, 3, 4, 5, 6]
+        assert expected[6] < expected[2]
+        for worker, served in zip(workers, seen, strict=True):
+            served |= losses(worker.stdout)
+            assert worker.wait() == 0
+            assert {1, 6} <= served.keys()
+            assert served == pytest.approx({each: expected[each] for each in served}, rel=1e-4)
+    eventually(lambda: daemon.states() == {"sine@6": "ready"})
 
 
 class Gunicorn:
