@@ -156,6 +156,29 @@ def test_any_request_is_refused_or_survives_a_round_trip(kind, fields):
     assert messages.REQUEST.unpack(messages.REQUEST.pack(request)) == request
 
 
+@settings(max_examples=300)
+@given(
+    st.sampled_from([field.name for field in dataclasses.fields(manifest.Tensor)]),
+    st.dictionaries(st.sampled_from(["same", "later"]), SCALARS | st.lists(SCALARS, max_size=2)),
+)
+def test_a_long_table_is_read_as_a_short_one_is(field, replacement):
+    """Long ones are checked by column. Here one field is missing, wrong, or joined by another."""
+    sound = manifest.Tensor("w", 0, 256, 24, "float32", (2, 3), (3, 1))
+    odd = {key: value for key, value in vars(sound).items() if key != field}
+    odd |= {field if key == "same" else key: value for key, value in replacement.items()}
+
+    def read(count):
+        described = {"gpu_uuid": None, "segments": [], "tensors": [vars(sound)] * count + [odd]}
+        try:
+            *others, last = manifest.MANIFEST.unpack(msgpack.packb(described)).tensors
+        except weighthost.ProtocolError as error:
+            return str(error)
+        assert others == [sound] * count
+        return last
+
+    assert read(100) == read(1)
+
+
 def test_the_reference_names_every_record_field_and_error():
     text = (Path(__file__).parent.parent / "docs/protocol.md").read_text()
     quoted = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", text))))

@@ -11,7 +11,7 @@ from typing import Any
 
 from weighthost import _release, _text
 from weighthost._lease import Lease
-from weighthost._protocol.manifest import Kind, Manifest, Segment
+from weighthost._protocol.manifest import Kind, Manifest, Segment, Tensor
 from weighthost._segments import KINDS
 from weighthost._segments.base import Handle, SegmentKind
 from weighthost._segments.cuda import Gpu
@@ -63,6 +63,8 @@ class Weights:
         self._anchor = _Anchor()
         self._kinds: dict[Kind, SegmentKind] = {}
         self._mapped: list[torch.UntypedStorage] = []
+        # By dtype and segment. `new_empty` is quicker than naming a dtype and device again.
+        self._empties: dict[tuple[str, int], torch.Tensor] = {}
         self._copies: weakref.WeakSet[Copies] = weakref.WeakSet()
         self._private = self.matching(private, "private")
         self._owned = ExitStack()
@@ -150,7 +152,7 @@ class Weights:
 
     def is_private(self, index: int) -> bool:
         """Whether the person asked for a copy of it."""
-        return self.place(index) in self._private
+        return bool(self._private) and self.place(index) in self._private
 
     def storage(self, index: int) -> torch.UntypedStorage:
         # A storage of its own keeps torch.save and deepcopy from taking the whole segment.
@@ -161,15 +163,11 @@ class Weights:
     def view(self, index: int, storage: torch.UntypedStorage | None = None) -> torch.Tensor:
         """The manifest's tensor `index`, in the shared memory or in a copy of its storage."""
         entry = self.manifest.tensors[index]
-        dtype = getattr(torch, entry.dtype, None)
-        if not isinstance(dtype, torch.dtype):
-            raise IncompatibleError(
-                f"{_text.plain(entry.name)} is {entry.dtype}, which torch {torch.__version__} "
-                "lacks; upgrade torch"
-            )
-        storage = self.storage(index) if storage is None else storage
-        tensor = torch.empty(0, dtype=dtype, device=storage.device)
-        return tensor.set_(storage, entry.storage_offset, entry.shape, entry.strides)
+        if storage is None:
+            storage = self.storage(index)
+        if (empty := self._empties.get(key := (entry.dtype, entry.segment))) is None:
+            empty = self._empties[key] = torch.empty(0, dtype=_dtype(entry), device=storage.device)
+        return empty.new_empty(0).set_(storage, entry.storage_offset, entry.shape, entry.strides)
 
     def copy_on_write(self, index: int, earlier: Any = None) -> torch.UntypedStorage | None:
         """The segment with this index, writable. An `earlier` result is made as new."""
@@ -188,6 +186,16 @@ class Weights:
     def copies(self) -> Copies:
         self._copies.add(copies := Copies(self))
         return copies
+
+
+def _dtype(entry: Tensor) -> torch.dtype:
+    dtype = getattr(torch, entry.dtype, None)
+    if not isinstance(dtype, torch.dtype):
+        raise IncompatibleError(
+            f"{_text.plain(entry.name)} is {entry.dtype}, which torch {torch.__version__} "
+            "lacks; upgrade torch"
+        )
+    return dtype
 
 
 def _handle(lease: Lease, segment: Segment) -> Handle:

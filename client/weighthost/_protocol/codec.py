@@ -6,9 +6,10 @@ newer than the other. A union of records is told apart by a `type` field: the cl
 
 import dataclasses
 import functools
+import itertools
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, Literal, TypeVar
 
 import msgpack
@@ -17,6 +18,9 @@ from weighthost.errors import ProtocolError
 
 T = TypeVar("T")
 Convert = Callable[[Any], Any]
+
+# From so many records on, checking an array of them a column at a time is quicker.
+_TABLE_ROWS = 8
 
 
 class Codec(Generic[T]):
@@ -31,7 +35,7 @@ class Codec(Generic[T]):
 
     def unpack(self, data: bytes) -> T:
         try:
-            plain = msgpack.unpackb(data)
+            plain = msgpack.unpackb(data, use_list=False)
         except (ValueError, TypeError, msgpack.UnpackException) as error:
             raise ProtocolError(f"the message is not valid msgpack ({error!r:.80})") from None
         value: T = self._read(plain)
@@ -43,7 +47,7 @@ def _same(value: Any) -> Any:
 
 
 def _mismatch(expected: str, value: Any) -> ProtocolError:
-    shown = type(value).__name__ if isinstance(value, list | dict) else f"{value!r:.60}"
+    shown = type(value).__name__ if isinstance(value, tuple | dict) else f"{value!r:.60}"
     return ProtocolError(f"expected {expected}, got {shown}")
 
 
@@ -91,11 +95,36 @@ def _sequence(member: Any) -> tuple[Convert, Convert]:
     write_item, read_item = _converters(member)
 
     def read(value: Any) -> Any:
-        if type(value) is not list:
+        if type(value) is not tuple:
             raise _mismatch("an array", value)
+        if len(value) >= _TABLE_ROWS and (table := _table(member, value)):
+            return table
         return tuple(map(read_item, value))
 
     return _same if write_item is _same else lambda value: list(map(write_item, value)), read
+
+
+def _table(record: Any, rows: Sequence[Any]) -> tuple[Any, ...] | None:
+    """The records, if each row is exactly one's fields. Any others are left to `_record`."""
+    if not dataclasses.is_dataclass(record) or hasattr(record, "__post_init__"):
+        return None
+    fields = dataclasses.fields(record)
+    if not _all_are(dict, rows) or set(map(len, rows)) != {len(fields)}:
+        return None
+    for field in fields:
+        if not _all_are(field.type, [row.get(field.name) for row in rows]):
+            return None
+    table = tuple(map(object.__new__, itertools.repeat(typing.cast(type, record), len(rows))))
+    for made, row in zip(table, rows, strict=True):
+        object.__setattr__(made, "__dict__", row)
+    return table
+
+
+def _all_are(annotation: Any, values: Sequence[Any]) -> bool:
+    if typing.get_origin(annotation) is not tuple:
+        return set(map(type, values)) <= {annotation}
+    member = typing.get_args(annotation)[0]
+    return _all_are(tuple, values) and _all_are(member, [*itertools.chain.from_iterable(values)])
 
 
 def _record(record: Any) -> tuple[Convert, Convert]:
