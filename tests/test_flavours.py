@@ -38,6 +38,7 @@ def test_a_weightless_package_takes_a_checkpoint(daemon, package, kind, tmp_path
     save(weights, tmp_path / "w")
     done = daemon.ctl("load", path, "--weights", tmp_path / "w", *kind.flags)
     assert "head.bias are inlined" in done.stdout, done.stderr
+    assert "ignored" not in done.stdout
     with daemon.attach("weightless") as model:
         answers = stock.answers(model, "weightless", kind.device)
     assert answers == stock_answers(path, weights, kind.device)
@@ -52,8 +53,10 @@ def test_weights_that_do_not_fit_a_package(daemon, package, tmp_path):
 
     assert_fails(daemon.ctl("load", path), "holds no weights", "--weights")
     good = other_weights()
-    other_bias = load(good | {"head.bias": torch.randn(4)})
-    assert_fails(other_bias, "head.bias", "always_keep_tensor_constants")
+    for bias in (torch.randn(4), -good["head.bias"], good["head.bias"].roll(1)):
+        assert_fails(load(good | {"head.bias": bias}), "head.bias", "always_keep_tensor_constants")
+    assert "head.bias in --weights are ignored" in load(good | {"head.bias": torch.zeros(4)}).stdout
+    daemon.client.unload("weightless")
     wrong = good | {"head.weight": torch.randn(5, 32)}
     del wrong["weight"]
     assert_fails(load(wrong), "they lack weight", "head.weight is float32 [5, 32]")

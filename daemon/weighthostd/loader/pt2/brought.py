@@ -1,9 +1,7 @@
 """Weights from outside a package's library: a checkpoint, or pickles in the archive."""
 
 import dataclasses
-import math
-import re
-import struct
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from weighthost import _text
@@ -18,6 +16,7 @@ from weighthostd.loader.checkpoints.pickled import Pickle
 from weighthostd.loader.contents import Contents, Storage, View
 from weighthostd.loader.copying import read
 from weighthostd.loader.mapped import Mapped
+from weighthostd.loader.pt2.inlined import Literals, Verdict, may_be_inlined
 from weighthostd.loader.pt2.table import Entry
 from weighthostd.loader.rewritten import converted, rearranged
 from weighthostd.loader.spans import Span
@@ -25,15 +24,6 @@ from weighthostd.loader.zips import Archive
 
 # Kernels are compiled to rely on this, for a constant that had it then.
 _KERNEL_ALIGNMENT = 16
-
-# Inductor writes a scalar, or a vector of up to this many elements, into the code.
-_MOST_INLINED = 8
-_NUMBER = re.compile(r"(?<![\w.])\d+(?:\.\d*)?(?:e[-+]?\d+)?")
-_PACKED = {"bfloat16": "f", "float16": "e", "float32": "f", "float64": "d", "bool": "?"} | {
-    f"{sign}int{bits}": code.upper() if sign else code
-    for sign in ("", "u")
-    for bits, code in ((8, "b"), (16, "h"), (32, "i"), (64, "q"))
-}
 
 
 class Brought:
@@ -78,9 +68,12 @@ class Brought:
         """What became of the tensors that no table lists. `sources` is the packages' code."""
         placed = {_identity(self._views[name]) for name in self._used}
         left = [view for view in self._views.values() if _identity(view) not in placed]
-        small = [view for view in left if _may_be_inlined(view)]
-        numbers = {float(n) for text in sources for n in _NUMBER.findall(text)} if small else set()
-        if other := [view.name for view in small if not self._occurs(view, numbers)]:
+        small = [converted(view, self._dtype) for view in left if may_be_inlined(view)]
+        literals = Literals(sources if small else ())
+        names: dict[Verdict, list[str]] = defaultdict(list)
+        for view in small:
+            names[literals.compare(view)].append(view.name)
+        if other := names[Verdict.OTHER]:
             raise MismatchError(
                 f"{', '.join(other)} cannot come from --weights: tensors this small are inlined "
                 "into a package's code, and this one's has other values or none. Compile it with "
@@ -94,34 +87,19 @@ class Brought:
                 "runs with the values that it was compiled with; compile it with "
                 "always_keep_tensor_constants=True to take them from --weights"
             )
-        if unused := [view.name for view in left if not _may_be_inlined(view)]:
+        if unknown := names[Verdict.UNKNOWN]:
+            notes.append(
+                f"the values of {', '.join(unknown)} in --weights are ignored, and are too round "
+                "to tell whether they are those in the code"
+            )
+        if unused := [view.name for view in left if not may_be_inlined(view)]:
             notes.append(f"the package does not use {_text.some(unused)}")
         return [_text.plain(note) for note in notes]
-
-    def _occurs(self, view: View, numbers: set[float]) -> bool:
-        """Whether the code spells each of its values. It does for the ones that it has inlined."""
-        view = converted(view, self._dtype)
-        width, values = dtypes.width(view.dtype), list[float]()
-        for index in range(math.prod(view.shape)):
-            at = view.storage_offset + index * sum(view.strides)
-            view.storage.span.part(at * width, width).read_into(
-                data := memoryview(bytearray(width))
-            )
-            padded = b"\0\0" * (view.dtype == "bfloat16") + data
-            values += struct.unpack(f"<{_PACKED[view.dtype]}", padded)
-        return all(abs(value) in numbers or not math.isfinite(value) for value in values)
 
 
 def _identity(view: View) -> object:
     """The same for both names of a tied pair."""
     return view.storage, view.shape, view.strides, view.storage_offset
-
-
-def _may_be_inlined(view: View) -> bool:
-    # Only training reads a batch norm's count.
-    counter = view.name.rpartition(".")[2] == "num_batches_tracked"
-    small = len(view.shape) <= 1 and 0 < math.prod(view.shape) <= _MOST_INLINED
-    return small and view.dtype in _PACKED and not counter
 
 
 def _laid_out(view: View, name: str, strides: tuple[int, ...], on_host: bool) -> View:
