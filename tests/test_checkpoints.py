@@ -88,12 +88,14 @@ def test_any_strides_and_views_of_one_storage(daemon, kind, tmp_path, zipped):
 
 
 @pytest.mark.parametrize(
-    ("nest", "prefix"), [("state_dict", "module."), ("model", "_orig_mod."), (None, "module.")]
+    ("nest", "prefix"),
+    [("state_dict", "module."), ("model", "_orig_mod."), ("net", ""), (None, "module.")],
 )
 def test_a_training_checkpoint(daemon, tmp_path, nest, prefix):
     saved = {prefix + key: value for key, value in weights().items()}
     if nest:
         saved = {"epoch": 3, "optimizer": {"state": {0: {"exp_avg": torch.ones(9)}}}, nest: saved}
+        saved["loss"] = torch.tensor(0.5)
     torch.save(saved, tmp_path / "run.safetensors")  # The extension means nothing.
     daemon.client.load(tmp_path / "run.safetensors")
     assert_hosts(daemon, "run", weights())
@@ -166,13 +168,24 @@ def test_weights_without_code_cannot_be_called(daemon, tmp_path):
         model()
 
 
-@pytest.mark.parametrize("options", [[], ["--dtype", "bfloat16"]])
-def test_the_loader_streams(new_daemon, tmp_path, options):
-    size = 1 << 30
+def hollow_safetensors(path, size):
     header = json.dumps({"w": {"dtype": "F32", "shape": [size // 4], "data_offsets": [0, size]}})
-    with open(tmp_path / "large", "wb") as file:
+    with open(path, "wb") as file:
         file.write(len(header).to_bytes(8, "little") + header.encode())
         file.truncate(file.tell() + size)
+
+
+def hollow_torch_save(path, size):
+    with torch.serialization.skip_data():
+        torch.save({"w": torch.empty(size // 4)}, path)
+
+
+@pytest.mark.parametrize(
+    ("write", "options"),
+    [(hollow_safetensors, []), (hollow_safetensors, ["--dtype=bfloat16"]), (hollow_torch_save, [])],
+)
+def test_the_loader_streams(new_daemon, tmp_path, write, options):
+    write(tmp_path / "large", size := 1 << 30)
     daemon = new_daemon("--device", "cpu")
     # Started by a small process, since a child inherits its parent's peak.
     peak = "import os, subprocess, sys; child = subprocess.Popen(sys.argv[1:]); input(); "
@@ -185,7 +198,8 @@ def test_the_loader_streams(new_daemon, tmp_path, options):
         finally:
             largest = int(parent.communicate(b"\n")[0])
     assert done.returncode == 0, done.stderr
-    assert 16 << 20 < largest < (size * 3 // 4 if options else size // 4)
+    imports_torch = options or write is hollow_torch_save
+    assert 16 << 20 < largest < (size * 3 // 4 if imports_torch else size // 4)
 
 
 def test_the_screen_refuses_nothing_that_torch_allows():

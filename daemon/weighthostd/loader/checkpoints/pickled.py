@@ -173,6 +173,9 @@ def checkpoint(pickled: Pickle) -> Contents:
         items = value.items() if isinstance(value, Mapping) else ()
         return {k: each for k, each in items if isinstance(k, str) and torch.is_tensor(each)}
 
+    def size(value: object) -> int:
+        return sum(each.numel() for each in tensors(value).values())
+
     value, notes = pickled.value, []
     if not isinstance(value, Mapping):
         raise SourceError(
@@ -180,7 +183,8 @@ def checkpoint(pickled: Pickle) -> Contents:
         )
     nests = [key for key in value if tensors(value[key])]
     known = [key for key in NESTS if key in nests]
-    if known or (nests and not tensors(value)):
+    # Beside the weights may stand a loss or a random state, and among them a layer's extra state.
+    if known or (nests and max(size(value[key]) for key in nests) >= size(value)):
         if len(nests) > 1 and not known:
             raise SourceError(
                 f"it holds several state_dicts, under {_text.some([*map(str, nests)])}; save the "
