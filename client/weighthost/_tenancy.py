@@ -146,6 +146,8 @@ class Tenancy:
                     outdated = self._replace(rebuilt) if rebuilt else None
                     before = None if rebuilt else old.weights.exchange(new)
                     self.lease = new
+                    for binding in self.bindings:
+                        binding.unhosted.update(self.attachment.weights)
         finally:
             if old.weights.lease is not new and self.lease is not new:
                 new.close()

@@ -56,6 +56,8 @@ def bind(
             links.append((slot, found[0], own))
         elif (value := _own_value(module, slot, strict=strict)) is not None:
             values.append((slot, value.to(weights.device)))
+            if not slot.persistent:
+                binding.unhosted.add(slot, map(ours.__getitem__, slot.places))
         else:
             problems[_MISSING if slot.persistent else _LOST].append(slot.name)
     if strict and (extra := [key for key in theirs if not is_compilers(key)]):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from weighthost import _text
 from weighthost._eager.slots import Slot
+from weighthost._eager.unhosted import Unhosted
 from weighthost._lease import Lease
 from weighthost._protocol.manifest import Tensor
 from weighthost._protocol.names import bare_keys, is_compilers
@@ -43,6 +44,7 @@ class Binding:
         self.compiled = False
         # Given a version's files, says how its configuration differs from the module's.
         self.differences: Callable[[dict[str, bytes]], list[str]] | None = None
+        self.unhosted = Unhosted()
         self._strict = strict
         self._links: list[_Link] = []
         self._bare = bare_keys(place for slot in slots for place in slot.places)
@@ -76,6 +78,7 @@ class Binding:
                 if (self._strict or name in places) and not is_compilers(name)
                 if not name.endswith("num_batches_tracked")
             ),
+            "it has another shape or dtype for": self.unhosted.misfits(new.manifest),
             "its configuration has another": self.differences(new.files())
             if self.differences
             else [],

@@ -1,0 +1,51 @@
+"""A module's non-persistent buffers that were not hosted when it was bound.
+
+A checkpoint lacks them and a published module has them, so a later version may bring them.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Iterator
+
+from weighthost._eager.slots import Slot
+from weighthost._protocol.manifest import Manifest
+from weighthost._torch import torch
+from weighthost._views import Weights
+
+
+class Unhosted:
+    def __init__(self) -> None:
+        self._places: dict[str, tuple[weakref.ref[torch.nn.Module], str]] = {}
+
+    def add(self, slot: Slot, names: Iterable[str]) -> None:
+        owner, attribute = slot.places[slot.name]
+        self._places |= dict.fromkeys(names, (weakref.ref(owner), attribute))
+
+    def _brought(self, manifest: Manifest) -> Iterator[tuple[int, torch.Tensor]]:
+        for index, entry in enumerate(manifest.tensors if self._places else ()):
+            if place := self._places.get(entry.name):
+                tensor = getattr(place[0](), place[1], None)
+                if tensor is not None:
+                    yield index, tensor
+
+    def misfits(self, manifest: Manifest) -> list[str]:
+        pairs = ((manifest.tensors[index], tensor) for index, tensor in self._brought(manifest))
+        return [
+            entry.name
+            for entry, tensor in pairs
+            if (entry.shape, f"torch.{entry.dtype}") != (tensor.shape, str(tensor.dtype))
+        ]
+
+    def update(self, weights: Weights) -> None:
+        """In place, since a captured graph may read them."""
+        for index, tensor in self._brought(weights.manifest):
+            if torch.equal(tensor, hosted := weights.view(index).to(tensor.device)):
+                continue
+            if 0 in tensor.stride():  # An expanded tensor has no room for other values.
+                tensor.data = hosted.clone()
+            else:
+                with torch.inference_mode():  # It may have been made there.
+                    tensor.copy_(hosted)
+            if weights.gpu:
+                weights.gpu.synchronize()  # The next call may come on another stream.
