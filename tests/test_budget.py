@@ -44,6 +44,13 @@ def test_three_times_the_budget_is_served_in_turn(tight, checkpoint, device):
     tight.assert_holds_nothing()
 
 
+def test_loads_at_once_wait_for_each_other_s_room(tight, checkpoint):
+    files = [checkpoint(f"m{number}", {"w": torch.randn(3 * MiB // 2)}) for number in range(5)]
+    with ThreadPoolExecutor(len(files)) as pool:
+        assert len(list(pool.map(tight.client.load, files))) == len(files)
+    assert sorted(tight.states().values()) == ["parked"] * 4 + ["ready"]
+
+
 def test_what_is_in_use_or_pinned_stays_and_the_error_says_who(tight, checkpoint):
     tight.client.load(checkpoint("fixed", model(0)), pin=True)
     tight.client.load(checkpoint("busy", model(1)))

@@ -1,10 +1,13 @@
 """Equal tensors are held once, across the models on a device."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
 import stock
 import weighthost
+from processes import eventually
 from weighthost.demo import memory
 
 MiB = 1 << 20
@@ -49,6 +52,32 @@ def test_ten_fine_tunes(new_daemon, checkpoint, device):
         assert_hosts(daemon, f"m{number}", weights)
         daemon.client.unload(f"m{number}")
     daemon.assert_holds_nothing()
+
+
+def test_models_that_load_at_once_share_too(new_daemon, checkpoint, device):
+    models = family(4)
+    files = [checkpoint(f"m{number}", weights) for number, weights in enumerate(models)]
+    entries = "\n".join(f'models.{file.name}.source = "{file}"' for file in files[:3])
+    daemon = new_daemon("--device", "cpu" if device == "cpu" else "auto").configure(entries).start()
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(daemon.client.load, files[3:]))
+    for number, weights in enumerate(models):
+        assert_hosts(daemon, f"m{number}", weights)
+    # Twenty tensors and four more.
+    assert daemon.client.status().resident_bytes == 24 * 2 * MiB
+
+
+def test_a_small_model_does_not_keep_the_layout_of_a_large_one(daemon, checkpoint, device):
+    (base,) = family(0)
+    daemon.client.load(checkpoint("base", base), device=device)
+    assert daemon.client.load(checkpoint("part", {"w": base["t07"]}), device=device).common_bytes
+    model = daemon.attach("part")
+    for number in range(2):
+        weights = {"w": torch.randn(MiB // 2)}
+        daemon.client.load(checkpoint(f"part{number}", weights), "part")
+        assert model.refresh() and model.rebuilds == 1
+        assert torch.equal(model.state_dict()["w"].cpu(), weights["w"])
+        eventually(lambda: daemon.client.status().resident_bytes == 21 * 2 * MiB)
 
 
 def test_only_the_very_same_bytes_are_shared(daemon, checkpoint, kind):

@@ -334,6 +334,56 @@ def test_a_bound_module_refuses_what_a_fresh_bind_would(daemon):
     assert model.refresh() and tied[1].weight.sum() == 32
 
 
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_later_version_brings_a_buffer_that_the_first_lacked(daemon, device, in_place):
+    def scaled(scale):
+        module = layers(1)
+        module.register_buffer("scale", scale, persistent=False)
+        return module.to(device)
+
+    first = scaled(torch.ones(4)).state_dict()
+    if not in_place:
+        first["0.weight"] = first["0.weight"].t()
+    weighthost.publish("net", first, socket=daemon.socket)
+    module = (model := daemon.attach("net")).bind(scaled(torch.ones(4)))
+    address = module.scale.data_ptr()
+    for value in (5.0, 7.0):
+        weighthost.publish("net", scaled(torch.full((4,), value)), socket=daemon.socket)
+        assert model.refresh() and model.rebuilds == (not in_place)
+        assert (module.scale.tolist(), module.scale.data_ptr()) == ([value] * 4, address)
+    weighthost.publish("net", scaled(torch.ones(5)), socket=daemon.socket)
+    with pytest.raises(weighthost.MismatchError, match="another shape or dtype for scale"):
+        model.refresh()
+
+
+def test_weights_alone_keep_the_configuration(new_daemon, checkpoint, tmp_path):
+    daemon = new_daemon("--device", "cpu").start()
+
+    def epsilon():
+        cls = transformers.AutoModelForCausalLM
+        found = weighthost.from_pretrained(cls, "lm", socket=daemon.socket).config.rms_norm_eps
+        gc.collect()
+        eventually(lambda: not daemon.pids("lm"))
+        return found
+
+    for name, value in (("lm", 0.25), ("other", 0.5)):
+        (original := hub.llama("cpu", **hub.SMALL, rms_norm_eps=value)).save_pretrained(
+            tmp_path / name
+        )
+    daemon.client.load(tmp_path / "lm")
+    daemon.client.park("lm")
+    daemon.client.load(checkpoint("step", original.state_dict()), "lm")
+    daemon.client.park("lm")
+    assert epsilon() == 0.25
+    daemon.client.load(tmp_path / "other", "lm")
+    assert epsilon() == 0.5
+    daemon.client.rollback("lm")
+    assert epsilon() == 0.25
+    daemon.client.park("lm")
+    weighthost.publish("lm", original.state_dict(), socket=daemon.socket)
+    assert epsilon() == 0.25
+
+
 def test_a_transformers_model_refuses_another_configuration(daemon):
     weighthost.publish("lm", hub.llama("cpu", **hub.SMALL), socket=daemon.socket)
     model = daemon.attach("lm")

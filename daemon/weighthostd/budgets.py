@@ -18,6 +18,8 @@ class Budgets:
         self.names = {CPU: CPU, PARKED: PARKED}
         # What loads and publishers are about to fill.
         self.reserved: Counter[str] = Counter()
+        # What they have reserved or filled. It can be parked once they have finished.
+        self.arriving: Counter[str] = Counter()
         holdings.on_change.append(self._learn)
 
     def _learn(self, name: str) -> None:

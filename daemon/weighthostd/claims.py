@@ -17,6 +17,7 @@ from weighthostd.jobs import Filled
 from weighthostd.pool import Held
 from weighthostd.room import Room
 from weighthostd.settings import Current
+from weighthostd.turns import Turns, Wish
 
 # Each lent part is a descriptor in the borrower. The oldest are the bases, so they come first.
 MAX_LENT = 512
@@ -28,13 +29,20 @@ class Supplies:
     budgets: Budgets
     room: Room
     settings: Current
+    turns: Turns
     wake: Callable[[Copy], Awaitable[None]]
 
 
 class Claim:
-    """Until it is closed, none of what it holds is parked or freed."""
+    """Until it is closed, none of what it holds is parked or freed.
 
-    def __init__(self, supplies: Supplies, name: str) -> None:
+    `again` is the copy that it reads once more, if it is not for a new version. A publisher's does
+    not take `turns`, since a slow client would then hold up loads.
+    """
+
+    def __init__(
+        self, supplies: Supplies, name: str, *, turns: bool, again: Copy | None = None
+    ) -> None:
         self.name = name
         self.reserved: Counter[str] = Counter()
         # By GPU: the current version, where that is a package whose code the new one may keep.
@@ -42,16 +50,22 @@ class Claim:
         self._supplies = supplies
         self._holdings = supplies.holdings
         self._settled: set[bytes] = set()
+        self._arriving: Counter[str] = Counter()
+        self._turns, self._again = turns, again
 
     async def lend(self, request: messages.Borrow) -> tuple[messages.Lent, list[int]]:
         current = await self._current(request)
         pool = self._holdings.pool
         lent = [pool[id] for id in current.part_ids] if current else []
-        if request.kind != "ipc":
-            lent += [held for held in self._alike(request) if held not in lent][:MAX_LENT]
         pool.hold(self, [held.part.id for held in lent])
         manifest = current.filled.manifest if current else None
-        return messages.Lent(manifest, (*(h.part for h in lent),)), [h.descriptor for h in lent]
+        if request.kind != "ipc":
+            lent += [held for held in await self._alike(request) if held not in lent][:MAX_LENT]
+            pool.hold(self, [held.part.id for held in lent])
+        before = self._again or next(iter(self._holdings.catalog.ready(self.name)), None)
+        configuration = before.filled.configuration if before else ()
+        parts = tuple(held.part for held in lent)
+        return messages.Lent(manifest, parts, configuration), [held.descriptor for held in lent]
 
     async def _current(self, request: messages.Borrow) -> Copy | None:
         catalog = self._holdings.catalog
@@ -77,30 +91,41 @@ class Claim:
             return here
         return here if here and here.place == Place.DEVICE else None
 
-    def _alike(self, request: messages.Borrow) -> list[Held]:
-        """Segments that may hold one of the tensors, in models that the same users may attach."""
-        access, pool = self._supplies.settings.now.access, self._holdings.pool
-        audience, wanted = access.rule(self.name).audience, _split(request.samples, SAMPLE_BYTES)
+    def _circle(self, name: str, gpu_uuid: str | None, kind: str) -> object:
+        """Models share only where the same users may attach them."""
+        return gpu_uuid, kind, self._supplies.settings.now.access.rule(name).audience
+
+    async def _alike(self, request: messages.Borrow) -> list[Held]:
+        """Segments that may hold one of the tensors."""
+        samples = _split(request.samples, SAMPLE_BYTES)
+
+        def circle() -> object:
+            return self._circle(self.name, request.gpu_uuid, request.kind)
+
+        if self._turns:
+            await self._supplies.turns.take(self, Wish(self.name, circle(), samples))
+        ours = circle()  # The rights may have changed meanwhile.
         segments = dict.fromkeys(
             held
             for copy in self._holdings.catalog
-            if copy.place == Place.DEVICE and copy.filled.gpu_uuid == request.gpu_uuid
-            if access.rule(copy.name).audience == audience and copy.filled.handles == request.kind
-            for held in pool.of(copy)
+            if copy.place == Place.DEVICE
+            if self._circle(copy.name, copy.filled.gpu_uuid, copy.filled.handles) == ours
+            for held in self._holdings.pool.of(copy)
             if held.part.kind == request.kind
         )
         return [
-            h for h in segments if not wanted.isdisjoint(_split(h.part.samples, SAMPLE_ENTRY.size))
+            h for h in segments if not samples.isdisjoint(_split(h.part.samples, SAMPLE_ENTRY.size))
         ]
 
     async def reserve(self, request: messages.Reserve) -> None:
         place = request.gpu_uuid or CPU
         self._settled.update(request.kept)
         self._holdings.pool.release(self, but=self._settled)
-        self._unreserve(place)
+        self._give_up(place)
         self._supplies.budgets.totals.setdefault(place, request.total)
         await self._supplies.room.reserve(self.name, place, max(0, request.size))
-        self.reserved[place] = max(0, request.size)
+        self.reserved[place] = self._arriving[place] = max(0, request.size)
+        self._supplies.budgets.arriving[place] += self._arriving[place]
 
     def take(self, filled: Filled, descriptors: Sequence[int]) -> Filled:
         """Hold a finished copy's parts, in place of the room that was reserved for them."""
@@ -121,10 +146,16 @@ class Claim:
     def _unreserve(self, place: str) -> None:
         self._supplies.budgets.reserved[place] -= self.reserved.pop(place, 0)
 
+    def _give_up(self, place: str) -> None:
+        self._unreserve(place)
+        self._supplies.budgets.arriving[place] -= self._arriving.pop(place, 0)
+
     def close(self) -> None:
-        for place in list(self.reserved):
-            self._unreserve(place)
+        for place in list(self._arriving):
+            self._give_up(place)
         self._holdings.pool.release(self)
+        self._supplies.turns.end(self)
+        self._holdings.announce()
 
     def __enter__(self) -> Self:
         return self

@@ -20,6 +20,9 @@ log = logging.getLogger(__name__)
 
 _REWRITE_SECONDS = 2.0
 
+# How long a load waits for another: enough for a large model, and an end if that one is stuck.
+PATIENCE_SECONDS = 120.0
+
 
 def stored_name(id: bytes, *, parked: bool) -> str:
     """What systemd's store knows a part as. A successor relies on this."""
@@ -42,6 +45,14 @@ class Holdings:
     async def news(self) -> None:
         """Wait until something has changed."""
         await self._news.wait()
+
+    async def until(self, condition: Callable[[], bool]) -> bool:
+        """Whether it came to hold within PATIENCE_SECONDS."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                while not condition():
+                    await self.news()
+        return condition()
 
     def announce(self) -> None:
         self._news.set()

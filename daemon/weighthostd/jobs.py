@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from weighthost._protocol.manifest import Part
 from weighthost._protocol.messages import (
     Borrow,
+    ConfigurationFile,
     Descriptors,
     Failure,
     Lent,
@@ -52,6 +53,7 @@ class Filled:
     """One device's copy is complete. This is also a part of the daemon's stored records.
 
     Its `parts`' descriptors were sent ahead, and `used` is how much of each its tensors take.
+    `configuration` repeats the manifest's files, for when the parts have been let go.
     """
 
     device: str
@@ -70,6 +72,7 @@ class Filled:
     runners: tuple[RunnerInfo, ...] = ()
     unshared: tuple[Unshared, ...] = ()
     notes: tuple[str, ...] = ()
+    configuration: tuple[ConfigurationFile, ...] = ()
 
 
 @record

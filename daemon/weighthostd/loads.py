@@ -157,7 +157,7 @@ class Loads:
                 raise SourceError(f"{source.path} changed while it was being read; load it again")
 
         try:
-            with Claim(self._supplies, request.name) as claim:
+            with Claim(self._supplies, request.name, turns=True) as claim:
                 try:
                     loading = self._loaders.run(job, files, source.path, claim, running.report)
                     async with loading as outcome:

@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import Sequence
 
+from weighthost._protocol import MAX_CONFIGURATION_BYTES
 from weighthost._protocol.manifest import (
     MANIFEST,
     PART_ID_BYTES,
@@ -14,6 +15,7 @@ from weighthost._protocol.manifest import (
     read_manifest,
     used_bytes,
 )
+from weighthost._protocol.messages import ConfigurationFile
 from weighthost._protocol.names import CPU
 from weighthost.errors import ProtocolError
 from weighthostd.budgets import Budgets
@@ -25,6 +27,9 @@ from weighthostd.seals import sealed_size
 
 # A larger manifest is read on a thread, so as not to hold up other requests.
 _SMALL_BYTES = 256 << 10
+
+# A model's configuration and that of its generation.
+_MOST_CONFIGURED = 2 * MAX_CONFIGURATION_BYTES
 
 
 async def describe(
@@ -60,6 +65,10 @@ async def describe(
         tensors=len(manifest.tensors),
         segments=len(manifest.segments),
         keeps_code=bool(manifest.runners),
+        configuration=tuple(
+            ConfigurationFile(f.name, os.pread(descriptors[f.descriptor], f.size, f.offset))
+            for f in manifest.files
+        ),
     )
 
 
@@ -95,8 +104,11 @@ def _check_manifest(manifest: Manifest, parts: Sequence[Part]) -> None:
             raise ProtocolError("a segment is not the part that it names")
     for file in (*manifest.files, *(each for runner in manifest.runners for each in runner.files)):
         part = by_index.get(file.descriptor)
-        if part is None or not 0 <= file.offset <= file.offset + file.size <= part.size:
+        room = part.size if part and part.kind == "file" else -1
+        if not 0 <= file.offset <= file.offset + file.size <= room:
             raise ProtocolError(f"the manifest puts {file.name!r} outside its part")
+    if sum(file.size for file in manifest.files) > _MOST_CONFIGURED:
+        raise ProtocolError("a publication's configuration is over the limit")
     sizes = dict(enumerate(segment.size for segment in manifest.segments))
     for tensor in manifest.tensors:
         if not 0 <= tensor.offset <= tensor.offset + tensor.nbytes <= sizes.get(tensor.segment, -1):

@@ -50,11 +50,18 @@ class Room:
         while excess := self._budgets.excess(place, size):
             groups = eviction.candidates(self._catalog, self._pool, place)
             groups = [each for each in groups if each[0] not in failed and self._can_go(each)]
-            if sum(map(size_of, groups)) < excess:
+            if (lacking := excess - sum(map(size_of, groups))) > 0:
+                if await self._await_arrival(place, lacking):
+                    continue
                 raise self._no_room(name, place, size)
             if not await self._evict(groups[0]):
                 failed.update(groups[0])
             await self._settle()
+
+    async def _await_arrival(self, place: str, lacking: int) -> bool:
+        """Whether loads under way have the room that is lacking, and one of them has now ended."""
+        arriving, before = self._budgets.arriving, self._budgets.arriving[place]
+        return before >= lacking and await self._holdings.until(lambda: arriving[place] < before)
 
     def _can_go(self, segments: Sequence[Held]) -> bool:
         return self._can_park(segments) or not self._why_not_dropped(segments)

@@ -99,7 +99,7 @@ class Service:
             case messages.Borrow():
                 self._need_publish(session, body.name)
                 self._end_claim(session)
-                claim = self._claims[session] = Claim(self._waking.supplies, body.name)
+                claim = self._claims[session] = Claim(self._waking.supplies, body.name, turns=False)
                 lent, descriptors = await claim.lend(body)
                 session.send_descriptors(request.id, descriptors)
                 return lent

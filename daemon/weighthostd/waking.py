@@ -18,6 +18,7 @@ from weighthostd.loaders import Loaders
 from weighthostd.room import Room
 from weighthostd.settings import Current
 from weighthostd.sources import why_not_readable
+from weighthostd.turns import Turns
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ class Waking:
     def __init__(
         self, holdings: Holdings, budgets: Budgets, room: Room, loaders: Loaders, settings: Current
     ) -> None:
-        self.supplies = Supplies(holdings, budgets, room, settings, self.wake)
+        self.supplies = Supplies(holdings, budgets, room, settings, Turns(holdings), self.wake)
         self._holdings, self._room, self._loaders = holdings, room, loaders
         self._tasks: dict[Copy, asyncio.Task[None]] = {}
 
@@ -76,7 +77,7 @@ class Waking:
             )
             job = jobs.Job(request, "auto", update=False)
             files = [holdings.pool[file.id].descriptor for file in copy.recipe.files]
-            with Claim(self.supplies, copy.name) as claim:
+            with Claim(self.supplies, copy.name, turns=True, again=copy) as claim:
                 async with self._loaders.run(job, files, copy.source.path, claim) as outcome:
                     if not (why := why_not_readable(copy, holdings.pool)):
                         holdings.marks.remove(copy)

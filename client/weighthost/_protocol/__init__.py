@@ -18,5 +18,8 @@ MAX_FILES = 500
 # A header, an index or a pickle is parsed whole. This much takes a second, and holds MAX_TENSORS.
 MAX_HEADER_BYTES = 64 << 20
 
+# Of one file. Every client gets these, whole.
+MAX_CONFIGURATION_BYTES = 16 << 20
+
 # The largest public mixtures of experts have about 140,000.
 MAX_TENSORS = 250_000

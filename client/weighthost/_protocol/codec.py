@@ -114,7 +114,7 @@ def _table(record: Any, rows: Sequence[Any]) -> tuple[Any, ...] | None:
     for field in fields:
         if not _all_are(field.type, [row.get(field.name) for row in rows]):
             return None
-    table = tuple(map(object.__new__, itertools.repeat(typing.cast(type, record), len(rows))))
+    table: tuple[Any, ...] = tuple(map(object.__new__, [typing.cast(type, record)] * len(rows)))
     for made, row in zip(table, rows, strict=True):
         object.__setattr__(made, "__dict__", row)
     return table

@@ -219,11 +219,21 @@ class Resumed:
 
 
 @record
+class ConfigurationFile:
+    name: str
+    contents: bytes
+
+
+@record
 class Lent:
-    """A descriptor comes for each part. They begin with those of the `current` manifest."""
+    """A descriptor comes for each part. They begin with those of the `current` manifest.
+
+    Weights alone say nothing of a configuration, so they keep this one.
+    """
 
     current: bytes | None
     parts: tuple[Part, ...]
+    configuration: tuple[ConfigurationFile, ...] = ()
 
 
 @record

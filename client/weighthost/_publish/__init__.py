@@ -74,7 +74,7 @@ def _publish(
     host: Memfd,
     name: str,
     named: tensors.Named,
-    configuration: dict[str, bytes],
+    configuration: Sequence[messages.ConfigurationFile],
     pin: bool | None,
 ) -> ModelDetails:
     uuid = kind.gpu.uuid if kind.gpu else None
@@ -96,10 +96,8 @@ def _publish(
         equal = functools.partial(_equal, functools.partial(tensors.lent_bytes, borrowed))
         plans, entries = reuse.arrange(items, current, lent.parts, kind.name, samples, equal)
 
-        # Weights alone say nothing of a configuration, so the current one stays.
-        inherited = current.files if current and not configuration else ()
         kept = {plan.borrowed for plan in plans if plan.borrowed is not None}
-        kept |= {file.descriptor for file in inherited} | (code_of(current) if current else set())
+        kept |= code_of(current) if current else set()
         new = [plan for plan in plans if plan.borrowed is None]
         needed = sum(kind.rounded(p.size) for p in new if not (p.on_host and kind.gpu))
         room = messages.Reserve(name, uuid, needed, kind.total_bytes(), borrowed.keep_only(kept))
@@ -119,10 +117,7 @@ def _publish(
             assembly.add_segment(plan, samples, made)
 
         runners = assembly.current_runners()
-        files = assembly.current_files(inherited) + tuple(
-            manifest.File(file, assembly.add_file(host.sealed(data)), 0, len(data))
-            for file, data in configuration.items()
-        )
+        files = assembly.add_configuration(configuration or lent.configuration)
         described = manifest.Manifest(uuid, tuple(assembly.segments), entries, runners, files)
         same = lent.current if described == current else None
         publication = manifest.Publication(

@@ -11,6 +11,7 @@ from weighthost import _protocol
 from weighthost._eager.slots import slots_of
 from weighthost._protocol import updates
 from weighthost._protocol.manifest import Manifest
+from weighthost._protocol.messages import ConfigurationFile
 from weighthost._protocol.names import bare_keys
 from weighthost._segments import cuda, reuse
 from weighthost._segments.borrowed import Borrowed
@@ -166,12 +167,12 @@ def samples_of(items: list[Item], gpu: Gpu | None) -> dict[Storage, bytes]:
     return {each: reuse.sample(each.size, data[at : at + count]) for at, each, count in pieces}
 
 
-def configuration_of(source: Any) -> dict[str, bytes]:
+def configuration_of(source: Any) -> list[ConfigurationFile]:
     parts = {
         f"{part}.json": getattr(source, part, None) for part in ("config", "generation_config")
     }
-    return {
-        file: part.to_json_string().encode()
+    return [
+        ConfigurationFile(file, part.to_json_string().encode())
         for file, part in parts.items()
         if part is not None and hasattr(part, "to_json_string")
-    }
+    ]

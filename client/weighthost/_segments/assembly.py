@@ -7,9 +7,11 @@ from typing import Self
 
 from weighthost._channel import close_all
 from weighthost._protocol.manifest import File, Manifest, Part, Runner, Segment
+from weighthost._protocol.messages import ConfigurationFile
 from weighthost._segments.base import Handle, SegmentKind
 from weighthost._segments.borrowed import Borrowed, new_id
 from weighthost._segments.layout import Plan, S
+from weighthost._segments.memfd import Memfd
 from weighthost._segments.reuse import pack_samples
 
 
@@ -43,18 +45,25 @@ class Assembly:
     def add_file(self, made: Handle) -> int:
         return self._add(Part(new_id(), "file", made.size), made.descriptor)
 
+    def add_configuration(self, files: Sequence[ConfigurationFile]) -> tuple[File, ...]:
+        with Memfd() as host:
+            return tuple(
+                File(file.name, self.add_file(host.sealed(file.contents)), 0, len(file.contents))
+                for file in files
+            )
+
     def current_runners(self) -> tuple[Runner, ...]:
         current = self._borrowed.current
         return tuple(
             dataclasses.replace(
                 runner,
                 descriptor=self._take(runner.descriptor),
-                files=self.current_files(runner.files),
+                files=self._current_files(runner.files),
             )
             for runner in (current.runners if current else ())
         )
 
-    def current_files(self, files: Sequence[File]) -> tuple[File, ...]:
+    def _current_files(self, files: Sequence[File]) -> tuple[File, ...]:
         return tuple(dataclasses.replace(f, descriptor=self._take(f.descriptor)) for f in files)
 
     def _take(self, index: int) -> int:

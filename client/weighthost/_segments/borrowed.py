@@ -21,7 +21,7 @@ class Borrowed:
     """Owns the descriptors, and maps each part when it is first looked at."""
 
     def __init__(self, lent: Lent, descriptors: Sequence[int], gpu: Gpu | None) -> None:
-        self.parts = lent.parts
+        self.parts, self.configuration = lent.parts, lent.configuration
         self.descriptors = dict(enumerate(descriptors))
         self.current = None if lent.current is None else read_manifest(lent.current)
         self._gpu = gpu

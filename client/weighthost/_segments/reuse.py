@@ -20,6 +20,9 @@ _WORTHWHILE = 1 / 32
 # Constant tensors often begin alike. This bounds the comparisons for one storage.
 _MOST_TRIES = 8
 
+# A gap of this size in a segment is only the rounding of a GPU's allocations.
+_SLACK_BYTES = 2 << 20
+
 _S_co = TypeVar("_S_co", bound=Placeable, covariant=True)
 
 # Whether a storage's bytes are those at this offset in the lent part with this index.
@@ -79,12 +82,14 @@ def arrange(
 ) -> tuple[list[Plan[S]], tuple[Tensor, ...]]:
     """The segments, some of them borrowed, and each item's entry in the manifest."""
     plans = _kept_layout(current, items) if current else []
+    may_share = kind != "ipc"  # Any client can write those.
+    if may_share:
+        _borrow_whole(plans, lent, kind, samples, equal)
+    if _is_wasteful(plans):
+        plans = []
     kept = current.tensors if current and plans else ()
-    if kind != "ipc":  # Any client can write those.
-        if plans:
-            _borrow_whole(plans, lent, kind, samples, equal)
-        else:
-            plans = _borrow_tensors(lent, kind, samples, equal)
+    if may_share and not plans:
+        plans = _borrow_tensors(lent, kind, samples, equal)
     if len(kept) == len(items):
         return plans, kept
     placed = places(plans)
@@ -125,6 +130,13 @@ def _kept_layout(current: Manifest, items: Sequence[Item[S]]) -> list[Plan[S]]:
             return []
         plans[tensor.segment].storages[storage] = tensor.offset
     return plans
+
+
+def _is_wasteful(plans: Sequence[Plan[S]]) -> bool:
+    """Whether the gaps in new segments outweigh the tensors, as in a far larger model's layout."""
+    total = sum(storage.size for plan in plans for storage in plan.storages)
+    new = (plan for plan in plans if plan.borrowed is None)
+    return sum(p.size - sum(each.size for each in p.storages) - _SLACK_BYTES for p in new) > total
 
 
 def _form(tensor: Item[S] | Tensor) -> object:

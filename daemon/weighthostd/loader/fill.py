@@ -72,12 +72,15 @@ class _Filler:
             for plan, made in zip(plans, self._fill(plans), strict=True):
                 assembly.add_segment(plan, samples, made)
             runners = assembly.current_runners() if package else ()
+            configuration = tuple(
+                messages.ConfigurationFile(name, span.read()) for name, span in contents.files
+            ) or (() if contents.codes else borrowed.configuration)
             described = manifest.Manifest(
                 self._uuid,
                 tuple(assembly.segments),
                 tensors,
                 runners + tuple(self._runner(code, assembly) for code in contents.codes),
-                self._files(contents.files, assembly),
+                assembly.add_configuration(configuration),
             )
             filled = Filled(
                 device=str(kind.gpu or CPU),
@@ -96,6 +99,7 @@ class _Filler:
                 runners=contents.runners,
                 unshared=contents.unshared,
                 notes=contents.notes,
+                configuration=configuration,
             )
             self._link.send(filled, assembly.descriptors)
 

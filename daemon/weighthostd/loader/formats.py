@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 
 from weighthost import _text
+from weighthost._protocol import MAX_CONFIGURATION_BYTES
 from weighthost._protocol.messages import Origin
 from weighthost._source.folders import CONFIGURATION
 from weighthost.errors import MismatchError, SourceError, UsageError
@@ -15,9 +16,6 @@ from weighthostd.loader.contents import Contents
 from weighthostd.loader.rewritten import converted
 from weighthostd.loader.spans import Span
 from weighthostd.loader.zips import Archive
-
-# Every client gets these, whole.
-MAX_CONFIGURATION_BYTES = 16 << 20
 
 _BLANK = b"\xef\xbb\xbf \t\r\n"
 
