@@ -1,5 +1,6 @@
 """Equal tensors are held once, across the models on a device."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +10,8 @@ import stock
 import weighthost
 from processes import eventually
 from weighthost.demo import memory
+from weighthostd.loader import comparing
+from weighthostd.loader.spans import Span
 
 MiB = 1 << 20
 
@@ -90,6 +93,20 @@ def test_only_the_very_same_bytes_are_shared(daemon, checkpoint, kind):
         )
     assert loaded.common_bytes == (0 if kind.name == "ipc" else 4 * MiB)
     assert_hosts(daemon, "tune", tune)
+
+
+@pytest.mark.parametrize("size", [1, MiB, 2 * MiB + 1])
+def test_one_other_byte_is_found_wherever_it_is(tmp_path, size):
+    (tmp_path / "twice").write_bytes(2 * os.urandom(size))
+    with open(tmp_path / "twice", "r+b") as file, ThreadPoolExecutor(3) as pool:
+        left, right = (Span(file.fileno(), start, size) for start in (0, size))
+        for threads in (None, pool):
+            assert comparing.equal(left, right, threads)
+            for at in {0, size // 2, size - 1}:
+                byte = os.pread(file.fileno(), 1, at)
+                os.pwrite(file.fileno(), bytes([byte[0] ^ 1]), at)
+                assert not comparing.equal(left, right, threads)
+                os.pwrite(file.fileno(), byte, at)
 
 
 def test_equal_tensors_of_one_model_do_not_become_tied(daemon, checkpoint):

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
 from weighthost._segments.base import FILL_BYTES, Draft, SegmentKind
+from weighthostd.loader import comparing
 from weighthostd.loader.contents import Bytes
 
 # One thread copies from the page cache at about a sixteenth of what that bus takes.
@@ -60,12 +61,7 @@ class Copier:
             self.advance(copied)
 
     def equal(self, left: Bytes, right: Bytes) -> bool:
-        def same(pair: tuple[int, Bytes]) -> bool:
-            return read(pair[1]) == read(right.part(pair[0], pair[1].size))
-
-        # Tensors that differ mostly do so at once.
-        first, *rest = pieces(left, FILL_BYTES)
-        return same(first) and all(self._pool.map(same, rest))
+        return comparing.equal(left, right, self._pool)
 
     def __enter__(self) -> Self:
         return self

@@ -3,9 +3,9 @@
 import hashlib
 from collections import defaultdict
 
-from weighthost._segments.base import FILL_BYTES
-from weighthostd.loader.contents import Bytes, Storage
-from weighthostd.loader.copying import pieces, read
+from weighthostd.loader.comparing import equal
+from weighthostd.loader.contents import Storage
+from weighthostd.loader.copying import read
 
 # Enough to tell almost any two storages apart without reading them.
 _SAMPLE_BYTES = 4096
@@ -27,13 +27,8 @@ class Duplicates:
         likely = self._seen[storage.on_host, storage.size, hashlib.blake2b(sample).digest()]
         for earlier, users in likely.items():
             free = model not in users or (partial and users[model])
-            if free and (earlier == storage or _equal(earlier.span, storage.span)):
+            if free and (earlier == storage or equal(earlier.span, storage.span)):
                 users[model] = partial
                 return earlier
         likely.setdefault(storage, {model: partial})
         return storage
-
-
-def _equal(left: Bytes, right: Bytes) -> bool:
-    pairs = zip(pieces(left, FILL_BYTES), pieces(right, FILL_BYTES), strict=True)
-    return all(read(ours) == read(theirs) for (_, ours), (_, theirs) in pairs)
