@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import stock
 from conftest import Kind
 from processes import assert_fails, eventually, together
 from weighthost._segments import cuda
@@ -65,6 +66,16 @@ def test_gpu_memory_goes_with_the_last_client(daemon, host, new_worker, gpu_kind
     eventually(lambda: memory.gpu_bytes() - idle < 32 * MiB)
     daemon.assert_holds_nothing()
     assert "libcuda" not in Path(f"/proc/{daemon.process.pid}/maps").read_text()
+
+
+def test_a_smaller_context_takes_less_and_answers_the_same(host, new_worker, cuda):
+    path, worker = host("relu", Kind("vmm")), new_worker()
+    expected = stock.expected(path, "relu", "cuda")
+    worker("import stock, torch; torch.cuda.synchronize()")
+    before = memory.gpu_bytes()
+    worker("weighthost.shrink_context()")
+    assert before - memory.gpu_bytes() > 100 * MiB
+    assert worker("stock.answers(weighthost.attach('relu'), 'relu', 'cuda')") == expected
 
 
 def test_a_model_larger_than_the_free_gpu_memory(daemon, host, package, gpu_kind):
