@@ -161,7 +161,8 @@ def run(device, kills, seed=0):
         survivor_before = survivor.num_fds()
         players.insert(0, start(0))
 
-        while killed.total() < kills:
+        # A loader is not always there to be killed, so a short round may have to go on a little.
+        while killed.total() < kills or (len(killed) < 3 and killed.total() < 5 * kills):
             time.sleep(rng.uniform(0, 0.5))
             victim = rng.choice(["daemon", "loader", "loader", "client"])
             if victim == "client":

@@ -11,5 +11,4 @@ import faults
 def test_random_kills(device):
     killed = faults.run(device, int(os.environ.get("KILLS", 20)))
     print(dict(killed))
-    # Whether a loader is running at a chosen moment is up to the machine.
-    assert min(killed[each] for each in ("daemon", "client", "versions")) > 0
+    assert min(killed[each] for each in ("daemon", "loader", "client", "versions")) > 0
