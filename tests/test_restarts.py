@@ -59,6 +59,15 @@ def test_from_the_clients(daemon, host, lasting):
     daemon.assert_holds_nothing()
 
 
+def test_a_model_is_idle_as_soon_as_the_client_that_handed_it_back_has_left(daemon):
+    for _ in range(4):
+        weighthost.publish("net", {"w": torch.ones(4)}, socket=daemon.socket)
+        with daemon.attach("net"):
+            daemon.kill().start().client.wait("net")
+        daemon.client.unload("net")
+        assert daemon.client.list() == []
+
+
 def test_what_nobody_held_is_lost_or_loaded_as_configured(new_daemon, package):
     daemon = new_daemon().configure(f'models.kept.source = "{package("tanh", "cpu")}"').start()
     daemon.client.load(package("relu", "cpu"))

@@ -88,18 +88,22 @@ class Recovery:
         return True
 
     async def await_clients(self) -> None:
-        holdings, end = self._holdings, time.monotonic() + GRACE_SECONDS
+        end = time.monotonic() + GRACE_SECONDS
         while self._awaited:
             await asyncio.sleep(_POLL_SECONDS)
-            over = time.monotonic() >= end and not self._checking.locked()
-            for copy in list(self._awaited):
-                if over or not holdings.marks.has_earlier_clients(copy):
-                    self._awaited.remove(copy)
-                    copy.awaited -= 1
-                    if copy.place == Place.CLIENTS:
-                        holdings.lose(copy, self._refusals.pop(copy, _NOBODY))
-                    else:
-                        holdings.catalog.changed(copy.name)
+            self.look(give_up=time.monotonic() >= end and not self._checking.locked())
+
+    def look(self, *, give_up: bool = False) -> None:
+        """Stop waiting for the copies whose earlier clients have all come or gone."""
+        holdings = self._holdings
+        for copy in list(self._awaited):
+            if give_up or not holdings.marks.has_earlier_clients(copy):
+                self._awaited.remove(copy)
+                copy.awaited -= 1
+                if copy.place == Place.CLIENTS:
+                    holdings.lose(copy, self._refusals.pop(copy, _NOBODY))
+                else:
+                    holdings.catalog.changed(copy.name)
 
     async def resume(
         self, request: messages.Resume, descriptors: Sequence[int], *, trusted: bool

@@ -164,7 +164,8 @@ class Room:
         async with self._turn:
             for copy in (copies := self._catalog.ready(name)):
                 if copy.busy:
-                    clients = _text.some([*map(str, copy.leases.values())]) or "a client"
+                    clients = _text.some([*map(str, copy.leases.values())])
+                    clients = clients or "clients that are connecting"
                     raise ModelInUseError(f"{name} is in use by {clients}; stop them first")
                 if copy.pinned:
                     raise UsageError(f"{name} is pinned; load it with --no-pin first")

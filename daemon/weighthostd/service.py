@@ -300,3 +300,5 @@ class Service:
     def end(self, session: Session) -> None:
         self._end_claim(session)
         self._leases.end(session)
+        # Or a copy that it handed back would count as busy until the next poll.
+        self._recovery.look()
