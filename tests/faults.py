@@ -2,7 +2,8 @@
 
 The daemon, its loaders and its clients are killed at random moments. Meanwhile an operator loads,
 publishes, parks and rolls back, and clients check every answer. Half the restarts have a
-descriptor store, and half do not.
+descriptor store, and half do not. Run as root, one client has only the right to attach, so that
+what it hands back has to be checked.
 """
 
 import collections
@@ -28,7 +29,9 @@ from weighthost.demo import memory
 
 ELEMENTS = 1 << 20
 TUNES = 4
+SURVIVOR = 1
 CLIENTS = 3
+NOBODY = 65534
 
 
 def weights(mark, device="cpu"):
@@ -59,7 +62,12 @@ def client(socket, device, expected, say, rng):
         assert stock.answers(relu, "relu", device) == expected
         if seen != (seen := mark_of(net)):
             say("saw", *seen)
-        if not say.is_survivor and rng.random() < 0.1:
+        if say.place == CLIENTS and os.geteuid() == 0:
+            # Only now, since that user may not be able to read this Python's modules.
+            os.setgroups([])
+            os.setgid(NOBODY)
+            os.setuid(NOBODY)
+        if say.place != SURVIVOR and rng.random() < 0.1:
             number = rng.randrange(TUNES)
             try:
                 tune = weighthost.attach(f"tune-{number}", socket=socket)
@@ -96,8 +104,8 @@ def operator(socket, device, directory, say, rng):
 class Journal:
     """Lines that every process appends to one file."""
 
-    def __init__(self, path, is_survivor=False):
-        self.path, self.is_survivor = path, is_survivor
+    def __init__(self, path, place=None):
+        self.path, self.place = path, place
 
     def __call__(self, *facts):
         with open(self.path, "a") as file:
@@ -127,6 +135,9 @@ def run(device, kills, seed=0):
 
     with contextlib.ExitStack() as owned:
         daemon = Daemon("--budget", "64MiB", "--device", "cpu" if device == "cpu" else "auto")
+        if os.geteuid() == 0:
+            daemon.command += ["--attach-group", str(NOBODY)]
+            daemon.directory.chmod(0o755)
         owned.enter_context(contextlib.closing(daemon)).supervised().start()
         idle, directory = daemon.descriptors(), daemon.directory
         for number in range(TUNES):
@@ -136,11 +147,12 @@ def run(device, kills, seed=0):
         ).start().client.wait(ready=True)
         journal = Journal(directory / "journal")
         journal("began")
+        journal.path.chmod(0o666)
         players = []
 
         def start(place):
             role, argument = (client, expected) if place else (operator, directory)
-            say = Journal(journal.path, is_survivor=place == 1)
+            say = Journal(journal.path, place)
             arguments = (role, daemon.socket, device, argument, say, rng.random())
             (process := nursery.Process(target=play, args=arguments)).start()
             return process
