@@ -3,8 +3,10 @@
 The daemon holds the large checkpoint and is killed with SIGKILL. The time runs from the start of
 the next daemon's process until a new client, which is already waiting, has its `state_dict`. In
 one case a stand-in for systemd keeps the descriptors, and no other client is attached. In the
-other there is no store, and a client with the right to load hands the memory back. Memory is the
-device's beyond the clients' own, or on the CPU the size of the segments that are held.
+others there is no store, and a client hands the memory back: one with the right to load, or one
+that may only attach, whose bytes a loader first checks against their digests. That last case
+needs root, to become another user. Memory is the device's beyond the clients' own, that loader's
+CUDA context included, or on the CPU the size of the segments that are held.
 """
 
 import contextlib
@@ -24,11 +26,13 @@ from benchmarks.workers import Worker
 PACKAGES = ()
 
 STORED, HANDED_BACK = "Stored descriptors", "A client hands them back"
+CHECKED = "They are checked first"
 TIME = "Until a new client has attached"
 BEFORE, PEAK, WEIGHTS = "Memory before", "Peak meanwhile", "The weights"
 
 _STAND_IN = Path(__file__).parents[2] / "tests/manager.py"
-_WAIT_SECONDS = 20
+_WAIT_SECONDS = 40
+_NOBODY = 65534
 # Segments are rounded up to the GPU's pages, and mapping them takes a few MiB too.
 _ONE_COPY = 1.01
 
@@ -42,6 +46,11 @@ def measure(run: Run, record: Record) -> None:
                 _restarts(run, record, STORED, daemon, newcomer, None)
         with record.attempt(HANDED_BACK), Daemon(run.device) as daemon, run.worker() as holder:
             _restarts(run, record, HANDED_BACK, daemon, newcomer, holder)
+        if os.geteuid() == 0:
+            daemon = Daemon(run.device, "--attach-group", str(_NOBODY))
+            daemon.directory.chmod(0o755)
+            with record.attempt(CHECKED), daemon, run.worker() as holder:
+                _restarts(run, record, CHECKED, daemon, newcomer, holder)
 
 
 def _restarts(
@@ -60,6 +69,8 @@ def _restarts(
     daemon.client.load(file.path, "weights")
     if holder:
         holder.call(clients.attach_tensors, daemon.socket, "weights")
+        if row == CHECKED:
+            holder.call(_become_nobody)
     for _ in run.rounds():
         daemon.rest()
         meters.settle(device)
@@ -80,13 +91,19 @@ def _restarts(
         holder.call(checkpoints.check_held, file.contents, device)
 
 
+def _become_nobody() -> None:
+    os.setgroups([])
+    os.setgid(_NOBODY)
+    os.setuid(_NOBODY)
+
+
 def _attach(socket: str) -> float:
     clients.attach_tensors(socket, "weights", _WAIT_SECONDS)
     return time.monotonic()
 
 
 def compare(record: Record) -> Iterator[Comparison]:
-    for row, limit in ((STORED, 1), (HANDED_BACK, None)):
+    for row, limit in ((STORED, 1), (HANDED_BACK, None), (CHECKED, None)):
         yield Comparison(f"{row}: time to attach", record.median(row, TIME), "s", at_most=limit)
         copies = math.nan
         with contextlib.suppress(NotMeasured):
