@@ -23,7 +23,7 @@ test: $(VENV)/.installed-dev tools
 	$(BIN)/pytest -m 'not alone and not slow' -n $(JOBS) --dist worksteal
 	$(BIN)/pytest -m 'alone and not slow'
 
-# The demo, the benchmark and the Ray example.
+# The demo and the benchmark.
 test-slow: $(VENV)/.installed-dev
 	$(BIN)/pytest -m slow
 

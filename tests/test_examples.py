@@ -211,7 +211,6 @@ def driver(new_worker, ray_environment, kind):
 
 
 @default_kinds
-@pytest.mark.slow
 def test_ray_actors_share_one_copy(daemon, package, kind, driver, ray_environment):
     path = package("relu", kind.device)
     gpus = 0.25 if kind.device == "cuda" else 0
