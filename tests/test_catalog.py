@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from weighthost import ClientInfo, ModelInUseError, ModelNotFoundError, NameConflictError
-from weighthost._protocol.manifest import Part
+from weighthost._protocol.manifest import SAMPLE_ENTRY, Part
 from weighthost._protocol.messages import Load, Origin
 from weighthostd import eviction
 from weighthostd.copies import Copy, Place, Recipe, Source, State
@@ -23,6 +23,7 @@ from weighthostd.recovery import Recovery
 
 NAMES, DEVICES = st.sampled_from("ab"), st.sampled_from(["cuda:0", "cuda:1"])
 WHICH = st.integers(0, 99)
+SAMPLES = [bytes([number]) * 8 for number in (1, 2, 3)]
 
 
 class Store:
@@ -55,7 +56,10 @@ class Life(RuleBasedStateMachine):
 
     def fill(self, user, device, borrowed):
         """A part of its own and, if there is one to borrow, another model's."""
-        parts = [Part(next(self.ids).to_bytes(16), "vmm", 1)]
+        samples = b"".join(
+            SAMPLE_ENTRY.pack(SAMPLES[at % 3], 0) for at in (borrowed, borrowed // 3)
+        )
+        parts = [Part(next(self.ids).to_bytes(16), "vmm", 1, samples)]
         lenders = [c for c in self.catalog if c.is_on(device) and c.place == Place.DEVICE]
         parts += [lenders[borrowed % len(lenders)].filled.parts[0]] if lenders else []
         self.holdings.take(user, parts, device, [self.file] * len(parts))
@@ -199,6 +203,13 @@ class Life(RuleBasedStateMachine):
         pool = self.holdings.pool
         assert self.store.held.keys() == {stored_name(id, parked=pool[id].parked) for id in ids}
         assert pool.usage.total() == len(ids)
+
+    @invariant()
+    def a_sample_finds_the_held_segments_that_have_it(self):
+        pool = self.holdings.pool
+        held = {each for copy in self.catalog for each in pool.of(copy)}
+        for sample in SAMPLES:
+            assert set(pool.with_any([sample])) == {h for h in held if sample in h.part.samples}
 
     def teardown(self):
         self.die()

@@ -81,6 +81,10 @@ class Rule:
     def audience(self) -> Rights:
         return self.attach | self.load
 
+    @property
+    def has_mere_attachers(self) -> bool:
+        return self.audience != self.load
+
 
 @dataclass(frozen=True)
 class Access:
@@ -102,6 +106,10 @@ class Access:
     def _anybody(self) -> Rights:
         audiences = (rule.audience for rule in self.models.values())
         return functools.reduce(Rights.__or__, audiences, self.default.audience)
+
+    @functools.cached_property
+    def has_mere_attachers(self) -> bool:
+        return any(rule.has_mere_attachers for rule in (self.default, *self.models.values()))
 
     def is_owner(self, peer: Peer) -> bool:
         return peer.uid in (0, self.owner)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from weighthost._protocol import messages
-from weighthost._protocol.manifest import SAMPLE_BYTES, SAMPLE_ENTRY
+from weighthost._protocol.manifest import SAMPLE_BYTES
 from weighthost._protocol.names import CPU
 from weighthost.errors import IncompatibleError, ModelNotFoundError
 from weighthostd.budgets import Budgets
@@ -97,7 +97,8 @@ class Claim:
 
     async def _alike(self, request: messages.Borrow) -> list[Held]:
         """Segments that may hold one of the tensors."""
-        samples = _split(request.samples, SAMPLE_BYTES)
+        packed = request.samples
+        samples = {packed[at : at + SAMPLE_BYTES] for at in range(0, len(packed), SAMPLE_BYTES)}
 
         def circle() -> object:
             return self._circle(self.name, request.gpu_uuid, request.kind)
@@ -105,17 +106,16 @@ class Claim:
         if self._turns:
             await self._supplies.turns.take(self, Wish(self.name, circle(), samples))
         ours = circle()  # The rights may have changed meanwhile.
-        segments = dict.fromkeys(
-            held
-            for copy in self._holdings.catalog
-            if copy.place == Place.DEVICE
-            if self._circle(copy.name, copy.filled.gpu_uuid, copy.filled.handles) == ours
-            for held in self._holdings.pool.of(copy)
-            if held.part.kind == request.kind
-        )
-        return [
-            h for h in segments if not samples.isdisjoint(_split(h.part.samples, SAMPLE_ENTRY.size))
-        ]
+
+        def lends(user: object) -> bool:
+            return (
+                isinstance(user, Copy)
+                and user.place == Place.DEVICE
+                and self._circle(user.name, user.filled.gpu_uuid, user.filled.handles) == ours
+            )
+
+        likely = self._holdings.pool.with_any(samples)
+        return [h for h in likely if h.part.kind == request.kind and any(map(lends, h.users))]
 
     async def reserve(self, request: messages.Reserve) -> None:
         place = request.gpu_uuid or CPU
@@ -162,7 +162,3 @@ class Claim:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def _split(packed: bytes, step: int) -> set[bytes]:
-    return {packed[at : at + SAMPLE_BYTES] for at in range(0, len(packed), step)}

@@ -27,20 +27,18 @@ class Digests:
         holdings.on_free.append(self._freed)
 
     def _lacks_them(self, copy: Copy) -> bool:
-        rule = self._settings.now.access.rule(copy.name)
         return (
             not copy.digests
             and copy.place == Place.DEVICE
             and copy.state != State.UNLOADED
             and copy.filled.handles != "ipc"
-            and rule.audience != rule.load
+            and self._settings.now.access.rule(copy.name).has_mere_attachers
         )
 
     async def run(self) -> None:
         while True:
-            due = sorted(
-                filter(self._lacks_them, self._holdings.catalog), key=lambda c: -c.last_used
-            )
+            copies = self._holdings.catalog if self._settings.now.access.has_mere_attachers else ()
+            due = sorted(filter(self._lacks_them, copies), key=lambda copy: -copy.last_used)
             if not due:
                 await self._holdings.news()
                 continue

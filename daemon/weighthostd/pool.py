@@ -1,14 +1,17 @@
 """Every part that the daemon holds, once, and who needs it. No I/O."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from weighthost._protocol.manifest import Part
+from weighthost._protocol.manifest import SAMPLE_ENTRY, Part
 from weighthost._protocol.names import CPU
 
 # The place of a GPU's segment while its bytes are in host memory.
 PARKED = "parked"
+
+_arrivals = itertools.count()
 
 
 @dataclass(eq=False)
@@ -18,6 +21,11 @@ class Held:
     descriptor: int
     parked: bool = False
     users: set[object] = field(default_factory=set)
+    arrival: int = field(default_factory=_arrivals.__next__)
+
+    @property
+    def samples(self) -> set[bytes]:
+        return {sample for sample, _ in SAMPLE_ENTRY.iter_unpack(self.part.samples)}
 
     @property
     def home(self) -> str | None:
@@ -38,6 +46,7 @@ class Pool:
         self._on_keep, self._on_free = on_keep, on_free
         self._held: dict[bytes, Held] = {}
         self._by_user: dict[object, dict[bytes, Held]] = {}
+        self._by_sample: dict[bytes, tuple[Held, ...]] = {}
         self.usage: Counter[str | None] = Counter()
 
     def get(self, id: bytes) -> Held | None:
@@ -49,11 +58,18 @@ class Pool:
     def of(self, user: object) -> list[Held]:
         return list(self._by_user.get(user, {}).values())
 
+    def with_any(self, samples: Iterable[bytes]) -> list[Held]:
+        """The segments that may hold one of these tensors, oldest first."""
+        found = {held for sample in samples for held in self._by_sample.get(sample, ())}
+        return sorted(found, key=lambda held: held.arrival)
+
     def add(self, user: object, held: Held, *, known: bool = False) -> bool:
         """Whether its descriptor was taken: not if the part is here. `known` tells nobody."""
         if new := held.part.id not in self._held:
             self._held[held.part.id] = held
             self.usage[held.place] += held.part.size
+            for sample in held.samples:
+                self._by_sample[sample] = (*self._by_sample.get(sample, ()), held)
             if not known:
                 self._on_keep(held)
         self.hold(user, [held.part.id])
@@ -72,9 +88,15 @@ class Pool:
             if not held.users:
                 del self._held[id]
                 self.usage[held.place] -= held.part.size
+                self._unindex(held)
                 self._on_free(held)
         if not mine:
             self._by_user.pop(user, None)
+
+    def _unindex(self, held: Held) -> None:
+        for sample in held.samples:
+            if len(holders := self._by_sample.pop(sample)) > 1:
+                self._by_sample[sample] = tuple(each for each in holders if each is not held)
 
     def move(self, held: Held, descriptor: int) -> None:
         """Its bytes are now behind this descriptor: parked if they were not, and the reverse."""
