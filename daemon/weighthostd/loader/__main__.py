@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import signal
 import threading
 import traceback
@@ -38,6 +39,8 @@ def start_driver() -> None:
 
 def main() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # Nearly all objects live to the end, and with many tensors, scanning them outgrows the work.
+    gc.disable()
     with job_channel.to_daemon() as channel:
         link = Link(channel)
         job, descriptors = link.receive()
