@@ -91,14 +91,15 @@ class Lease:
         }
 
     def _listen(self) -> None:
-        _keeper.listen(self._connection.fileno(), self._hear)
+        _keeper.listen(self._connection.fileno(), self.hear)
         _keeper.call_later(_TIDY_SECONDS, self._end_requests)
 
     def _end_requests(self) -> None:
         with self._lock:
             self._connection.end_requests()
 
-    def _hear(self) -> None:
+    def hear(self) -> None:
+        """Take in what the daemon has said, without waiting."""
         with self._lock:
             if self._closed or self._connection.closed:
                 return

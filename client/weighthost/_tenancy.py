@@ -57,7 +57,9 @@ class Tenancy:
         """The version does not change until `leave` is given the token."""
         if self._generation != _fork.generation:
             self._adopt()
-        if self.lease.stale:
+        if (lease := self.lease).follow:
+            lease.hear()  # The thread that listens may not have come round to it yet.
+        if lease.stale:
             self._follow()
         token = self.gate.enter()
         try:
@@ -147,7 +149,7 @@ class Tenancy:
                     before = None if rebuilt else old.weights.exchange(new)
                     self.lease = new
                     for binding in self.bindings:
-                        binding.unhosted.update(self.attachment.weights)
+                        binding.catch_up(self.attachment.weights)
         finally:
             if old.weights.lease is not new and self.lease is not new:
                 new.close()

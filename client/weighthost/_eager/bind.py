@@ -57,7 +57,7 @@ def bind(
         elif (value := _own_value(module, slot, strict=strict)) is not None:
             values.append((slot, value.to(weights.device)))
             if not slot.persistent:
-                binding.unhosted.add(slot, map(ours.__getitem__, slot.places))
+                binding.unhosted.add(*slot.places[slot.name], map(ours.__getitem__, slot.places))
         else:
             problems[_MISSING if slot.persistent else _LOST].append(slot.name)
     if strict and (extra := [key for key in theirs if not is_compilers(key)]):
@@ -70,7 +70,7 @@ def bind(
     for slot, value in values:
         slot.put(value)
     for slot, index, own in links:
-        binding.link(slot, weights.manifest.tensors[index].name, own=own)
+        binding.link(slot, weights, index, own=own)
     warn_of_copies(
         name,
         copies.copied_bytes,

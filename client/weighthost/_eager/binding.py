@@ -19,11 +19,16 @@ from weighthost.errors import MismatchError
 
 @dataclass
 class _Link:
-    """`names` are those that a later version may have it under."""
+    """`names` are those that a later version may have it under.
+
+    `index` is its place in the manifest, or None while the version lacks it.
+    """
 
     owner: weakref.ref[torch.nn.Module]
     attribute: str
     address: int
+    index: int | None
+    form: object
     names: tuple[str, ...]
     own: bool
     persistent: bool
@@ -31,6 +36,25 @@ class _Link:
 
     def tensor(self) -> torch.Tensor | None:
         return getattr(self.owner(), self.attribute, None)
+
+    def is_replaced(self) -> bool:
+        """Whether the module has put another tensor there. It may for a non-persistent one."""
+        tensor = self.tensor()
+        return self.persistent and tensor is not None and tensor.data_ptr() != self.address
+
+    def is_written(self) -> bool:
+        """Whether it is a buffer with other values but its old form, as after `b = b + 1`."""
+        tensor = self.tensor()
+        if tensor is None or self.is_view or isinstance(tensor, torch.nn.Parameter):
+            return False
+        return self.own and self.is_replaced() and _form(tensor) == self.form
+
+    def put(self, value: torch.Tensor) -> None:
+        if self.is_written():  # What stands there may be a call's result, which must not change.
+            setattr(self.owner(), self.attribute, value)
+        elif (tensor := self.tensor()) is not None:
+            tensor.data = value
+        self.address = value.data_ptr()
 
 
 class Binding:
@@ -51,12 +75,25 @@ class Binding:
         self._harmless = {tensor.name for tensor in weights.manifest.tensors}
         self._harmless.update(self._bare[p] for s in slots if not s.persistent for p in s.places)
 
-    def link(self, slot: Slot, name: str, *, own: bool, is_view: bool = False) -> None:
+    def link(
+        self, slot: Slot, weights: Weights, index: int, *, own: bool, is_view: bool = False
+    ) -> None:
         """`is_view` says that the slot has a part of the hosted tensor, or another shape of it."""
+        name = weights.manifest.tensors[index].name
         names = (*dict.fromkeys((name, *map(self._bare.__getitem__, slot.places))),)
-        (owner, attribute), address = slot.places[slot.name], slot.current().data_ptr()
+        (owner, attribute), tensor = slot.places[slot.name], slot.current()
         self._links.append(
-            _Link(weakref.ref(owner), attribute, address, names, own, slot.persistent, is_view)
+            _Link(
+                owner=weakref.ref(owner),
+                attribute=attribute,
+                address=tensor.data_ptr(),
+                index=index,
+                form=_form(tensor),
+                names=names,
+                own=own,
+                persistent=slot.persistent,
+                is_view=is_view,
+            )
         )
         self._harmless.update(names)
 
@@ -69,8 +106,7 @@ class Binding:
             "the module no longer has the bound tensors, as after .to(), for": [
                 link.names[0]
                 for link in self._links
-                if link.persistent and (tensor := link.tensor()) is not None
-                if tensor.data_ptr() != link.address
+                if link.is_replaced() and not link.is_written()
             ],
             "it has the further tensors": sorted(
                 name
@@ -96,27 +132,44 @@ class Binding:
 
     def prepare(self, weights: Weights, hosted: Mapping[str, int]) -> Callable[[], None]:
         """Check that the module fits these weights. The result then moves it, and cannot fail."""
-        copies, values, misfits = weights.copies(), [], []
+        copies, misfits = weights.copies(), []
+        values: list[tuple[_Link, int | None, torch.Tensor]] = []
         for link in self._links:
             if (tensor := link.tensor()) is None:
                 continue
             found = [hosted[name] for name in link.names if name in hosted]
             if not found and not link.persistent:
-                values.append((link, tensor, tensor.detach().clone()))
+                values.append((link, None, tensor.detach().clone()))
             elif not found or link.is_view or not _fits(tensor, [*map(weights.view, found)]):
                 misfits.append(link.names[0])
             else:
-                values.append((link, tensor, (copies if link.own else weights).view(found[0])))
+                values.append((link, found[0], (copies if link.own else weights).view(found[0])))
         if misfits:
             why = f"{_text.some(misfits)} are missing, untied, or no longer fit"
             raise _misfit(weights.lease, why)
 
         def move() -> None:
-            for link, tensor, value in values:
-                tensor.data, link.address = value, value.data_ptr()
+            for link, index, value in values:
+                link.put(value)
+                link.index = index
+                if index is not None:
+                    self.unhosted.discard(link.names)
+                elif (owner := link.owner()) is not None:
+                    self.unhosted.add(owner, link.attribute, link.names)
             self.copies = copies
 
         return move
+
+    def catch_up(self, weights: Weights) -> None:
+        """After a move: see to the buffers that do not lie in memory that has the new values."""
+        for link in self._links:
+            if link.own and link.index is not None and link.is_written():
+                link.put(self.copies.view(link.index))
+        self.unhosted.update(weights)
+
+
+def _form(tensor: torch.Tensor) -> object:
+    return tensor.shape, tensor.dtype, tensor.device
 
 
 def _fits(tensor: torch.Tensor, views: Sequence[torch.Tensor]) -> bool:

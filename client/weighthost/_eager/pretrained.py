@@ -71,7 +71,7 @@ def build(
         index = exact.get(_form(tensor), index)
         own = weights.is_private(index) or not slot.is_parameter
         slot.put(copies.like(index, tensor) if own else tensor)
-        binding.link(slot, weights.manifest.tensors[index].name, own=own, is_view=is_view)
+        binding.link(slot, weights, index, own=own, is_view=is_view)
     warn_of_copies(
         name,
         own_bytes + copies.copied_bytes,
@@ -121,6 +121,11 @@ def _configured(
 
     options, files = dict(options), weights.lease.files()
     is_auto = not issubclass(cls, transformers.PreTrainedModel)
+    if is_auto and not hasattr(cls, "from_config"):
+        raise UsageError(
+            f"{cls.__name__} is no model class of transformers'; only weights are hosted, so load "
+            "a tokenizer or a processor as usual"
+        )
     # Its public readers take folders, and this way they also apply overrides as usual.
     with tempfile.TemporaryDirectory(prefix="weighthost-") as folder:
         for file, data in files.items():

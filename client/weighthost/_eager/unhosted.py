@@ -1,4 +1,4 @@
-"""A module's non-persistent buffers that were not hosted when it was bound.
+"""A module's non-persistent buffers that its present version lacks.
 
 A checkpoint lacks them and a published module has them, so a later version may bring them.
 """
@@ -8,7 +8,6 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterable, Iterator
 
-from weighthost._eager.slots import Slot
 from weighthost._protocol.manifest import Manifest
 from weighthost._torch import torch
 from weighthost._views import Weights
@@ -18,9 +17,12 @@ class Unhosted:
     def __init__(self) -> None:
         self._places: dict[str, tuple[weakref.ref[torch.nn.Module], str]] = {}
 
-    def add(self, slot: Slot, names: Iterable[str]) -> None:
-        owner, attribute = slot.places[slot.name]
+    def add(self, owner: torch.nn.Module, attribute: str, names: Iterable[str]) -> None:
         self._places |= dict.fromkeys(names, (weakref.ref(owner), attribute))
+
+    def discard(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._places.pop(name, None)
 
     def _brought(self, manifest: Manifest) -> Iterator[tuple[int, torch.Tensor]]:
         for index, entry in enumerate(manifest.tensors if self._places else ()):
