@@ -161,7 +161,7 @@ def test_publish_moves_weights_between_devices_with_cuda(daemon, cuda):
 
 @pytest.mark.parametrize(
     ("value", "phrase"),
-    [({}, "0 tensors"), ([1], "got list"), ({"a": 1}, "'a' is a int"), (None, "meta device")],
+    [({}, "0 tensors"), ([1], "got list"), ({"a": 1}, "'a' is of type int"), (None, "meta device")],
 )
 def test_what_cannot_be_published(daemon, value, phrase):
     value = nn.Linear(2, 2, device="meta") if value is None else value

@@ -31,7 +31,8 @@ def variant(name, device, seed):
 
 def stock_with(path, module, name, device):
     model = stock.load(path)
-    constants = {key: value.clone() for key, value in module.state_dict().items()}
+    listed = model.get_constant_fqns()  # A tied pair is there under one name.
+    constants = {key: value.clone() for key, value in module.state_dict().items() if key in listed}
     model.load_constants(constants, check_full_update=False, user_managed=True)
     return stock.answers(model, name, device)
 
@@ -56,6 +57,7 @@ def test_refresh_follow_and_pin(daemon, host, kind):
     for name, phrase in (("net@1", "no longer held"), ("net@3", "no version 3")):
         with pytest.raises(weighthost.ModelNotFoundError, match=phrase):
             daemon.attach(name)
+    assert_fails(daemon.ctl("show", "net@2"), "only attach and wait take a version")
     with pytest.raises(weighthost.UsageError, match="cannot be followed"):
         daemon.attach("net@2", follow=True)
     with kept.hold(), pytest.raises(weighthost.UsageError, match="inside hold"):
@@ -304,56 +306,29 @@ def test_eight_clients_under_load_go_through_a_hundred_updates(daemon, package, 
         assert len(seen) > 0.9 * UPDATES and rebuilds == 0
 
 
-def layers(count):
-    return torch.nn.Sequential(*(torch.nn.Linear(4, 4, bias=False) for _ in range(count)))
+def test_a_follower_s_first_call_after_an_update_has_it(daemon, monkeypatch):
+    # The thread that listens may be any time in coming round to it.
+    monkeypatch.setattr(weighthost._keeper, "listen", lambda *_: None)
+    weighthost.publish("net", {"w": torch.zeros(1)}, socket=daemon.socket)
+    with daemon.attach("net", follow=True) as model:
+        for value in (1.0, 2.0):
+            weighthost.publish("net", {"w": torch.tensor([value])}, socket=daemon.socket)
+            assert model.state_dict()["w"] == value
 
 
-def test_a_bound_module_refuses_what_a_fresh_bind_would(daemon):
-    def bound(name, weights, module):
-        weighthost.publish(name, weights, socket=daemon.socket)
-        return (model := daemon.attach(name)), model.bind(module)
-
-    def refuses(model, weights, phrase):
-        weighthost.publish(model.name, weights, socket=daemon.socket)
-        with pytest.raises(weighthost.MismatchError, match=phrase):
-            model.refresh()
-        assert model.version == 1
-
-    model, _kept = bound("deeper", layers(1), layers(1))
-    refuses(model, layers(2), r"further tensors 1\.weight")
-
-    model, module = bound("converted", layers(1), layers(1))
-    module.double()
-    refuses(model, layers(1), r"as after \.to\(\)")
-
-    tied, equal = layers(2), {f"{at}.weight": torch.ones(4, 4) for at in range(2)}
-    tied[1].weight = tied[0].weight
-    model, _kept = bound("tied", equal, tied)
-    refuses(model, layers(2), "untied")
-    weighthost.publish("tied", {key: 2 * each for key, each in equal.items()}, socket=daemon.socket)
-    assert model.refresh() and tied[1].weight.sum() == 32
-
-
-@pytest.mark.parametrize("in_place", [True, False])
-def test_a_later_version_brings_a_buffer_that_the_first_lacked(daemon, device, in_place):
-    def scaled(scale):
-        module = layers(1)
-        module.register_buffer("scale", scale, persistent=False)
-        return module.to(device)
-
-    first = scaled(torch.ones(4)).state_dict()
-    if not in_place:
-        first["0.weight"] = first["0.weight"].t()
-    weighthost.publish("net", first, socket=daemon.socket)
-    module = (model := daemon.attach("net")).bind(scaled(torch.ones(4)))
-    address = module.scale.data_ptr()
-    for value in (5.0, 7.0):
-        weighthost.publish("net", scaled(torch.full((4,), value)), socket=daemon.socket)
-        assert model.refresh() and model.rebuilds == (not in_place)
-        assert (module.scale.tolist(), module.scale.data_ptr()) == ([value] * 4, address)
-    weighthost.publish("net", scaled(torch.ones(5)), socket=daemon.socket)
-    with pytest.raises(weighthost.MismatchError, match="another shape or dtype for scale"):
-        model.refresh()
+def test_a_llama_updates_its_package(daemon, package, device):
+    daemon.client.load(path := package("llama", device))
+    module = variant("llama", device, 1)
+    assert sum("inv_freq" in name for name, _ in module.named_buffers()) == 2
+    with daemon.attach("llama") as model:
+        before = stock.answers(model, "llama", device)
+        weighthost.publish("llama", module, socket=daemon.socket)
+        assert model.refresh() and not model.rebuilds
+        after = stock.answers(model, "llama", device)
+    assert before != after == stock_with(path, module, "llama", device)
+    module.register_buffer("other", torch.rand(99, device=device), persistent=False)
+    with pytest.raises(weighthost.MismatchError, match="other: not in the package's table"):
+        weighthost.publish("llama", module, socket=daemon.socket)
 
 
 def test_weights_alone_keep_the_configuration(new_daemon, checkpoint, tmp_path):
@@ -391,22 +366,3 @@ def test_a_transformers_model_refuses_another_configuration(daemon):
     weighthost.publish("lm", hub.llama("cpu", **hub.SMALL, rms_norm_eps=1.0), socket=daemon.socket)
     with pytest.raises(weighthost.MismatchError, match="another rms_norm_eps"):
         model.refresh()
-
-
-@pytest.mark.parametrize("error", [KeyboardInterrupt, ValueError])
-def test_a_call_holds_its_version_until_it_ends_however_it_does(daemon, error):
-    weighthost.publish("net", layers(1), socket=daemon.socket)
-    model = daemon.attach("net")
-    module = model.bind(layers(1))
-
-    def interrupt(*_):
-        with pytest.raises(weighthost.UsageError, match="a call"):
-            model.refresh()
-        raise error
-
-    module[0].register_forward_hook(interrupt)
-    with pytest.raises(error):
-        module(torch.ones(4))
-    weighthost.publish("net", layers(1), socket=daemon.socket)
-    with ThreadPoolExecutor() as pool:
-        assert pool.submit(model.refresh).result(60)

@@ -55,10 +55,9 @@ def publish(
             f"the driver has no vmm handles on {gpu}, so memory made here would end with this "
             "process; save the weights to a file and load that"
         )
-    files = tensors.configuration_of(module_or_state_dict)
     with Connection(socket) as connection, Vmm(gpu) if gpu else Memfd() as kind, Memfd() as host:
         try:
-            return _publish(connection, kind, host, name, named, files, pin)
+            return _publish(connection, kind, host, name, named, module_or_state_dict, pin)
         except OSError as error:
             if isinstance(error, WeightHostError):
                 raise
@@ -74,11 +73,11 @@ def _publish(
     host: Memfd,
     name: str,
     named: tensors.Named,
-    configuration: Sequence[messages.ConfigurationFile],
+    source: object,
     pin: bool | None,
 ) -> ModelDetails:
     uuid = kind.gpu.uuid if kind.gpu else None
-    items = tensors.items_of(named)
+    items, configuration = tensors.items_of(named), tensors.configuration_of(source)
     samples = tensors.samples_of(items, kind.gpu)
     lent = connection.request(
         messages.Borrow(name, uuid, kind.name, reuse.wanted(samples), update=True), messages.Lent
@@ -89,6 +88,7 @@ def _publish(
     ):
         current = borrowed.current
         if current and current.runners:
+            named = tensors.without_spares(named, tensors.non_persistent(source), current)
             items = tensors.for_package(name, named, current, borrowed)
             samples = tensors.samples_of(items, kind.gpu)
         else:

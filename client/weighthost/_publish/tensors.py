@@ -83,7 +83,7 @@ def tensors_of(source: object) -> Named:
     plain, strided = (torch.Tensor, torch.nn.Parameter), torch.strided
     for key, value in source.items():
         if not (isinstance(key, str) and type(value) in plain):
-            raise UsageError(f"{key!r} is a {type(value).__name__}; publish plain tensors by name")
+            raise UsageError(f"{key!r} is of type {type(value).__name__}; publish plain tensors")
         if value.is_meta or value.is_quantized or value.is_nested or value.layout != strided:
             raise UsageError(f"{key} is sparse, quantised or on the meta device; leave it out")
     named = ((name, source[key]) for key, name in bare_keys(source).items())
@@ -91,6 +91,29 @@ def tensors_of(source: object) -> Named:
         (name, each.resolve_conj().resolve_neg() if each.is_conj() or each.is_neg() else each)
         for name, each in named
     ]
+
+
+def non_persistent(source: object) -> list[torch.Tensor]:
+    slots = slots_of(source) if isinstance(source, torch.nn.Module) else ()
+    return [slot.tensor for slot in slots if not slot.persistent]
+
+
+def without_spares(tensors: Named, buffers: Iterable[torch.Tensor], package: Manifest) -> Named:
+    """Leave out those of `buffers` that the package lacks, if they are copies of one that it has.
+
+    transformers keeps such a copy of its rotary table, which a call never reads.
+    """
+    listed = set(bare_keys(tensor.name for tensor in package.tensors).values())
+    ids = set(map(id, buffers))
+    used = [each for name, each in tensors if id(each) in ids and name in listed]
+
+    def is_spare(name: str, tensor: torch.Tensor) -> bool:
+        alike = (
+            each for each in used if (each.dtype, each.device) == (tensor.dtype, tensor.device)
+        )
+        return id(tensor) in ids and name not in listed and any(map(tensor.equal, alike))
+
+    return [each for each in tensors if not is_spare(*each)]
 
 
 def items_of(tensors: Named, on_host: frozenset[int] = frozenset()) -> list[Item]:
