@@ -72,6 +72,14 @@ def test_what_is_in_use_or_pinned_stays_and_the_error_says_who(tight, checkpoint
     assert tight.states() == {"busy@1": "parked", "fixed@1": "ready", "third@1": "ready"}
 
 
+def test_the_error_counts_a_shared_segment_once(tight, checkpoint):
+    tight.client.load(checkpoint("base", model(0)), pin=True)
+    tight.client.load(checkpoint("tune", model(0) | {"own": torch.ones(MiB)}), pin=True)
+    assert [line.split()[-1] for line in tight.ctl("list").stdout.splitlines()[1:]] == ["yes"] * 2
+    done = tight.ctl("load", checkpoint("next", model(2)), "--name", "tune")
+    assert_fails(done, "base@1: 4.0 MiB, pinned", "tune@1: 4.0 MiB beyond what", "another name")
+
+
 def test_published_weights_are_never_dropped(tight, device):
     def publish(number):
         weighthost.publish(f"m{number}", model(number), device=device, socket=tight.socket)

@@ -147,6 +147,7 @@ def test_the_hub_and_its_cache_of_links(daemon):
     assert_hosts(daemon, "all-MiniLM-L6-v2", safetensors.torch.load_file(file))
     assert os.path.islink(file)
     assert "already loaded" in daemon.ctl("load", os.path.dirname(file)).stdout
+    assert_fails(daemon.ctl("load", repository), f"write hf://{repository}")
     assert_fails(daemon.ctl("load", "hf://not a name"), "cannot download hf://not a name")
 
 

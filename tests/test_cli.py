@@ -23,9 +23,21 @@ def test_the_main_job(daemon, package):
     assert "relu@1 is already loaded" in daemon.ctl("load", path).stdout
     assert "relu@1 is already loaded" in daemon.ctl("load", path, "--name", "relu").stdout
     with daemon.attach("relu"), daemon.attach("relu"), daemon.attach("relu"):
-        assert [re.split(r"\s\s+", line) for line in daemon.ctl("list").stdout.splitlines()] == [
-            ["NAME", "VERSION", "STATE", "DEVICE", "HANDLES", "SIZE", "CLIENTS", "SAVED", "COMMON"],
-            ["relu", "1", "ready", "cpu", "memfd", "48.6 KiB", "3", "97.2 KiB", "0 B"],
+        head, row = (re.split(r"\s\s+", line) for line in daemon.ctl("list").stdout.splitlines())
+        assert (
+            " ".join(head) == "NAME VERSION STATE DEVICE HANDLES SIZE CLIENTS SAVED COMMON PINNED"
+        )
+        assert row == [
+            "relu",
+            "1",
+            "ready",
+            "cpu",
+            "memfd",
+            "48.6 KiB",
+            "3",
+            "97.2 KiB",
+            "0 B",
+            "no",
         ]
         assert re.search(r"clients +3\n", daemon.ctl("status").stdout)
         assert daemon.ctl("show", "relu").stdout.count(f"pid {os.getpid()}") == 3

@@ -37,7 +37,7 @@ def test_a_weightless_package_takes_a_checkpoint(daemon, package, kind, tmp_path
     path, weights = package("weightless", kind.device), other_weights()
     save(weights, tmp_path / "w")
     done = daemon.ctl("load", path, "--weights", tmp_path / "w", *kind.flags)
-    assert "head.bias are inlined" in done.stdout, done.stderr
+    assert "has inlined head.bias" in done.stdout, done.stderr
     assert "ignored" not in done.stdout
     with daemon.attach("weightless") as model:
         answers = stock.answers(model, "weightless", kind.device)

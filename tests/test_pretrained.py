@@ -59,6 +59,13 @@ def test_a_sharded_folder_with_options(daemon, kind, tmp_path):
     assert hub.answer(model) == expected
     with pytest.raises(weighthost.UsageError, match="device_map"):
         weighthost.from_pretrained(cls, "tiny", socket=daemon.socket, device_map="auto")
+    with daemon.attach("tiny") as held, pytest.raises(weighthost.UsageError, match="pass follow"):
+        weighthost.from_pretrained(cls, held, follow=True)
+    for other in (transformers.AutoTokenizer, transformers.AutoConfig, transformers.LlamaConfig):
+        with pytest.raises(weighthost.UsageError, match="no model class"):
+            weighthost.from_pretrained(other, "tiny", socket=daemon.socket)
+    with pytest.raises(weighthost.ModelNotFoundError, match="if it is tiny, use that name"):
+        weighthost.from_pretrained(cls, "org/tiny", socket=daemon.socket)
 
 
 def test_a_published_model_brings_its_configuration(daemon, device):

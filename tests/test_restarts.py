@@ -81,6 +81,17 @@ def test_what_nobody_held_is_lost_or_loaded_as_configured(new_daemon, package):
     assert daemon.client.load(package("relu", "cpu")).version == 2
 
 
+def test_a_lost_model_has_nothing_in_common(daemon):
+    weighthost.publish("base", base := {"w": torch.ones(99)}, socket=daemon.socket)
+    assert weighthost.publish(
+        "tune", base | {"x": torch.ones(1)}, socket=daemon.socket
+    ).common_bytes
+    with daemon.attach("base"):
+        daemon.kill().start().client.wait("base")
+        found = [(each.state, each.common_bytes) for each in daemon.client.list()]
+    assert found == [("ready", 0), ("lost", 0)]
+
+
 def test_a_slow_client_is_waited_for_rather_than_a_second_copy_made(
     new_daemon, package, new_worker
 ):

@@ -130,6 +130,11 @@ def from_pretrained(
     if not (isinstance(cls, type) and hasattr(cls, "from_pretrained")):
         raise UsageError("from_pretrained takes a transformers model class, and then a name")
     if isinstance(name, Model):
+        if follow or private or device_index != -1 or (timeout, socket, label) != (None,) * 3:
+            raise UsageError(
+                f"{name.name} is attached already; pass follow, private, device_index, timeout, "
+                "socket and label to attach instead"
+            )
         return name._pretrained(cls, options)
     with attach(
         name,

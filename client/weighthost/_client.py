@@ -128,7 +128,7 @@ def find(connection: Connection, name: str, deadline: Deadline) -> tuple[ModelIn
         return connection.request(request, messages.Models, deadline=deadline).models
     except WaitTimeoutError as error:
         raise WaitTimeoutError(
-            f"{error}: {name} is not ready; `weightctl list` shows whether it is being loaded"
+            f"{error}: {name} is not ready; `weightctl list` shows whether it is loading, or lost"
         ) from None
 
 

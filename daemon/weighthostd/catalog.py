@@ -51,6 +51,9 @@ class Catalog:
         remedy = f"load it with `weightctl load FILE --name {name}`"
         if lost := self.of(name, State.CURRENT):
             return ModelNotFoundError(f"{name} is lost: {lost[0].reason}; {remedy}")
+        # A model from the hub is called by the last part of its address.
+        if self.ready(last := name.rpartition("/")[2]) and visible(last):
+            remedy = f"if it is {last}, use that name, and otherwise {remedy}"
         hosted = _text.some([each for each in self.names() if self.ready(each) and visible(each)])
         return ModelNotFoundError(
             f"no model called {name} is loaded (loaded: {hosted or 'none'}); {remedy}"
@@ -80,11 +83,9 @@ class Catalog:
             return _lacking(request.devices, current)
         if current and request.naming != "explicit":
             theirs = current[0].source.path
-            origin = (
-                "that source as it was before, or with other options"
-                if theirs == source.path
-                else theirs
-            )
+            origin = f"another source ({theirs})"
+            if theirs == source.path:
+                origin = "that source as it was before, or with other options"
             raise NameConflictError(
                 f"cannot load {source.path}: the name {request.name} is in use for {origin}; pass "
                 f"`--name {request.name}` to make this its next version, or choose another name"

@@ -39,7 +39,8 @@ class Reporting:
         common = 0
         for id, used in zip(copy.part_ids, filled.used, strict=True):
             users = held.users if (held := self._pool.get(id)) else ()
-            common += used * any(isinstance(each, Copy) and each is not copy for each in users)
+            if copy in users:  # One that is lost, or only in its files, has nothing in common.
+                common += used * any(isinstance(u, Copy) and u is not copy for u in users)
         return ModelInfo(
             name=copy.name,
             version=copy.version,

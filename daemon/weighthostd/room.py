@@ -196,13 +196,23 @@ class Room:
             )
 
     def _no_room(self, name: str, place: str, size: int) -> OutOfMemoryError:
-        lines = []
+        lines, counted = [], set[Held]()
         for copy in self._catalog:
-            if held := size_of(each for each in self._pool.of(copy) if each.place == place):
-                why = self._why_it_stays(copy)
-                lines.append(f"\n  {copy.name}@{copy.version}: {_text.size(held)}, {why}")
+            if there := [each for each in self._pool.of(copy) if each.place == place]:
+                # Each segment counts once, so that the lines add up.
+                held = _text.size(size_of(each for each in there if each not in counted))
+                held += (
+                    "" if counted.isdisjoint(there) else " beyond what it shares with those above"
+                )
+                lines.append(f"\n  {copy.name}@{copy.version}: {held}, {self._why_it_stays(copy)}")
+                counted.update(there)
         if reserved := self._budgets.reserved[place]:
             lines.append(f"\n  loads under way: {_text.size(reserved)}")
+        if any(copy.place == Place.DEVICE for copy in self._catalog.ready(name)):
+            lines.append(
+                "\nA new version keeps its name's layout, and shares only whole segments. Under "
+                "another name it shares each tensor that is held already."
+            )
         return OutOfMemoryError(
             f"{name} needs {_text.size(size)} on {self._budgets.names.get(place, place)}, whose "
             f"budget is {_text.size(self._budgets.limit(place) or 0)}, and not enough can be "

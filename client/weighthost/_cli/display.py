@@ -109,10 +109,12 @@ def listing(copies: Sequence[ModelInfo]) -> str:
             str(len(copy.clients)),
             _text.size(copy.saved_bytes),
             _text.size(copy.common_bytes),
+            "yes" if copy.pinned else "no",
         )
         for copy in copies
     ]
-    head = ("NAME", "VERSION", "STATE", "DEVICE", "HANDLES", "SIZE", "CLIENTS", "SAVED", "COMMON")
+    head = ["NAME", "VERSION", "STATE", "DEVICE", "HANDLES", "SIZE", "CLIENTS", "SAVED", "COMMON"]
+    head += ["PINNED"]
     lost = [f"{c.name}@{c.version} is lost: {c.reason}" for c in copies if c.state == "lost"]
     return "\n".join([tabulate([head, *rows]), *lost])
 

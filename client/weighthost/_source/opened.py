@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import stat
 from pathlib import Path
 from typing import Self
@@ -17,6 +18,12 @@ from weighthost.errors import SourceError, UsageError
 # A zip ends in its directory, with every member's checksum. Those bytes tell two writes
 # apart on a file system whose timestamps are too coarse to.
 _FINGERPRINT_BYTES = 64 * 1024
+
+
+def _remedy(source: StrPath) -> str:
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", text := str(source)) and not Path(text).parent.exists():
+        return f"check the path or, for a model on the hub, write {hub.SCHEME}{text}"
+    return "check the path and its permissions"
 
 
 class Source:
@@ -37,7 +44,7 @@ class Source:
                 _text.plain(str(path)),
             )
         try:
-            first = self._open(main, "check the path and its permissions")
+            first = self._open(main, _remedy(source))
             names = folders.shards(first, _text.plain(str(main)))
             if names or main != path:
                 names += [name for name in folders.CONFIGURATION if (main.parent / name).exists()]

@@ -83,8 +83,8 @@ class Brought:
         notes = []
         if small:
             notes.append(
-                f"{', '.join(view.name for view in small)} are inlined into the package, which "
-                "runs with the values that it was compiled with; compile it with "
+                f"the package has inlined {', '.join(view.name for view in small)}, and runs "
+                "with the values that it was compiled with; compile it with "
                 "always_keep_tensor_constants=True to take them from --weights"
             )
         if unknown := names[Verdict.UNKNOWN]:
