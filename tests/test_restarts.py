@@ -1,5 +1,6 @@
 """A new daemon serves the same memory again, or says why it cannot."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -249,6 +250,26 @@ def test_a_configured_model_that_was_handed_back_can_make_room_again(new_daemon,
     daemon.client.wait(ready=True)
     daemon.attach("b").close()
     assert daemon.states() == {"a@1": "parked", "b@2": "ready"}
+
+
+@pytest.mark.parametrize("restarted", [False, True])
+def test_a_configured_load_does_not_replace_what_overtakes_it(new_daemon, checkpoint, restarted):
+    entry = f"models.a.source = '{checkpoint('a', {'w': torch.ones(1)})}'"
+    daemon = new_daemon().configure(entry).start()
+    with contextlib.ExitStack() as held:
+        if restarted:  # What is handed back gets its files again by such a load.
+            held.enter_context(daemon.attach("a"))
+            eventually(lambda: not daemon.children())
+            daemon.kill().start()
+        (loading,) = eventually(lambda: [c for c in daemon.children() if "load" in c.cmdline()])
+        loading.suspend()
+        try:
+            made = weighthost.publish("a", {"w": torch.tensor([2.0])}, socket=daemon.socket)
+        finally:
+            loading.resume()
+        eventually(lambda: not daemon.children())
+        assert daemon.attach("a").state_dict()["w"] == 2
+        assert daemon.client.show("a").version == made.version and "ERROR" not in daemon.log
 
 
 def test_followers_do_not_go_back_to_the_configured_file(new_daemon, checkpoint):

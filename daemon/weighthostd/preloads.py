@@ -4,8 +4,10 @@ import asyncio
 import logging
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 
-from weighthostd.copies import Place, State
+from weighthost.errors import NameConflictError
+from weighthostd.copies import Copy, Place, State
 from weighthostd.holdings import Holdings
 from weighthostd.records import Configured
 from weighthostd.settings import Current, Preload
@@ -16,6 +18,16 @@ log = logging.getLogger(__name__)
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 300.0
 
 
+@dataclass
+class _Attempt:
+    """`before` is what the name had when its subprocess was started."""
+
+    name: str
+    key: bytes
+    before: list[Copy]
+    overtaken: bool = False
+
+
 class Preloads:
     def __init__(self, holdings: Holdings, settings: Current) -> None:
         self._holdings, self._catalog, self._settings = holdings, holdings.catalog, settings
@@ -23,6 +35,7 @@ class Preloads:
         self._failures: dict[str, str] = {}
         self._loading: set[str] = set()
         self._to_compare: set[str] = set()
+        self._attempts: dict[int | None, _Attempt] = {}  # By pid.
         # Those that a client, and systemd, should wait for.
         self.pending: set[str] = set()
 
@@ -51,6 +64,20 @@ class Preloads:
             if not copies or any(copy.place == Place.CLIENTS for copy in copies):
                 why = "it is on its way" if name in self.pending else "it was unloaded"
                 yield name, f"{name} is not ready: {self._failures.get(name, why)}"
+
+    def need_first(self, pid: int | None) -> None:
+        """A configured load may not undo what somebody has done to its name since it began."""
+        if (attempt := self._attempts.get(pid)) and self._catalog.ready(
+            attempt.name
+        ) != attempt.before:
+            attempt.overtaken = True
+            raise NameConflictError(f"{attempt.name} has been changed meanwhile")
+
+    def loaded(self, pid: int | None, version: int) -> None:
+        """At once: by the subprocess's end, the current version may be somebody else's."""
+        if attempt := self._attempts.get(pid):
+            self._holdings.configured[attempt.name] = Configured(attempt.key, version)
+            self._catalog.changed(attempt.name)
 
     async def _keep(self, name: str, entry: Preload) -> None:
         first = True
@@ -104,12 +131,12 @@ class Preloads:
     async def _load(self, name: str, entry: Preload) -> bool:
         self.pending.update([name] * (not self._catalog.ready(name)))
         self._loading.add(name)
-        failure = await self._weightctl(name, entry)
+        attempt = _Attempt(name, entry.key, self._catalog.ready(name))
+        failure = await self._weightctl(attempt, entry)
         self._loading.discard(name)
-        if failure is None:
-            if copies := self._catalog.ready(name):
-                self._holdings.configured[name] = Configured(entry.key, copies[0].version)
-                self._catalog.changed(name)
+        if attempt.overtaken:
+            log.info("%s stays as it is: it was changed after the configured load began", name)
+        if failure is None or attempt.overtaken:
             return True
         log.error("cannot load %s as configured: %s", name, failure)
         if not self._catalog.ready(name):
@@ -118,10 +145,10 @@ class Preloads:
         self._holdings.announce()
         return False
 
-    async def _weightctl(self, name: str, entry: Preload) -> str | None:
+    async def _weightctl(self, attempt: _Attempt, entry: Preload) -> str | None:
         try:
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "weighthost._cli", "load", f"--name={name}"),
+                *(sys.executable, "-P", "-m", "weighthost._cli", "load", f"--name={attempt.name}"),
                 *(f"--socket={self._settings.now.address.path}", *entry.arguments),
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=asyncio.subprocess.DEVNULL,
@@ -129,9 +156,11 @@ class Preloads:
             )
         except (OSError, ValueError) as error:
             return str(error)
+        self._attempts[process.pid] = attempt
         try:
             said = (await process.communicate())[1].decode(errors="replace")
         finally:
+            del self._attempts[process.pid]
             if process.returncode is None:
                 process.kill()
                 await process.wait()

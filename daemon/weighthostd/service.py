@@ -145,6 +145,7 @@ class Service:
         def need_right() -> None:
             devices = [f"--device={device}" for device in request.devices]
             self._access.need_load(session.peer, request.name, "load", source.path, *devices)
+            self.preloads.need_first(session.peer.pid)
 
         # Finding a file that is hosted already takes no more right than attaching it does.
         if request.naming != "transient":
@@ -152,6 +153,7 @@ class Service:
         copies, changed = await self._loads.load(
             request, source, files, report, visible, need_right
         )
+        self.preloads.loaded(session.peer.pid, copies[0].version)
         self._leases.expect_client(copies[0].name)
         return messages.Loaded(self._reporting.infos(copies), changed)
 
