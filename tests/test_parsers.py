@@ -93,6 +93,7 @@ def test_each_bad_file_is_named_with_its_cause(daemon, tmp_path):
         "not a state_dict": saved([torch.ones(1)]),
         "several state_dicts": saved({"actor": one, "critic": one}),
         "sparse": saved({"a": torch.eye(3).to_sparse()}),
+        "quantised tensors": saved({"a": RunsCode(torch._utils._rebuild_qtensor)}),
         "points outside the archive": zipped("../../escape", [b"x"]),
         "its header of": (MAX_HEADER_BYTES + 1).to_bytes(8, "little") + b"{}",
         "tensors, over the limit": with_header(dict.fromkeys(range(MAX_TENSORS + 1), (0, 0)), 0),

@@ -5,6 +5,7 @@ Relies on `torch._export.serde`: `torch.export.load` would read the weights itse
 
 from __future__ import annotations
 
+import operator
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -74,7 +75,7 @@ def _deserialise(name: str, graph: bytes, tables: dict[str, dict[str, Any]]) -> 
 
 
 def _written(program: Any) -> set[str]:
-    """The names of the tensors that the graph may write."""
+    """The names of the tensors that the graph may write, or give to a caller who may."""
     signature = program.graph_signature
     names = {spec.target for spec in signature.output_specs if spec.target}
     nodes = {node.name: node for node in program.graph.nodes}
@@ -91,6 +92,11 @@ def _may_write(start: Any, *, doubt: bool) -> bool:
     while pending:
         node = pending.pop()
         for user in node.users:
+            if user.op == "output":
+                return True
+            if user.target is operator.getitem and user not in seen:  # One view of several.
+                seen.add(user)
+                pending.append(user)
             schema = getattr(user.target, "_schema", None)
             # The norms update their running statistics without declaring it.
             if doubt and (schema is None or schema.name.endswith(("batch_norm", "instance_norm"))):

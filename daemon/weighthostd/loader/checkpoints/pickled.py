@@ -64,6 +64,11 @@ def screen(file: Span) -> bytes:
                         "its pickle wants to run code, or has a protocol that weights_only=True "
                         f"cannot read; {_SAVE_WEIGHTS_ONLY}"
                     )
+                if opcode.name == "GLOBAL" and name == "torch._utils._rebuild_qtensor":
+                    raise SourceError(
+                        "it has torch's quantised tensors, which each process has to pack for "
+                        "itself; host the weights as they were before quantising"
+                    )
                 if opcode.name in ("GLOBAL", "INST") and not may_be_allowed(name):
                     raise SourceError(
                         f"its pickle wants to run code ({name:.100}), which weights_only=True "
