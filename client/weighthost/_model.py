@@ -100,6 +100,8 @@ class Model:
         """
         if not isinstance(module, torch.nn.Module):
             raise UsageError(f"bind takes a torch.nn.Module, not {type(module).__name__}")
+        if isinstance(module, torch.jit.ScriptModule):
+            raise UsageError("a TorchScript module cannot be bound; bind its eager module instead")
         with self._binding() as (weights, hosted):
             self._adopt(
                 module, bind(self.name, module, weights, hosted, shared=shared, strict=strict)

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from weighthost import _text
+from weighthost._eager import aliases, extras
 from weighthost._eager.binding import Binding
 from weighthost._eager.buffers import recompute
 from weighthost._eager.slots import Slot, slots_of
@@ -22,8 +23,10 @@ _NOTABLE_SHARE = 0.05
 _MISSING, _UNEXPECTED, _MISMATCHED = "missing", "unexpected", "mismatched"
 _LOST = (
     "on the meta device and not among the weights (build the module inside "
-    "`with weighthost.empty_parameters():` instead)"
+    "`with weighthost.empty_parameters():` or, if they are made from parameters, as usual)"
 )
+_VIEWS = "views of tensors that are to be replaced (take them in forward instead)"
+_UNHOSTED = "state that is not hosted (pass strict=False, and set it yourself)"
 
 
 def bind(
@@ -36,8 +39,8 @@ def bind(
     strict: bool,
 ) -> Binding:
     """`hosted` gives each tensor's index by its name. Changes nothing unless everything fits."""
-    slots = slots_of(module)
-    ours = bare_keys(place for slot in slots for place in slot.places)
+    slots, further = slots_of(module), list(extras.extras_of(module))
+    ours = bare_keys([*(p for slot in slots for p in slot.places), *(e.name for e in further)])
     theirs = {bare: hosted[key] for key, bare in bare_keys(hosted).items()}
     read_only, binding = weights.matching(shared, "shared"), Binding(weights, slots, strict=strict)
     copies, links = binding.copies, []
@@ -49,8 +52,8 @@ def bind(
         if found and (difference := _difference(slot, [weights.view(each) for each in found])):
             problems[_MISMATCHED].append(f"{slot.name} ({difference})")
         elif found:
-            own = any(map(weights.is_private, found)) or not (
-                slot.is_parameter or weights.place(found[0]) in read_only
+            own = any(map(weights.is_private, found)) or (
+                slot.may_be_written and weights.place(found[0]) not in read_only
             )
             values.append((slot, copies.view(found[0]) if own else weights.view(found[0])))
             links.append((slot, found[0], own))
@@ -60,17 +63,33 @@ def bind(
                 binding.unhosted.add(*slot.places[slot.name], map(ours.__getitem__, slot.places))
         else:
             problems[_MISSING if slot.persistent else _LOST].append(slot.name)
+    for each in further:
+        if each.is_extra_state and (index := theirs.pop(ours[each.name], None)) is not None:
+            binding.expect_state(weights.manifest.tensors[index].name, each.owner)
+        elif strict and each.value is not None:
+            problems[_UNHOSTED].append(each.name)
     if strict and (extra := [key for key in theirs if not is_compilers(key)]):
         problems[_UNEXPECTED] = extra
-    if attributes := _meta_attributes(module):
-        problems[_LOST] += attributes
+    left = aliases.left_behind(module, (s.tensor for s in slots), (s.tensor for s, *_ in links))
+    for kind, attributes in zip((_LOST, _VIEWS), left, strict=True):
+        if attributes:
+            problems[kind] += attributes
     if problems:
         raise _mismatch(name, module, problems)
 
     for slot, value in values:
         slot.put(value)
+    aliases.redirect(module, {id(slot.tensor): slot.current() for slot, _ in values})
     for slot, index, own in links:
         binding.link(slot, weights, index, own=own)
+    binding.states.update(weights)
+    if hooked := extras.with_load_hooks(module):
+        message = (
+            f"bind does not run the load_state_dict hooks of {_text.some(hooked, 4)}. If they "
+            "change weights, load the module as usual and publish it; if they derive values from "
+            "them, do that after bind"
+        )
+        warnings.warn(_text.plain(message), stacklevel=3)
     warn_of_copies(
         name,
         copies.copied_bytes,
@@ -101,16 +120,6 @@ def _own_value(module: torch.nn.Module, slot: Slot, *, strict: bool) -> torch.Te
     if slot.persistent:
         return None if strict or tensor.is_meta else tensor.detach()
     return recompute(module, slot) if tensor.is_meta else tensor
-
-
-def _meta_attributes(module: torch.nn.Module) -> list[str]:
-    return [
-        f"{prefix}.{name}".lstrip(".")
-        for prefix, owner in module.named_modules()
-        for name, value in vars(owner).items()
-        # The old weight_norm computes `weight` from `weight_v` before each call.
-        if isinstance(value, torch.Tensor) and value.is_meta and not hasattr(owner, f"{name}_v")
-    ]
 
 
 def _mismatch(name: str, module: object, problems: dict[str, list[str]]) -> MismatchError:

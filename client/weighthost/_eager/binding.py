@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from weighthost import _text
+from weighthost._eager.extras import ExtraStates
 from weighthost._eager.slots import Slot
 from weighthost._eager.unhosted import Unhosted
 from weighthost._lease import Lease
@@ -68,7 +69,7 @@ class Binding:
         self.compiled = False
         # Given a version's files, says how its configuration differs from the module's.
         self.differences: Callable[[dict[str, bytes]], list[str]] | None = None
-        self.unhosted = Unhosted()
+        self.unhosted, self.states = Unhosted(), ExtraStates()
         self._strict = strict
         self._links: list[_Link] = []
         self._bare = bare_keys(place for slot in slots for place in slot.places)
@@ -97,9 +98,12 @@ class Binding:
         )
         self._harmless.update(names)
 
+    def expect_state(self, name: str, owner: torch.nn.Module) -> None:
+        self.states.owners[name] = weakref.ref(owner)
+
     def check_can_move(self, new: Lease) -> None:
         """Refuse a version on which the module would not be what binding it afresh gives."""
-        theirs = {tensor.name for tensor in new.manifest.tensors} - self._harmless
+        theirs = {tensor.name for tensor in new.manifest.tensors}
         places = set(self._bare.values())
         faults = {
             "transformers converted or initialised": self.detached,
@@ -110,10 +114,11 @@ class Binding:
             ],
             "it has the further tensors": sorted(
                 name
-                for name in theirs
+                for name in theirs - self._harmless
                 if (self._strict or name in places) and not is_compilers(name)
                 if not name.endswith("num_batches_tracked")
             ),
+            "it lacks": sorted(self.states.owners.keys() - theirs),
             "it has another shape or dtype for": self.unhosted.misfits(new.manifest),
             "its configuration has another": self.differences(new.files())
             if self.differences
@@ -161,11 +166,12 @@ class Binding:
         return move
 
     def catch_up(self, weights: Weights) -> None:
-        """After a move: see to the buffers that do not lie in memory that has the new values."""
+        """After a move: see to what does not lie in memory that has the new values."""
         for link in self._links:
             if link.own and link.index is not None and link.is_written():
                 link.put(self.copies.view(link.index))
         self.unhosted.update(weights)
+        self.states.update(weights)
 
 
 def _form(tensor: torch.Tensor) -> object:

@@ -69,7 +69,7 @@ def build(
             continue
         is_view = _form(tensor) not in exact
         index = exact.get(_form(tensor), index)
-        own = weights.is_private(index) or not slot.is_parameter
+        own = weights.is_private(index) or slot.may_be_written
         slot.put(copies.like(index, tensor) if own else tensor)
         binding.link(slot, weights, index, own=own, is_view=is_view)
     warn_of_copies(

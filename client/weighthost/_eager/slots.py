@@ -23,6 +23,15 @@ class Slot:
     def is_parameter(self) -> bool:
         return isinstance(self.tensor, torch.nn.Parameter)
 
+    @property
+    def may_be_written(self) -> bool:
+        """By a call: any buffer, and the weight of an embedding that has a `max_norm`."""
+        embeddings = torch.nn.Embedding, torch.nn.EmbeddingBag
+        return not self.is_parameter or any(
+            isinstance(owner, embeddings) and owner.max_norm is not None
+            for owner, _ in self.places.values()
+        )
+
     def put(self, tensor: torch.Tensor) -> None:
         if self.is_parameter:
             tensor = torch.nn.Parameter(tensor, requires_grad=False)

@@ -7,7 +7,8 @@ import operator
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from weighthost import _protocol
+from weighthost import _protocol, _text
+from weighthost._eager.extras import extras_of
 from weighthost._eager.slots import slots_of
 from weighthost._protocol import updates
 from weighthost._protocol.manifest import Manifest
@@ -73,9 +74,20 @@ def gather(gpu: Gpu, address: int, size: int, pieces: Iterable[tuple[int, Storag
                 target.copy_(storage.contents()[:count])
 
 
+def _state_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    state = {name: slot.tensor for slot in slots_of(module) for name in slot.places}
+    further = [each for each in extras_of(module) if each.value is not None]
+    if others := [each.name for each in further if not each.can_be_hosted]:
+        raise UsageError(
+            "only parameters, buffers and extra state that is a tensor can be published, and the "
+            f"module also has {_text.some(others, 4)}; publish a dict without those"
+        )
+    return state | {each.name: each.value for each in further}
+
+
 def tensors_of(source: object) -> Named:
     if isinstance(source, torch.nn.Module):
-        source = {name: slot.tensor for slot in slots_of(source) for name in slot.places}
+        source = _state_of(source)
     if not isinstance(source, Mapping):
         raise UsageError(f"expected a module or a state_dict, got {type(source).__name__}")
     if not 0 < len(source) <= _protocol.MAX_TENSORS:

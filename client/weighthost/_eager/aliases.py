@@ -1,0 +1,70 @@
+"""Tensors that a module keeps in plain attributes, where replacing a parameter does not reach."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from weighthost._torch import torch
+
+# Of lists, tuples and dicts within each other. It also ends a cycle.
+_DEPTH = 3
+
+_REGISTERED = ("_parameters", "_buffers", "_modules")
+
+
+def _attributes(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, str, Any]]:
+    for prefix, owner in module.named_modules():
+        for name, value in list(vars(owner).items()):
+            if name not in _REGISTERED and isinstance(value, torch.Tensor | list | tuple | dict):
+                yield f"{prefix}.{name}".lstrip("."), owner, name, value
+
+
+def _within(value: Any, depth: int = _DEPTH) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif depth and isinstance(value, list | tuple | dict):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _within(each, depth - 1)
+
+
+def _memory(tensor: torch.Tensor) -> int | None:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    if not is_plain or tensor.is_meta or tensor.layout != torch.strided:
+        return None
+    return tensor.untyped_storage().data_ptr() or None
+
+
+def left_behind(
+    module: torch.nn.Module, registered: Iterable[torch.Tensor], hosted: Iterable[torch.Tensor]
+) -> tuple[list[str], list[str]]:
+    """The attributes that are on the meta device, and those that are views of `hosted` tensors."""
+    known, memory = set(map(id, registered)), set(filter(None, map(_memory, hosted)))
+    attributes = list(_attributes(module))
+    # The old weight_norm and spectral_norm compute `weight` from `weight_v` before each call.
+    known.update(id(value) for _, owner, name, value in attributes if hasattr(owner, f"{name}_v"))
+    on_meta, views = [], []
+    for path, _, _, value in attributes:
+        others = [tensor for tensor in _within(value) if id(tensor) not in known]
+        on_meta += [path] * any(tensor.is_meta for tensor in others)
+        views += [path] * any(_memory(tensor) in memory for tensor in others)
+    return on_meta, views
+
+
+def redirect(module: torch.nn.Module, successors: Mapping[int, torch.Tensor]) -> None:
+    """Wherever a tensor with one of these ids is held, put its successor."""
+
+    def replaced(value: Any, depth: int = _DEPTH) -> Any:
+        if not any(id(tensor) in successors for tensor in _within(value, depth)):
+            return value
+        if isinstance(value, torch.Tensor):
+            return successors[id(value)]
+        if isinstance(value, tuple):
+            items = [replaced(each, depth - 1) for each in value]
+            return getattr(type(value), "_make", type(value))(items)
+        for key in list(value) if isinstance(value, dict) else range(len(value)):
+            value[key] = replaced(value[key], depth - 1)
+        return value
+
+    for _, owner, name, value in _attributes(module):
+        vars(owner)[name] = replaced(value)  # setattr would register a parameter.

@@ -1,0 +1,159 @@
+"""Modules with state outside their parameters and buffers. Stock loading says what is right."""
+
+import contextlib
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+
+import weighthost
+
+
+class Aliased(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(4, 4))
+        self.register_buffer("shift", torch.randn(4))
+        self.listed, self.nested = [self.weight], ({"w": self.weight}, self.shift)
+
+    def forward(self, x):
+        return x @ self.listed[0] @ self.nested[0]["w"] + self.nested[1]
+
+
+class Tempered(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.temperature = float(torch.rand((), device="cpu"))
+
+    def get_extra_state(self):
+        return torch.tensor(self.temperature, device="cpu")
+
+    def set_extra_state(self, state):
+        self.temperature = float(state)
+
+    def forward(self, x):
+        return super().forward(x) * self.temperature
+
+
+class Renormed(nn.Embedding):
+    def __init__(self):
+        super().__init__(4, 4, max_norm=0.1)
+
+    def forward(self, x):
+        return super().forward(x.argmax(-1))
+
+
+BUILDS = contextlib.nullcontext, weighthost.empty_parameters, lambda: torch.device("meta")
+
+
+@pytest.mark.parametrize("cls", [Aliased, Tempered, Renormed])
+def test_it_answers_as_after_load_state_dict_also_after_a_move(daemon, device, cls):
+    def made():
+        return nn.Sequential(cls())
+
+    x, bound = torch.randn(3, 4, device=device), []
+    for form in (lambda module: module, nn.Module.state_dict):
+        weighthost.publish("net", form(original := made()), device=device, socket=daemon.socket)
+        (expected := made()).load_state_dict(original.state_dict())
+        for model, _ in bound:
+            assert model.refresh()
+        for build in BUILDS:
+            with build():
+                module = made()
+            bound.append((model := daemon.attach("net"), model.bind(module)))
+        answer = expected.to(device).requires_grad_(False)(x)
+        assert all(torch.equal(module(x), answer) for _, module in bound)
+
+
+def test_what_would_stay_behind_is_refused(daemon):
+    def pruned():
+        return prune.identity(nn.Linear(4, 4), "weight")
+
+    weighthost.publish("net", nn.Linear(4, 4), socket=daemon.socket)
+    viewing = nn.Linear(4, 4)
+    viewing.halves = viewing.weight.data.chunk(2)
+    with pytest.raises(weighthost.MismatchError, match=r"views of .*: halves"):
+        daemon.attach("net").bind(viewing)
+    with warnings.catch_warnings(action="ignore"):
+        scripted = torch.jit.script(nn.Linear(4, 4))
+    with pytest.raises(weighthost.UsageError, match="TorchScript"):
+        daemon.attach("net").bind(scripted)
+
+    weighthost.publish("net", original := pruned(), socket=daemon.socket)
+    with weighthost.empty_parameters():
+        empty = pruned()
+    with pytest.raises(weighthost.MismatchError, match=r"as usual\): weight"):
+        daemon.attach("net").bind(empty)
+    x = torch.randn(4)
+    assert torch.equal(daemon.attach("net").bind(pruned())(x), original(x))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("norm", [nn.utils.weight_norm, nn.utils.spectral_norm])
+def test_weights_that_a_hook_computes_may_stay_behind(daemon, norm):
+    def made():
+        return norm(nn.LSTM(4, 4), "weight_hh_l0").eval()
+
+    weighthost.publish("net", original := made().requires_grad_(False), socket=daemon.socket)
+    x = torch.randn(3, 4)
+    for build in BUILDS:
+        with build():
+            module = made()
+        assert torch.equal(daemon.attach("net").bind(module)(x)[0], original(x)[0])
+
+
+class Settled(Tempered):
+    def get_extra_state(self):
+        return {"temperature": self.temperature}
+
+
+class Packed(nn.Linear):
+    """It saves what is neither a parameter nor a buffer, as torch's quantised layers do."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+
+    def _save_to_state_dict(self, destination, prefix, keep_vars):
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[f"{prefix}packed"] = torch.ones(1)
+
+
+@pytest.mark.parametrize(("cls", "key"), [(Settled, "_extra_state"), (Packed, "packed")])
+def test_state_that_cannot_be_hosted_is_not_dropped_silently(daemon, cls, key):
+    with pytest.raises(weighthost.UsageError, match=f"also has 0.{key}"):
+        weighthost.publish("net", nn.Sequential(cls()), socket=daemon.socket)
+    weighthost.publish("net", original := nn.Linear(4, 4), socket=daemon.socket)
+    with pytest.raises(weighthost.MismatchError, match=f"strict=False.*: {key}"):
+        daemon.attach("net").bind(cls())
+    assert torch.equal(daemon.attach("net").bind(cls(), strict=False).weight, original.weight)
+
+
+@pytest.mark.parametrize("when", ["pre", "post"])
+def test_load_hooks_give_a_warning_unless_they_are_torch_s_own(daemon, when):
+    def made():
+        return nn.Sequential(parametrizations.weight_norm(nn.Linear(4, 4)), nn.LazyLinear(4))
+
+    (original := made())(torch.ones(4))
+    weighthost.publish("net", original, socket=daemon.socket)
+    with warnings.catch_warnings(action="error"):
+        daemon.attach("net").bind(made())
+    getattr((hooked := made())[1], f"register_load_state_dict_{when}_hook")(lambda *_: None)
+    with pytest.warns(UserWarning, match="load_state_dict hooks of 1"):
+        daemon.attach("net").bind(hooked)
+
+
+class Returning(nn.Linear):
+    def forward(self, x):
+        return x + 1, self.bias, self.weight.split(2)[1]
+
+
+def test_what_an_exported_program_returns_may_be_written(daemon, device, tmp_path, new_worker):
+    original = Returning(4, 4).to(device)
+    program = torch.export.export(original, (torch.ones(4, device=device),))
+    torch.export.save(program, tmp_path / "net.pt2")
+    daemon.client.load(tmp_path / "net.pt2")
+    call = f"weighthost.attach('net')(torch.ones(4, device={device!r}))"
+    assert new_worker()(f"import torch; [float(y.zero_().sum()) for y in {call}]") == [0] * 3
+    assert torch.equal(daemon.attach("net").state_dict()["weight"], original.weight)
