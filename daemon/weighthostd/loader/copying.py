@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self
@@ -57,7 +58,7 @@ class Copier:
                     runs.append([])
                     size = piece.size
                 runs[-1].append((draft, offset + start, piece))
-        for copied in self._pool.map(_copy_run, runs):
+        for copied in self._pool.map(_copy_run, _spread(filter(None, runs))):
             self.advance(copied)
 
     def equal(self, left: Bytes, right: Bytes) -> bool:
@@ -68,6 +69,18 @@ class Copier:
 
     def __exit__(self, *exception: object) -> None:
         self._pool.shutdown(cancel_futures=True)
+
+
+def _spread(runs: Iterable[list[Transfer]]) -> list[list[Transfer]]:
+    """A memfd takes one write at a time, so those take turns. A GPU's runs keep their order."""
+    before: Counter[int] = Counter()
+
+    def turn(run: list[Transfer]) -> int:
+        draft = run[0][0]
+        before[id(draft)] += draft.address is None
+        return before[id(draft)]
+
+    return sorted(runs, key=turn)
 
 
 def _copy_run(run: Sequence[Transfer]) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from weighthost._protocol.manifest import Part
-from weighthost._segments.base import FILL_BYTES, Handle, SegmentKind
+from weighthost._segments.base import Handle, SegmentKind
 from weighthost._segments.memfd import Memfd
 from weighthost._segments.vmm import Vmm
 from weighthost.errors import OutOfMemoryError
@@ -17,8 +17,6 @@ from weighthostd.loader.link import Link
 from weighthostd.loader.mapped import Mapped
 from weighthostd.loader.placement import find_gpu
 from weighthostd.loader.spans import Span
-
-_STRIPE_BYTES = 8 * FILL_BYTES
 
 
 def _kind(gpu_uuid: str | None) -> SegmentKind:
@@ -48,13 +46,7 @@ def move(link: Link, job: jobs.Move, descriptors: Sequence[int]) -> None:
             drafts = [target.create(part.size) for part in job.parts]
         except OutOfMemoryError:
             raise target.no_room(job.name, size) from None
-        stripes = [
-            (draft, offset, piece)
-            for draft, source in zip(drafts, sources, strict=True)
-            for offset, piece in pieces(source, _STRIPE_BYTES)
-        ]
-        # Across the segments, since a memfd takes one write at a time.
-        copier.copy(sorted(stripes, key=lambda stripe: stripe[1]))
+        copier.copy((draft, 0, source) for draft, source in zip(drafts, sources, strict=True))
     link.send(jobs.Done(), [draft.export().descriptor for draft in drafts])
 
 
