@@ -41,8 +41,8 @@ seconds that `aoti_load_package` adds by importing the compiler.
 Every timed result is checked: each byte of a checkpoint, and a model's output against the stock
 loader's, bit for bit where the same kernels run on as many threads. A figure is the median of its
 samples, followed by their range and number; one without a range is a single sample. Ratios are of
-medians. The targets apply to a GPU. The daemon runs with its default access, under which it
-records no digests after a load.
+medians. The targets apply to a GPU. Unless a section says otherwise, the daemon runs with its
+default access, under which it records no digests after a load.
 """
 
 

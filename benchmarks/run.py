@@ -115,11 +115,14 @@ class Run:
             yield worker
 
     def rounds(self, seconds: float = _SAMPLING_SECONDS) -> Iterator[int]:
-        """As many as `repeats`, but none begins after so many seconds."""
+        """As many as `repeats`, but none begins after so many seconds.
+
+        On the CPU there are three all the same: new pages make single samples vary widely there.
+        """
         deadline = time.monotonic() + seconds
         for index in range(self.sizes.repeats):
             yield index
-            if time.monotonic() > deadline:
+            if time.monotonic() > deadline and (self.device == "cuda" or index >= 2):
                 return
 
     def __enter__(self) -> Self:

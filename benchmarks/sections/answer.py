@@ -1,7 +1,8 @@
 """A new process's first answer
 
 Each sample is a fresh process, timed from the end of `import torch` until the reference model's
-output is in host memory. That includes starting CUDA and, for weighthost, importing it.
+output is in host memory. That includes starting CUDA and, for weighthost, importing it. On the
+CPU there is no CUDA to start, so only the comparison with the stock loader tells anything.
 """
 
 import dataclasses
