@@ -56,14 +56,15 @@ def test_it_answers_as_after_load_state_dict_also_after_a_move(daemon, device, c
     x, bound = torch.randn(3, 4, device=device), []
     for form in (lambda module: module, nn.Module.state_dict):
         weighthost.publish("net", form(original := made()), device=device, socket=daemon.socket)
-        (expected := made()).load_state_dict(original.state_dict())
+        with torch.device(device):  # `.to()` would leave the buffer in the tuple behind.
+            (expected := made()).load_state_dict(original.state_dict())
         for model, _ in bound:
             assert model.refresh()
         for build in BUILDS:
             with build():
                 module = made()
             bound.append((model := daemon.attach("net"), model.bind(module)))
-        answer = expected.to(device).requires_grad_(False)(x)
+        answer = expected.requires_grad_(False)(x)
         assert all(torch.equal(module(x), answer) for _, module in bound)
 
 
