@@ -1,5 +1,7 @@
 """Eager modules on shared weights, and weights from a running process."""
 
+import gc
+
 import pytest
 import safetensors.torch
 import torch
@@ -121,8 +123,10 @@ def test_a_writer_harms_nobody_and_private_is_its_way_out(daemon, kind, save, ne
         daemon.attach("net", private=["third.*"])
 
 
-def test_a_bound_module_keeps_the_lease_until_it_goes(daemon, save):
+def test_a_bound_module_keeps_the_lease_until_it_goes(daemon, save, request):
     save(zoo.Mlp())
+    gc.disable()  # A collection would hide a cycle that keeps the views.
+    request.addfinalizer(gc.enable)
     with daemon.attach("net") as model:
         module = model.bind(zoo.Mlp())
     assert len(daemon.pids("net")) == 1

@@ -53,18 +53,19 @@ def left_behind(
 
 def redirect(module: torch.nn.Module, successors: Mapping[int, torch.Tensor]) -> None:
     """Wherever a tensor with one of these ids is held, put its successor."""
-
-    def replaced(value: Any, depth: int = _DEPTH) -> Any:
-        if not any(id(tensor) in successors for tensor in _within(value, depth)):
-            return value
-        if isinstance(value, torch.Tensor):
-            return successors[id(value)]
-        if isinstance(value, tuple):
-            items = [replaced(each, depth - 1) for each in value]
-            return getattr(type(value), "_make", type(value))(items)
-        for key in list(value) if isinstance(value, dict) else range(len(value)):
-            value[key] = replaced(value[key], depth - 1)
-        return value
-
     for _, owner, name, value in _attributes(module):
-        vars(owner)[name] = replaced(value)  # setattr would register a parameter.
+        vars(owner)[name] = _replaced(value, successors)  # setattr would register a parameter.
+
+
+# Not a closure: one that calls itself is a cycle, and would keep the views and their lease.
+def _replaced(value: Any, successors: Mapping[int, torch.Tensor], depth: int = _DEPTH) -> Any:
+    if not any(id(tensor) in successors for tensor in _within(value, depth)):
+        return value
+    if isinstance(value, torch.Tensor):
+        return successors[id(value)]
+    if isinstance(value, tuple):
+        items = [_replaced(each, successors, depth - 1) for each in value]
+        return getattr(type(value), "_make", type(value))(items)
+    for key in list(value) if isinstance(value, dict) else range(len(value)):
+        value[key] = _replaced(value[key], successors, depth - 1)
+    return value
