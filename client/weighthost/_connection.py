@@ -200,11 +200,12 @@ class Connection:
 
     def hear_of_replacement(self) -> bool:
         """Read a frame, if one has come. Raises once the daemon has gone."""
+        # A follower asks before every call, so this much is kept cheap.
+        waiting = select.poll()
+        waiting.register(self.fileno(), select.POLLIN)
+        if not waiting.poll(0):
+            return False
         with self._explained():
-            waiting = select.poll()
-            waiting.register(self.fileno(), select.POLLIN)
-            if not waiting.poll(0):
-                return False
             frame, descriptors = self._receive_frame()
         close_all(descriptors)
         return isinstance(frame, messages.Replaced)
