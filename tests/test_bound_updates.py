@@ -41,38 +41,34 @@ def test_a_bound_module_refuses_what_a_fresh_bind_would(daemon):
     assert model.refresh() and tied[1].weight.sum() == 32
 
 
+def scaled(value, device, length=4):
+    module = layers(1)
+    module.register_buffer("scale", torch.full((length,), value), persistent=False)
+    return module.to(device)
+
+
 @pytest.mark.parametrize("in_place", [True, False])
 def test_a_later_version_brings_a_buffer_that_the_first_lacked(daemon, device, in_place):
-    def scaled(scale):
-        module = layers(1)
-        module.register_buffer("scale", scale, persistent=False)
-        return module.to(device)
-
-    first = scaled(torch.ones(4)).state_dict()
+    first = scaled(1.0, device).state_dict()
     if not in_place:
         first["0.weight"] = first["0.weight"].t()
     weighthost.publish("net", first, socket=daemon.socket)
-    module = (model := daemon.attach("net")).bind(scaled(torch.ones(4)))
+    module = (model := daemon.attach("net")).bind(scaled(1.0, device))
     address = module.scale.data_ptr()
     for value in (5.0, 7.0):
-        weighthost.publish("net", scaled(torch.full((4,), value)), socket=daemon.socket)
+        weighthost.publish("net", scaled(value, device), socket=daemon.socket)
         assert model.refresh() and model.rebuilds == (not in_place)
         assert (module.scale.tolist(), module.scale.data_ptr()) == ([value] * 4, address)
-    weighthost.publish("net", scaled(torch.ones(5)), socket=daemon.socket)
+    weighthost.publish("net", scaled(1.0, device, 5), socket=daemon.socket)
     with pytest.raises(weighthost.MismatchError, match="another shape or dtype for scale"):
         model.refresh()
 
 
 def test_a_buffer_moves_again_after_a_version_that_lacked_it(daemon, device):
-    def scaled(value):
-        module = layers(1)
-        module.register_buffer("scale", torch.full((4,), value), persistent=False)
-        return module.to(device)
-
-    weighthost.publish("net", scaled(1.0), socket=daemon.socket)
-    module = (model := daemon.attach("net")).bind(scaled(0.0))
+    weighthost.publish("net", scaled(1.0, device), socket=daemon.socket)
+    module = (model := daemon.attach("net")).bind(scaled(0.0, device))
     for value, has_it in ((1.0, False), (3.0, True), (4.0, True), (4.0, False), (5.0, True)):
-        new = scaled(value)
+        new = scaled(value, device)
         weighthost.publish("net", new if has_it else new.state_dict(), socket=daemon.socket)
         assert model.refresh() and module.scale.tolist() == [value] * 4
 

@@ -162,12 +162,10 @@ class Catalog:
         copies = self.listed(name)
         if not copies:
             raise self.not_found(name)
-        clients = [str(client) for copy in copies for client in copy.leases.values()]
         if any(copy.busy for copy in copies) and not force:
             raise ModelInUseError(
-                f"{name} is in use by {_text.some(clients) or 'clients that are connecting'}; stop "
-                "them, or pass --force to take it out of the catalog now and free it when the last "
-                "has gone"
+                f"{name} is in use by {clients_of(copies)}; stop them, or pass --force to take it "
+                "out of the catalog now and free it when the last has gone"
             )
         self.withdraw(copies)
         return copies
@@ -194,6 +192,12 @@ class Catalog:
         if not self._copies.get(name):
             self._copies.pop(name, None)
         self._on_change(name, gone)
+
+
+def clients_of(copies: Sequence[Copy]) -> str:
+    """Who keeps them busy, for a message."""
+    clients = [str(client) for copy in copies for client in copy.leases.values()]
+    return _text.some(clients) or "clients that are connecting"
 
 
 def _apply(event: Event, copies: Sequence[Copy]) -> None:

@@ -77,7 +77,7 @@ class Loads:
         files: Sequence[int],
         report: Report,
         visible: Visible,
-        need_right: Callable[[], None],
+        check_may_start: Callable[[], None],
     ) -> tuple[list[Copy], bool]:
         """The ready copies that answer `request`, and whether it took a load to make them."""
         while True:
@@ -87,7 +87,7 @@ class Loads:
                 continue
             if copies:
                 return await self._reuse(request, copies, files), False
-            need_right()
+            check_may_start()
             other = self._in_the_way(request, source)
             running = other or self._start(request, source, files)
             try:

@@ -67,9 +67,8 @@ class Preloads:
 
     def need_first(self, pid: int | None) -> None:
         """A configured load may not undo what somebody has done to its name since it began."""
-        if (attempt := self._attempts.get(pid)) and self._catalog.ready(
-            attempt.name
-        ) != attempt.before:
+        attempt = self._attempts.get(pid)
+        if attempt and self._catalog.ready(attempt.name) != attempt.before:
             attempt.overtaken = True
             raise NameConflictError(f"{attempt.name} has been changed meanwhile")
 

@@ -11,6 +11,7 @@ from weighthost._protocol.names import CPU
 from weighthost.errors import ModelInUseError, OutOfMemoryError, UsageError, WeightHostError
 from weighthostd import eviction, jobs
 from weighthostd.budgets import Budgets
+from weighthostd.catalog import clients_of
 from weighthostd.copies import Copy, Place
 from weighthostd.eviction import size_of, users_of
 from weighthostd.holdings import Holdings
@@ -164,8 +165,7 @@ class Room:
         async with self._turn:
             for copy in (copies := self._catalog.ready(name)):
                 if copy.busy:
-                    clients = _text.some([*map(str, copy.leases.values())])
-                    clients = clients or "clients that are connecting"
+                    clients = clients_of([copy])
                     raise ModelInUseError(f"{name} is in use by {clients}; stop them first")
                 if copy.pinned:
                     raise UsageError(f"{name} is pinned; load it with --no-pin first")

@@ -142,16 +142,16 @@ class Service:
             name = f"{request.name}-{source.identity[:6].hex()}"
             request = dataclasses.replace(request, name=name, pin=None)
 
-        def need_right() -> None:
+        def check_may_start() -> None:
             devices = [f"--device={device}" for device in request.devices]
             self._access.need_load(session.peer, request.name, "load", source.path, *devices)
             self.preloads.need_first(session.peer.pid)
 
         # Finding a file that is hosted already takes no more right than attaching it does.
         if request.naming != "transient":
-            need_right()
+            check_may_start()
         copies, changed = await self._loads.load(
-            request, source, files, report, visible, need_right
+            request, source, files, report, visible, check_may_start
         )
         self.preloads.loaded(session.peer.pid, copies[0].version)
         self._leases.expect_client(copies[0].name)

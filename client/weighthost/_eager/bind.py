@@ -65,7 +65,7 @@ def bind(
             problems[_MISSING if slot.persistent else _LOST].append(slot.name)
     for each in further:
         if each.is_extra_state and (index := theirs.pop(ours[each.name], None)) is not None:
-            binding.expect_state(weights.manifest.tensors[index].name, each.owner)
+            binding.states.add(weights.manifest.tensors[index].name, each.owner)
         elif strict and each.value is not None:
             problems[_UNHOSTED].append(each.name)
     if strict and (extra := [key for key in theirs if not is_compilers(key)]):

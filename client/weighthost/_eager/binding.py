@@ -45,10 +45,11 @@ class _Link:
 
     def is_written(self) -> bool:
         """Whether it is a buffer with other values but its old form, as after `b = b + 1`."""
-        tensor = self.tensor()
-        if tensor is None or self.is_view or isinstance(tensor, torch.nn.Parameter):
+        if not self.own or self.is_view or not self.is_replaced():
             return False
-        return self.own and self.is_replaced() and _form(tensor) == self.form
+        tensor = self.tensor()
+        assert tensor is not None
+        return not isinstance(tensor, torch.nn.Parameter) and _form(tensor) == self.form
 
     def put(self, value: torch.Tensor) -> None:
         if self.is_written():  # What stands there may be a call's result, which must not change.
@@ -98,9 +99,6 @@ class Binding:
         )
         self._harmless.update(names)
 
-    def expect_state(self, name: str, owner: torch.nn.Module) -> None:
-        self.states.owners[name] = weakref.ref(owner)
-
     def check_can_move(self, new: Lease) -> None:
         """Refuse a version on which the module would not be what binding it afresh gives."""
         theirs = {tensor.name for tensor in new.manifest.tensors}
@@ -118,7 +116,7 @@ class Binding:
                 if (self._strict or name in places) and not is_compilers(name)
                 if not name.endswith("num_batches_tracked")
             ),
-            "it lacks": sorted(self.states.owners.keys() - theirs),
+            "it lacks": self.states.lacking(theirs),
             "it has another shape or dtype for": self.unhosted.misfits(new.manifest),
             "its configuration has another": self.differences(new.files())
             if self.differences
@@ -168,7 +166,7 @@ class Binding:
     def catch_up(self, weights: Weights) -> None:
         """After a move: see to what does not lie in memory that has the new values."""
         for link in self._links:
-            if link.own and link.index is not None and link.is_written():
+            if link.index is not None and link.is_written():
                 link.put(self.copies.view(link.index))
         self.unhosted.update(weights)
         self.states.update(weights)

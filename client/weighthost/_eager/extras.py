@@ -60,10 +60,16 @@ class ExtraStates:
     """The hosted tensors that go to `set_extra_state`, by name."""
 
     def __init__(self) -> None:
-        self.owners: dict[str, weakref.ref[torch.nn.Module]] = {}
+        self._owners: dict[str, weakref.ref[torch.nn.Module]] = {}
+
+    def add(self, name: str, owner: torch.nn.Module) -> None:
+        self._owners[name] = weakref.ref(owner)
+
+    def lacking(self, hosted: set[str]) -> list[str]:
+        return sorted(self._owners.keys() - hosted)
 
     def update(self, weights: Weights) -> None:
-        for index, entry in enumerate(weights.manifest.tensors if self.owners else ()):
-            if entry.name in self.owners and (owner := self.owners[entry.name]()) is not None:
+        for index, entry in enumerate(weights.manifest.tensors if self._owners else ()):
+            if entry.name in self._owners and (owner := self._owners[entry.name]()) is not None:
                 # As a checkpoint gives it: on the host, and the module's to keep.
                 owner.set_extra_state(weights.view(index).to("cpu", copy=True))

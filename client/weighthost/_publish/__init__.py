@@ -88,7 +88,7 @@ def _publish(
     ):
         current = borrowed.current
         if current and current.runners:
-            named = tensors.without_spares(named, tensors.non_persistent(source), current)
+            named = tensors.without_spares(named, source, current)
             items = tensors.for_package(name, named, current, borrowed)
             samples = tensors.samples_of(items, kind.gpu)
         else:

@@ -105,27 +105,26 @@ def tensors_of(source: object) -> Named:
     ]
 
 
-def non_persistent(source: object) -> list[torch.Tensor]:
-    slots = slots_of(source) if isinstance(source, torch.nn.Module) else ()
-    return [slot.tensor for slot in slots if not slot.persistent]
-
-
-def without_spares(tensors: Named, buffers: Iterable[torch.Tensor], package: Manifest) -> Named:
-    """Leave out those of `buffers` that the package lacks, if they are copies of one that it has.
+def without_spares(tensors: Named, source: object, package: Manifest) -> Named:
+    """Leave out a module's non-persistent buffers that the package lacks, but has a copy of.
 
     transformers keeps such a copy of its rotary table, which a call never reads.
     """
+    if not isinstance(source, torch.nn.Module):
+        return tensors
     listed = set(bare_keys(tensor.name for tensor in package.tensors).values())
-    ids = set(map(id, buffers))
-    used = [each for name, each in tensors if id(each) in ids and name in listed]
+    ids = {id(slot.tensor) for slot in slots_of(source) if not slot.persistent}
+    buffers = {name: tensor for name, tensor in tensors if id(tensor) in ids}
+    spare = {
+        name
+        for name in buffers.keys() - listed
+        if any(_are_equal(buffers[name], buffers[used]) for used in buffers.keys() & listed)
+    }
+    return [(name, tensor) for name, tensor in tensors if name not in spare]
 
-    def is_spare(name: str, tensor: torch.Tensor) -> bool:
-        alike = (
-            each for each in used if (each.dtype, each.device) == (tensor.dtype, tensor.device)
-        )
-        return id(tensor) in ids and name not in listed and any(map(tensor.equal, alike))
 
-    return [each for each in tensors if not is_spare(*each)]
+def _are_equal(left: torch.Tensor, right: torch.Tensor) -> bool:
+    return (left.dtype, left.device) == (right.dtype, right.device) and left.equal(right)
 
 
 def items_of(tensors: Named, on_host: frozenset[int] = frozenset()) -> list[Item]:
