@@ -2,8 +2,8 @@
 
 Seven models that total three times the budget are attached and checked in turn, so each attach
 has to bring its model back. Memory is the device's beyond the client's own, or on the CPU the
-size of the segments that the daemon holds. Its peak includes the CUDA context of the loader
-that moves them.
+size of the segments that the daemon holds. A budget counts weights, while the peak also has the
+CUDA context of the loader that moves them. So a bare context is measured too, and taken off.
 
 Then the large checkpoint is parked by hand and attached. The whole wait is the client's, until
 it has a `state_dict`. The ceiling is that of a load.
@@ -18,11 +18,14 @@ from benchmarks.contest import RATE
 from benchmarks.daemons import Daemon
 from benchmarks.results import Comparison, Record
 from benchmarks.run import Run
+from benchmarks.workers import Worker
+from weighthost._segments import cuda
 
 PACKAGES = ()
 
 BUDGET, TOTAL = "The budget", "All the models"
 REPORTED, SERVING, PEAK = "Most that the daemon reported", "Most with a model attached", "Peak"
+CONTEXT = "A bare CUDA context"
 RETURN, CEILING = "A parked model's return", "The ceiling"
 MEMORY, WAIT = "Memory", "Whole wait"
 
@@ -35,6 +38,20 @@ def measure(run: Run, record: Record) -> None:
     contest.ceiling(run, record, CEILING, run.device, run.large.contents.size)
     with record.attempt("serving in turn"):
         _in_turn(run, record)
+    with record.attempt(CONTEXT):
+        record.add(CONTEXT, MEMORY, "B", [_context_bytes() if run.device == "cuda" else 0])
+
+
+def _context_bytes() -> int:
+    with Worker() as worker:
+        meters.settle("cuda")
+        before = meters.gpu_bytes()
+        worker.call(_start_context)
+        return meters.gpu_bytes() - before
+
+
+def _start_context() -> None:
+    cuda.gpus()[0].make_current()
 
 
 def _return(run: Run, record: Record) -> None:
@@ -96,5 +113,8 @@ def compare(record: Record) -> Iterator[Comparison]:
     ratio = record.ratio(RETURN, CEILING, RATE)
     yield Comparison("A parked model's rate, over the ceiling", ratio, at_least=0.7)
     yield Comparison("Its whole wait", record.median(RETURN, WAIT), "s")
-    for row in (SERVING, PEAK):
-        yield Comparison(f"{row}, over the budget", record.ratio(row, BUDGET, MEMORY), at_most=1)
+    serving, peak = (record.ratio(row, BUDGET, MEMORY) for row in (SERVING, PEAK))
+    yield Comparison(f"{SERVING}, over the budget", serving, at_most=1)
+    yield Comparison(f"{PEAK}, over the budget", peak)
+    weights = peak - record.ratio(CONTEXT, BUDGET, MEMORY)
+    yield Comparison(f"{PEAK} less one context, over the budget", weights, at_most=1)

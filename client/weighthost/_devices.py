@@ -1,6 +1,5 @@
 """Which of this process's GPUs to use. Processes number GPUs differently, so UUIDs decide."""
 
-import contextlib
 import sys
 from collections.abc import Sequence
 
@@ -46,11 +45,7 @@ def shrink_context(device_index: int = -1) -> None:
     Call it before any work on the GPU. A kernel that calls `malloc` then fails, and what kernels
     print may be lost. The driver grows the stack again for a kernel that needs one.
     """
-    with wanted_gpu("shrink_context", device_index).current():
-        cuda.call("cuCtxSetLimit", cuda.LIMIT_STACK_SIZE, 0)
-        for limit in (cuda.LIMIT_MALLOC_HEAP_SIZE, cuda.LIMIT_PRINTF_FIFO_SIZE):
-            with contextlib.suppress(DeviceError):  # Each is fixed once a kernel has used it.
-                cuda.call("cuCtxSetLimit", limit, 0)
+    wanted_gpu("shrink_context", device_index).shrink_context()
 
 
 def gpu_named(what: str, device: "str | torch.device") -> cuda.Gpu | None:

@@ -48,6 +48,10 @@ def _running() -> _Keeper:
         return _keeper
 
 
+def start() -> None:
+    _running()
+
+
 def listen(descriptor: int, listener: Listener) -> None:
     """Call `listener` whenever there may be something to read."""
     keeper = _running()

@@ -68,7 +68,7 @@ class Lease:
         request = messages.Attach(
             model.name, model.version or None, model.gpu_uuid, self.label, follow
         )
-        reply = connection.request(request, messages.Attached)
+        reply = connection.request(request, messages.Attached, meanwhile=_keeper.start)
         received = connection.take_descriptors(reply.descriptors)
         self.model = model._replace(version=reply.version)
         self.packed, self.parts, self._copy = reply.manifest, reply.parts, reply.copy

@@ -183,6 +183,10 @@ class Service:
             while name in self._loads.running:
                 await self.holdings.news()
             source = Source(os.urandom(32), f"{PUBLISHED}{session.client(request.label)}")
+            # Freeing the version before takes longer than a copy, so it follows the reply.
+            before = object()
+            pool.hold(before, [id for copy in self._catalog.ready(name) for id in copy.part_ids])
+            asyncio.get_running_loop().call_soon(pool.release, before)
             copies = self._loads.add(name, source, [filled], pin=request.pin)
         log.info("%s was %s: %s", copies[0], source.path, _text.size(filled.bytes))
         return messages.Loaded(self._reporting.infos(copies), changed=True)

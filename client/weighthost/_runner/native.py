@@ -70,8 +70,9 @@ def construct(
 def _hand_over(native: Native, constants: Constants, gpu: Gpu | None, *, swap: bool) -> None:
     # Before 2.13 a runner on a GPU refuses a CPU constant, but runs with one. It keeps the very
     # tensor that it is given, so that can be on the GPU while the runner looks.
-    fussy = gpu is not None and torch.__version__ < (2, 13)  # type: ignore[operator]
-    on_host = [(each, each.detach()) for each in constants.values() if fussy and each.is_cpu]
+    on_host = [(each, each.detach()) for each in constants.values() if gpu and each.is_cpu]
+    if on_host and torch.__version__ >= (2, 13):  # type: ignore[operator]
+        on_host = []
     for tensor, _ in on_host:
         tensor.data = tensor.new_empty(0, device=str(gpu))
     native.update_constant_buffer(constants, swap, True, True)

@@ -79,8 +79,8 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuMemGetInfo_v2": (POINTER(c_size_t), POINTER(c_size_t)),
     "cuMemAlloc_v2": (POINTER(c_uint64), c_size_t),
     "cuMemFree_v2": (c_uint64,),
-    "cuMemAllocHost_v2": (POINTER(c_void_p), c_size_t),
-    "cuMemFreeHost": (c_void_p,),
+    "cuMemHostRegister_v2": (c_void_p, c_size_t, c_uint),
+    "cuMemHostUnregister": (c_void_p,),
     "cuMemcpyHtoDAsync_v2": (c_uint64, c_void_p, c_size_t, c_void_p),
     "cuMemcpyDtoDAsync_v2": (c_uint64, c_uint64, c_size_t, c_void_p),
     "cuMemcpyDtoH_v2": (c_void_p, c_uint64, c_size_t),
@@ -209,6 +209,13 @@ class Gpu:
         """
         with contextlib.suppress(DeviceError), self.current():
             call(name, *arguments)
+
+    def shrink_context(self) -> None:
+        with self.current():
+            call("cuCtxSetLimit", LIMIT_STACK_SIZE, 0)
+            for limit in (LIMIT_MALLOC_HEAP_SIZE, LIMIT_PRINTF_FIFO_SIZE):
+                with contextlib.suppress(DeviceError):  # Each is fixed once a kernel has used it.
+                    call("cuCtxSetLimit", limit, 0)
 
     def synchronize(self) -> None:
         with self.current():

@@ -1,8 +1,9 @@
 """What the two CUDA kinds have in common: filling device memory through pinned buffers."""
 
-import ctypes
+import contextlib
 import functools
 import itertools
+import mmap
 import threading
 from collections.abc import Callable, Iterator
 from typing import Self
@@ -44,18 +45,24 @@ class GpuKind(SegmentKind):
         return self.gpu.total_bytes()
 
     def prepare(self, threads: int) -> None:
-        # In one piece, since pinning is slow.
-        count = threads * _BUFFERS_PER_THREAD
         with self.gpu.current():
-            start = cuda.fetch("cuMemAllocHost_v2", count * FILL_BYTES)
-            self._owned.callback(self.gpu.release, "cuMemFreeHost", start)
-            buffers = []
-            for address in range(start, start + count * FILL_BYTES, FILL_BYTES):
+            memory, buffers = self._pinned(threads * _BUFFERS_PER_THREAD * FILL_BYTES), []
+            for start in range(0, len(memory), FILL_BYTES):
                 event = cuda.fetch("cuEventCreate", cuda.EVENT_DISABLE_TIMING)
                 self._owned.callback(self.gpu.release, "cuEventDestroy_v2", event)
-                view = memoryview((ctypes.c_ubyte * FILL_BYTES).from_address(address)).cast("B")
-                buffers.append((address, view, event))
+                view = memory[start : start + FILL_BYTES]
+                buffers.append((address_of(view), view, event))
         self._spare += [buffers[first::threads] for first in range(threads)]
+
+    def _pinned(self, size: int) -> memoryview:
+        """In huge pages if there are any, which are pinned much sooner than the driver's own."""
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        memory = memoryview(pages)
+        cuda.call("cuMemHostRegister_v2", address_of(memory), size, 0)
+        self._owned.callback(lambda: self.gpu.release("cuMemHostUnregister", address_of(memory)))
+        return memory
 
     def _buffers(self) -> Iterator[_Buffer]:
         """This thread's, in turn. Its own stay in its core's cache."""

@@ -25,10 +25,10 @@ class Vmm(GpuKind):
 
     @functools.cached_property
     def _unit(self) -> int:
-        with self.gpu.current():
-            return cuda.fetch(
-                "cuMemGetAllocationGranularity", self._properties, cuda.GRANULARITY_RECOMMENDED
-            )
+        # With no context, which would take memory before any room has been made.
+        return cuda.fetch(
+            "cuMemGetAllocationGranularity", self._properties, cuda.GRANULARITY_RECOMMENDED
+        )
 
     def create(self, size: int) -> Draft:
         size = self.rounded(size)

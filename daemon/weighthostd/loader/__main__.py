@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import os
 import signal
 import threading
 import traceback
@@ -41,6 +42,8 @@ def main() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     # Nearly all objects live to the end, and with many tensors, scanning them outgrows the work.
     gc.disable()
+    # All copies go on one stream, and each further queue makes a context slower to start and end.
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
     with job_channel.to_daemon() as channel:
         link = Link(channel)
         job, descriptors = link.receive()

@@ -17,6 +17,7 @@ from weighthostd.loader.contents import Code, Contents, Image, Storage
 from weighthostd.loader.copying import Copier, read
 from weighthostd.loader.link import Link
 from weighthostd.loader.mapped import Mapped
+from weighthostd.loader.placement import start_context
 from weighthostd.loader.pt2.brought import for_hosted_package
 from weighthostd.loader.spans import Span
 
@@ -111,6 +112,7 @@ class _Filler:
         on_device = sum(kind.rounded(p.size) for p in new if not (p.on_host and kind.gpu))
         room = messages.Reserve(self._name, self._uuid, on_device, kind.total_bytes(), kept)
         self._link.ask(room, messages.Reserved)
+        start_context(kind.gpu)
         on_host = sum(each.library.filled_bytes for each in contents.codes)
         on_host += sum(plan.size for plan in new if plan.on_host)
         for where, needed in ((self._host, on_host), (kind, on_device)):

@@ -15,12 +15,15 @@ from weighthostd.loader.contents import Bytes
 from weighthostd.loader.copying import THREADS, Copier, pieces, read
 from weighthostd.loader.link import Link
 from weighthostd.loader.mapped import Mapped
-from weighthostd.loader.placement import find_gpu
+from weighthostd.loader.placement import find_gpu, start_context
 from weighthostd.loader.spans import Span
 
 
 def _kind(gpu_uuid: str | None) -> SegmentKind:
-    return Vmm(find_gpu(gpu_uuid)) if gpu_uuid else Memfd()
+    if gpu_uuid is None:
+        return Memfd()
+    start_context(gpu := find_gpu(gpu_uuid))
+    return Vmm(gpu)
 
 
 def _sources(

@@ -3,6 +3,7 @@
 As a program, this prints the number of the GPU that its argument names, or exits with an error.
 """
 
+import contextlib
 import platform
 import sys
 from pathlib import Path
@@ -86,6 +87,13 @@ def find_gpu(device: str) -> cuda.Gpu:
             return gpu
     known = ", ".join(f"{gpu} ({gpu.uuid})" for gpu in visible)
     raise DeviceError(f"the daemon has no {device}; choose one of {known}")
+
+
+def start_context(gpu: cuda.Gpu | None) -> None:
+    """A small one, since a loader runs no kernels. Whoever then finds no room will say so."""
+    if gpu:
+        with contextlib.suppress(WeightHostError):
+            gpu.shrink_context()
 
 
 def _kind_on(gpu: cuda.Gpu, request: Load, target: Target, holder: Allocate | None) -> SegmentKind:
