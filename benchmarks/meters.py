@@ -6,9 +6,11 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
+from benchmarks.workers import Worker
+from weighthost._segments import cuda
 from weighthost.demo.memory import gpu_bytes, proportional_bytes, sampling
 
-__all__ = ["device_bytes", "gpu_bytes", "proportional_bytes", "sampling", "settle"]
+__all__ = ["context_bytes", "device_bytes", "gpu_bytes", "proportional_bytes", "sampling", "settle"]
 
 _SETTLED_SECONDS = 0.1
 _SETTLE_ROUNDS = 50
@@ -23,6 +25,21 @@ def settle(device: str) -> None:
             if gpu_bytes() == before:
                 return
         raise RuntimeError("the GPU's memory keeps changing; is something else using it?")
+
+
+def context_bytes(device: str) -> int:
+    """What a CUDA context takes before anything has used it."""
+    if device != "cuda":
+        return 0
+    with Worker() as worker:
+        settle(device)
+        before = gpu_bytes()
+        worker.call(_start_context)
+        return gpu_bytes() - before
+
+
+def _start_context() -> None:
+    cuda.gpus()[0].make_current()
 
 
 def device_bytes(device: str, pids: Iterable[int]) -> int:

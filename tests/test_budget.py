@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import weighthost
-from processes import assert_fails
+from processes import assert_fails, eventually
 from weighthost.demo import memory
 
 MiB = 1 << 20
@@ -103,6 +103,16 @@ def test_parking_by_hand_and_many_who_want_it_back(tight, checkpoint, device):
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(lambda _: serves(tight, "m", 7), range(8)))
     assert tight.log.count("brought m@1") + tight.log.count("read m@1") == 1
+
+
+def test_a_model_of_many_pieces_comes_back_whole(daemon, checkpoint, device):
+    weights = {"long": torch.randn(18 * MiB + 1), "short": torch.randn(3)}
+    daemon.client.load(checkpoint("m", weights), device=device)
+    for _ in range(2):
+        daemon.client.park("m")
+        with daemon.attach("m") as attached:
+            assert all(view.cpu().equal(weights[k]) for k, view in attached.state_dict().items())
+        eventually(lambda: not daemon.client.show("m").clients)
 
 
 def test_a_parked_model_whose_file_has_changed_is_never_served_wrong(new_daemon, checkpoint):

@@ -189,7 +189,9 @@ def test_the_loader_streams(new_daemon, tmp_path, write, options):
     write(tmp_path / "large", size := 1 << 30)
     daemon = new_daemon("--device", "cpu")
     # Started by a small process, since a child inherits its parent's peak.
-    peak = "import os, subprocess, sys; child = subprocess.Popen(sys.argv[1:]); input(); "
+    # On two cores, since each has a thread with a buffer.
+    peak = "import os, subprocess, sys; os.sched_setaffinity(0, [*os.sched_getaffinity(0)][:2]); "
+    peak += "child = subprocess.Popen(sys.argv[1:]); input(); "
     peak += "child.terminate(); print(os.wait4(child.pid, 0)[2].ru_maxrss * 1024)"
     command = [sys.executable, "-c", peak, *daemon.command]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:

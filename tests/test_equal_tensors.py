@@ -130,3 +130,13 @@ def test_models_for_different_users_share_nothing(new_daemon, checkpoint):
     file = checkpoint("w", {"w": torch.randn(MiB)})
     common = [daemon.client.load(file, name).common_bytes for name in ("a", "secret", "b")]
     assert common == [0, 0, 4 * MiB]
+
+
+def test_published_tensors_are_found_by_their_starts_as_loaded_ones_are(daemon, checkpoint, device):
+    sizes = (1, 255, 256, 257, 3 * MiB, 30 * MiB)
+    weights = {f"t{size}": torch.randint(256, (size,), dtype=torch.uint8) for size in sizes}
+    daemon.client.load(checkpoint("loaded", weights), device=device)
+    there = {name: tensor.to(device) for name, tensor in weights.items()}
+    there["t257"] = torch.cat([there["t256"], there["t257"]])[256:]
+    assert weighthost.publish("published", there, socket=daemon.socket).common_bytes == sum(sizes)
+    assert_hosts(daemon, "published", weights)

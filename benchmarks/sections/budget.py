@@ -18,8 +18,6 @@ from benchmarks.contest import RATE
 from benchmarks.daemons import Daemon
 from benchmarks.results import Comparison, Record
 from benchmarks.run import Run
-from benchmarks.workers import Worker
-from weighthost._segments import cuda
 
 PACKAGES = ()
 
@@ -38,20 +36,7 @@ def measure(run: Run, record: Record) -> None:
     contest.ceiling(run, record, CEILING, run.device, run.large.contents.size)
     with record.attempt("serving in turn"):
         _in_turn(run, record)
-    with record.attempt(CONTEXT):
-        record.add(CONTEXT, MEMORY, "B", [_context_bytes() if run.device == "cuda" else 0])
-
-
-def _context_bytes() -> int:
-    with Worker() as worker:
-        meters.settle("cuda")
-        before = meters.gpu_bytes()
-        worker.call(_start_context)
-        return meters.gpu_bytes() - before
-
-
-def _start_context() -> None:
-    cuda.gpus()[0].make_current()
+    record.add(CONTEXT, MEMORY, "B", [meters.context_bytes(run.device)])
 
 
 def _return(run: Run, record: Record) -> None:

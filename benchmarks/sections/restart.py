@@ -5,8 +5,8 @@ the next daemon's process until a new client, which is already waiting, has its 
 one case a stand-in for systemd keeps the descriptors, and no other client is attached. In the
 others there is no store, and a client hands the memory back: one with the right to load, or one
 that may only attach, whose bytes a loader first checks against their digests. That last case
-needs root, to become another user. Memory is the device's beyond the clients' own, that loader's
-CUDA context included, or on the CPU the size of the segments that are held.
+needs root, to become another user. Memory is the device's beyond the clients' own, or on the CPU
+the size of the segments that are held. Copies are counted without that loader's CUDA context.
 """
 
 import contextlib
@@ -29,6 +29,7 @@ STORED, HANDED_BACK = "Stored descriptors", "A client hands them back"
 CHECKED = "They are checked first"
 TIME = "Until a new client has attached"
 BEFORE, PEAK, WEIGHTS = "Memory before", "Peak meanwhile", "The weights"
+CONTEXT = "A bare CUDA context"
 
 _STAND_IN = Path(__file__).parents[2] / "tests/manager.py"
 _WAIT_SECONDS = 40
@@ -51,6 +52,7 @@ def measure(run: Run, record: Record) -> None:
             daemon.directory.chmod(0o755)
             with record.attempt(CHECKED), daemon, run.worker() as holder:
                 _restarts(run, record, CHECKED, daemon, newcomer, holder)
+            record.add(CHECKED, CONTEXT, "B", [meters.context_bytes(run.device)])
 
 
 def _restarts(
@@ -107,5 +109,6 @@ def compare(record: Record) -> Iterator[Comparison]:
         yield Comparison(f"{row}: time to attach", record.median(row, TIME), "s", at_most=limit)
         copies = math.nan
         with contextlib.suppress(NotMeasured):
-            copies = max(record.figure(row, PEAK).samples) / record.median(row, WEIGHTS)
+            context = record.median(row, CONTEXT) if row == CHECKED else 0
+            copies = (max(record.figure(row, PEAK).samples) - context) / record.median(row, WEIGHTS)
         yield Comparison(f"{row}: copies at the highest peak", copies, at_most=_ONE_COPY)

@@ -184,21 +184,39 @@ def lent_bytes(borrowed: Borrowed, index: int) -> torch.Tensor:
 
 def samples_of(items: list[Item], gpu: Gpu | None) -> dict[Storage, bytes]:
     storages = [each for each in dict.fromkeys(item.storage for item in items) if each.size]
+    there = [each for each in storages if gpu and each.where == gpu.index]
+    starts = _starts_on(gpu, there) if gpu and there else {}
+    for each in storages:
+        if each not in starts:
+            starts[each] = bytearray(min(each.size, reuse.SAMPLED_BYTES))
+            _read(each.contents()[: reuse.SAMPLED_BYTES], starts[each])
+    return {each: reuse.sample(each.size, starts[each]) for each in storages}
+
+
+def _starts_on(gpu: Gpu, storages: list[Storage]) -> dict[Storage, bytearray]:
+    """Gathered on the GPU and read in one piece, since each read has to wait for it."""
     step = reuse.SAMPLED_BYTES
-    pieces = [(at * step, each, min(each.size, step)) for at, each in enumerate(storages)]
-    if not pieces:
-        return {}
-    host = torch.frombuffer(data := bytearray(len(pieces) * step), dtype=torch.uint8)
-    there = [piece for piece in pieces if gpu and piece[1].where == gpu.index]
-    if gpu and there:
-        # In one piece, since each read from a GPU has to wait for it.
-        starts = torch.empty(len(data), dtype=torch.uint8, device=str(gpu))
-        gather(gpu, starts.data_ptr(), len(data), there)
-        host.copy_(starts)
-    for offset, storage, count in pieces:
-        if not gpu or storage.where != gpu.index:
-            host[offset : offset + count].copy_(storage.contents()[:count])
-    return {each: reuse.sample(each.size, data[at : at + count]) for at, each, count in pieces}
+    long = [each for each in storages if each.size >= step]
+    short = [each for each in storages if each.size < step]
+    rows = torch.empty((len(storages), step), dtype=torch.uint8, device=str(gpu))
+    if long:
+        # One kernel in place of a copy each: of all that lies between them, it reads their starts.
+        addresses = [each.address + each.start for each in long]
+        lowest = min(addresses)
+        between = bytes_at(lowest, max(addresses) + step - lowest, gpu, None)
+        offsets = torch.tensor([each - lowest for each in addresses], device=rows.device)
+        rows[: len(long)] = between.unfold(0, step, 1)[offsets]
+    pieces = ((at * step, each, each.size) for at, each in enumerate(short, len(long)))
+    gather(gpu, rows.data_ptr(), rows.nbytes, pieces)
+    _read(rows.flatten(), data := bytearray(rows.nbytes))
+    return {
+        each: data[at * step : at * step + min(each.size, step)]
+        for at, each in enumerate(long + short)
+    }
+
+
+def _read(source: torch.Tensor, target: bytearray) -> None:
+    torch.frombuffer(target, dtype=torch.uint8).copy_(source)
 
 
 def configuration_of(source: Any) -> list[ConfigurationFile]:

@@ -17,7 +17,7 @@ from weighthost.errors import OutOfMemoryError, UsageError
 Read = Callable[[memoryview], None]
 
 # The most that one `fill` takes: large enough to keep a bus busy, small enough to stage.
-FILL_BYTES = 8 << 20
+FILL_BYTES = 16 << 20
 
 
 @record

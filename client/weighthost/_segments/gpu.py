@@ -2,10 +2,9 @@
 
 import contextlib
 import functools
-import itertools
 import mmap
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Self
 
 from weighthost._segments import cuda
@@ -15,9 +14,6 @@ from weighthost.errors import OutOfMemoryError, ProtocolError
 # A pinned buffer's address and bytes, and the event that ends its last copy.
 _Buffer = tuple[int, memoryview, int]
 
-# Of the same pinned memory, one large buffer gives more than two small ones.
-_BUFFERS_PER_THREAD = 1
-
 
 class GpuKind(SegmentKind):
     gpu: cuda.Gpu
@@ -26,7 +22,7 @@ class GpuKind(SegmentKind):
         super().__init__()
         self.gpu = gpu
         self._copying = False
-        self._spare: list[list[_Buffer]] = []
+        self._spare: list[_Buffer] = []
         self._thread = threading.local()
 
     @classmethod
@@ -45,14 +41,14 @@ class GpuKind(SegmentKind):
         return self.gpu.total_bytes()
 
     def prepare(self, threads: int) -> None:
+        # One large buffer for each gives more than two small ones.
         with self.gpu.current():
-            memory, buffers = self._pinned(threads * _BUFFERS_PER_THREAD * FILL_BYTES), []
+            memory = self._pinned(threads * FILL_BYTES)
             for start in range(0, len(memory), FILL_BYTES):
                 event = cuda.fetch("cuEventCreate", cuda.EVENT_DISABLE_TIMING)
                 self._owned.callback(self.gpu.release, "cuEventDestroy_v2", event)
                 view = memory[start : start + FILL_BYTES]
-                buffers.append((address_of(view), view, event))
-        self._spare += [buffers[first::threads] for first in range(threads)]
+                self._spare.append((address_of(view), view, event))
 
     def _pinned(self, size: int) -> memoryview:
         """In huge pages if there are any, which are pinned much sooner than the driver's own."""
@@ -64,16 +60,16 @@ class GpuKind(SegmentKind):
         self._owned.callback(lambda: self.gpu.release("cuMemHostUnregister", address_of(memory)))
         return memory
 
-    def _buffers(self) -> Iterator[_Buffer]:
-        """This thread's, in turn. Its own stay in its core's cache."""
-        while not hasattr(self._thread, "buffers"):
+    def _buffer(self) -> _Buffer:
+        """This thread's own."""
+        while not hasattr(self._thread, "buffer"):
             try:
-                self._thread.buffers = itertools.cycle(self._spare.pop())
+                self._thread.buffer = self._spare.pop()
             except IndexError:
                 self.prepare(1)
             self.gpu.make_current()
-        buffers: Iterator[_Buffer] = self._thread.buffers
-        return buffers
+        buffer: _Buffer = self._thread.buffer
+        return buffer
 
     def _draft(self, address: int, export: Callable[[], Handle]) -> Draft:
         def finish() -> Handle:
@@ -85,7 +81,7 @@ class GpuKind(SegmentKind):
 
     def _fill(self, address: int, offset: int, size: int, read: Read) -> None:
         self._copying = True
-        source, view, event = next(self._buffers())
+        source, view, event = self._buffer()
         cuda.wait_for(event)
         read(view[:size])
         cuda.call("cuMemcpyHtoDAsync_v2", address + offset, source, size, None)

@@ -1,8 +1,14 @@
 """Bytes in a segment that this process has mapped."""
 
+import ctypes
+import mmap
 from dataclasses import dataclass
 
-from weighthost._segments.base import SegmentKind
+from weighthost._segments.base import Handle, SegmentKind
+from weighthost._segments.memfd import Memfd
+
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 @dataclass(frozen=True)
@@ -16,3 +22,14 @@ class Mapped:
 
     def read_into(self, buffer: memoryview) -> None:
         self.kind.read(self.address, buffer[: self.size])
+
+
+def to_read_once(memfd: Handle) -> Mapped:
+    """Quicker than `read`, where the pages have only been written so far.
+
+    A first `read` moves each page to the kernel's active list, under a lock for which all threads
+    wait. A mapping that is declared sequential leaves them where they are.
+    """
+    kind = Memfd()
+    _madvise(address := kind.map(memfd), memfd.size, mmap.MADV_SEQUENTIAL)
+    return Mapped(kind, address, memfd.size)

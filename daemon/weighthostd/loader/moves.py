@@ -14,7 +14,7 @@ from weighthostd import jobs
 from weighthostd.loader.contents import Bytes
 from weighthostd.loader.copying import THREADS, Copier, pieces, read
 from weighthostd.loader.link import Link
-from weighthostd.loader.mapped import Mapped
+from weighthostd.loader.mapped import Mapped, to_read_once
 from weighthostd.loader.placement import find_gpu, start_context
 from weighthostd.loader.spans import Span
 
@@ -41,7 +41,13 @@ def move(link: Link, job: jobs.Move, descriptors: Sequence[int]) -> None:
     target = device if job.back else Memfd()
     if size > target.free_bytes():
         raise target.no_room(job.name, size)
-    sources = list(_sources(device, job.parts, descriptors))
+    if job.back:
+        sources: list[Bytes] = [
+            to_read_once(Handle(part.size, descriptor))
+            for part, descriptor in zip(job.parts, descriptors, strict=True)
+        ]
+    else:
+        sources = list(_sources(device, job.parts, descriptors))
     with Copier(size, link.report) as copier:
         try:
             copier.prepare(target, size)
