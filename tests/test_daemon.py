@@ -100,6 +100,8 @@ def stalled(daemon, package, tmp_path):
     command = [sys.executable, "-m", "weighthost._cli", "load", path, "--socket", daemon.socket]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as load:
         (loader,) = eventually(lambda: "loading resnet" in daemon.log and daemon.children())
+        # Stopped before its exec, it would stop the daemon too.
+        eventually(lambda: "weighthostd.loader" in loader.cmdline())
         loader.suspend()
         yield load, loader
         load.kill()
