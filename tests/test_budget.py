@@ -132,6 +132,31 @@ def test_a_parked_model_whose_file_has_changed_is_never_served_wrong(new_daemon,
         daemon.attach("a")
 
 
+def test_a_file_that_is_overwritten_and_deleted_is_not_read_again(new_daemon, checkpoint):
+    daemon = new_daemon("--device", "cpu").start()
+    for name in "ab":
+        before = (file := checkpoint(name, model(1 if name == "a" else 2))).stat()
+        daemon.client.load(file)
+        daemon.client.park(name)
+        if name == "a":
+            file.write_bytes(checkpoint("other", model(3)).read_bytes())
+            os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+        file.unlink()
+    with pytest.raises(weighthost.ModelNotFoundError, match=r"lost: .* has changed"):
+        daemon.attach("a")
+    assert serves(daemon, "b", 2)
+
+
+def test_unload_counts_only_what_it_frees(new_daemon, checkpoint):
+    daemon = new_daemon("--device", "cpu").start()
+    for name, number in (("a", 1), ("twin", 1), ("idle", 2)):
+        daemon.client.load(checkpoint(name, model(number) | {"own": torch.randn(MiB // 4)}))
+    daemon.client.park("idle")
+    assert daemon.ctl("unload", "idle").stdout.endswith("; it was parked\n")
+    with daemon.attach("twin"):
+        assert "; 1.0 MiB will be freed" in daemon.ctl("unload", "twin", "--force").stdout
+
+
 def test_a_segment_that_others_use_stays_when_one_is_parked(tight, checkpoint):
     tight.client.load(checkpoint("base", model(1)))
     tight.client.load(checkpoint("tune", model(1) | {"head": torch.ones(MiB // 2)}))

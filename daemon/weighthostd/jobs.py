@@ -53,7 +53,8 @@ class Filled:
     """One device's copy is complete. This is also a part of the daemon's stored records.
 
     Its `parts`' descriptors were sent ahead, and `used` is how much of each its tensors take.
-    `configuration` repeats the manifest's files, for when the parts have been let go.
+    `configuration` repeats the manifest's files, for when the parts have been let go. `starts` is a
+    digest of the sorted samples of its source, which reading that again must give too.
     """
 
     device: str
@@ -61,6 +62,7 @@ class Filled:
     gpu_uuid: str | None
     handles: str
     manifest: bytes
+    starts: bytes = b""
     parts: tuple[Part, ...]
     used: tuple[int, ...]
     bytes: int

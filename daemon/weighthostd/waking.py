@@ -79,7 +79,11 @@ class Waking:
             files = [holdings.pool[file.id].descriptor for file in copy.recipe.files]
             with Claim(self.supplies, copy.name, turns=True, again=copy) as claim:
                 async with self._loaders.run(job, files, copy.source.path, claim) as outcome:
-                    if not (why := why_not_readable(copy, holdings.pool)):
+                    why = why_not_readable(copy, holdings.pool)
+                    # Deleting a file hides that it was written with its times set back.
+                    if filled.starts not in (b"", outcome.filled[0].starts):
+                        why = f"{copy.source.path} has changed since it was read"
+                    if not why:
                         holdings.marks.remove(copy)
                         copy.id, copy.digests = os.urandom(16), ()
                         (copy.filled,), copy.fill_seconds = outcome.filled, outcome.seconds

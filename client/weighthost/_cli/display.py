@@ -80,14 +80,10 @@ def loaded(copies: Sequence[ModelInfo], *, changed: bool) -> None:
 
 def unloaded(copies: Sequence[ModelInfo]) -> None:
     for copy in copies:
-        size = _text.size(copy.bytes)
-        fate = (
-            f"{_text.size(copy.bytes - copy.common_bytes)} freed"
-            if copy.state != "lost"
-            else "it was lost"
-        )
+        size = _text.size(copy.bytes - copy.common_bytes)
+        fate = f"{size} freed" if copy.state in ("ready", "draining") else f"it was {copy.state}"
         if copy.clients:
-            fate = f"its {size} will be freed when its {len(copy.clients)} client(s) have gone"
+            fate = f"{size} will be freed when its {len(copy.clients)} client(s) have gone"
         click.echo(f"unloaded {copy.name}@{copy.version} from {copy.device}; {fate}")
 
 

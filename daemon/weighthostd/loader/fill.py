@@ -1,5 +1,6 @@
 """Making a source's copy on each device: what can be borrowed is, and the rest is filled."""
 
+import hashlib
 import itertools
 from collections.abc import Sequence
 
@@ -89,6 +90,7 @@ class _Filler:
                 gpu_uuid=self._uuid,
                 handles=kind.name,
                 manifest=manifest.MANIFEST.pack(described),
+                starts=hashlib.sha256(b"".join(sorted(samples.values()))).digest(),
                 parts=tuple(assembly.parts),
                 used=manifest.used_bytes(described, len(assembly.parts)),
                 bytes=contents.weight_bytes + contents.private_bytes,
