@@ -43,6 +43,11 @@ loader's, bit for bit where the same kernels run on as many threads. A figure is
 samples, followed by their range and number; one without a range is a single sample. Ratios are of
 medians. The targets apply to a GPU. Unless a section says otherwise, the daemon runs with its
 default access, under which it records no digests after a load.
+
+The GPU figures are from a virtual machine on a shared host. Those that depend on its processor (a
+load's rate, an attach, `publish`) differ by up to a factor of two between such hosts, and not by as
+much for each rival. `publish` costs the processor about as much on any GPU, so its ratio to a copy
+is worse on one with faster memory.
 """
 
 

@@ -6,7 +6,8 @@ one case a stand-in for systemd keeps the descriptors, and no other client is at
 others there is no store, and a client hands the memory back: one with the right to load, or one
 that may only attach, whose bytes a loader first checks against their digests. That last case
 needs root, to become another user. Memory is the device's beyond the clients' own, or on the CPU
-the size of the segments that are held. Copies are counted without that loader's CUDA context.
+the size of the segments that are held. In the last case, copies are counted after taking off a bare
+CUDA context, which is the most that the loader's takes.
 """
 
 import contextlib
