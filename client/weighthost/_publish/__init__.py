@@ -160,4 +160,8 @@ def _fill(kind: SegmentKind, host: Memfd, plans: Sequence[Plan[Storage]]) -> lis
 def _stage(draft: Draft, offset: int, contents: torch.Tensor) -> None:
     for start in range(0, len(contents), FILL_BYTES):
         part = contents[start : start + FILL_BYTES]
-        draft.fill(offset + start, len(part), functools.partial(tensors.read_into, part))
+
+        def read(buffer: memoryview, part: torch.Tensor = part) -> None:
+            torch.frombuffer(buffer, dtype=torch.uint8).copy_(part)
+
+        draft.fill(offset + start, len(part), read)

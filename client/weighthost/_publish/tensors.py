@@ -189,7 +189,7 @@ def samples_of(items: list[Item], gpu: Gpu | None) -> dict[Storage, bytes]:
     for each in storages:
         if each not in starts:
             starts[each] = bytearray(min(each.size, reuse.SAMPLED_BYTES))
-            read_into(each.contents()[: reuse.SAMPLED_BYTES], starts[each])
+            _read(each.contents()[: reuse.SAMPLED_BYTES], starts[each])
     return {each: reuse.sample(each.size, starts[each]) for each in storages}
 
 
@@ -208,14 +208,14 @@ def _starts_on(gpu: Gpu, storages: list[Storage]) -> dict[Storage, bytearray]:
         rows[: len(long)] = between.unfold(0, step, 1)[offsets]
     pieces = ((at * step, each, each.size) for at, each in enumerate(short, len(long)))
     gather(gpu, rows.data_ptr(), rows.nbytes, pieces)
-    read_into(rows.flatten(), data := bytearray(rows.nbytes))
+    _read(rows.flatten(), data := bytearray(rows.nbytes))
     return {
         each: data[at * step : at * step + min(each.size, step)]
         for at, each in enumerate(long + short)
     }
 
 
-def read_into(source: torch.Tensor, target: bytearray | memoryview) -> None:
+def _read(source: torch.Tensor, target: bytearray) -> None:
     torch.frombuffer(target, dtype=torch.uint8).copy_(source)
 
 
