@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import nn
-from torch._inductor.utils import fresh_cache
 
 
 class Mlp(nn.Module):
@@ -275,18 +274,20 @@ def compile_pair(device, path):
 
 
 @torch.no_grad()
-@fresh_cache()
 def compile_package(name, device, path):
     """Compile in a cache of this package's own.
 
     Inductor names its files after the code alone, and zips them without a lock. Models that are
     compiled side by side in one cache would get each other's weights, or half-written files.
     """
-    if name == "pair":
-        return compile_pair(device, path)
-    return torch._inductor.aoti_compile_and_package(
-        export(name, device), package_path=path, inductor_configs=dict(RECIPES[name].options)
-    )
+    from torch._inductor.utils import fresh_cache
+
+    with fresh_cache():
+        if name == "pair":
+            return compile_pair(device, path)
+        return torch._inductor.aoti_compile_and_package(
+            export(name, device), package_path=path, inductor_configs=dict(RECIPES[name].options)
+        )
 
 
 if __name__ == "__main__":
