@@ -57,6 +57,13 @@ def no_other_daemon(monkeypatch):
     monkeypatch.setenv("WEIGHTHOST_SOCKET", f"/tmp/wh-nobody-{os.getpid()}.sock")
 
 
+@pytest.fixture(autouse=True)
+def skip_before_starting_a_daemon(request):
+    for name in ("kind", "gpu_kind", "device", "cuda"):
+        if name in request.fixturenames:
+            request.getfixturevalue(name)
+
+
 @pytest.fixture(params=["memfd", "vmm", "ipc"])
 def kind(request):
     if request.param != "memfd":
