@@ -3,7 +3,7 @@
 import abc
 import ctypes
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import ClassVar, Self
 
 from weighthost import _text
@@ -16,8 +16,9 @@ from weighthost.errors import OutOfMemoryError, UsageError
 # Writes the source's bytes into the buffer that it is given, all of it.
 Read = Callable[[memoryview], None]
 
-# The most that one `fill` takes: large enough to keep a bus busy, small enough to stage.
-FILL_BYTES = 16 << 20
+# The most that one `fill` takes. Larger buffers fall out of the processor's cache before they are
+# sent, and with smaller ones the threads queue for the driver.
+FILL_BYTES = 5 << 20
 
 
 @record
@@ -70,7 +71,11 @@ class SegmentKind(abc.ABC):
         """What a segment for `size` bytes takes."""
 
     def prepare(self, threads: int) -> None:  # noqa: B027
-        """Get ready for so many threads to fill segments."""
+        """Get ready for so many threads to fill segments, or to read them."""
+
+    def staging(self, size: int) -> AbstractContextManager[memoryview]:
+        """A buffer, of at most FILL_BYTES, into which `read` is at its quickest."""
+        return nullcontext(memoryview(bytearray(size)))
 
     @abc.abstractmethod
     def create(self, size: int) -> Draft:

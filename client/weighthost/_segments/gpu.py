@@ -2,17 +2,15 @@
 
 import contextlib
 import functools
-import mmap
+import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Self
 
 from weighthost._segments import cuda
-from weighthost._segments.base import FILL_BYTES, Draft, Handle, Read, SegmentKind, address_of
+from weighthost._segments.base import Draft, Handle, Read, SegmentKind, address_of
+from weighthost._segments.pinned import Buffer, Ring
 from weighthost.errors import OutOfMemoryError, ProtocolError
-
-# A pinned buffer's address and bytes, and the event that ends its last copy.
-_Buffer = tuple[int, memoryview, int]
 
 
 class GpuKind(SegmentKind):
@@ -22,7 +20,7 @@ class GpuKind(SegmentKind):
         super().__init__()
         self.gpu = gpu
         self._copying = False
-        self._spare: list[_Buffer] = []
+        self._ring = self._owned.enter_context(Ring(gpu))
         self._thread = threading.local()
 
     @classmethod
@@ -41,35 +39,22 @@ class GpuKind(SegmentKind):
         return self.gpu.total_bytes()
 
     def prepare(self, threads: int) -> None:
-        # One large buffer for each gives more than two small ones.
-        with self.gpu.current():
-            memory = self._pinned(threads * FILL_BYTES)
-            for start in range(0, len(memory), FILL_BYTES):
-                event = cuda.fetch("cuEventCreate", cuda.EVENT_DISABLE_TIMING)
-                self._owned.callback(self.gpu.release, "cuEventDestroy_v2", event)
-                view = memory[start : start + FILL_BYTES]
-                self._spare.append((address_of(view), view, event))
+        # The further ones are on the bus while every thread fills another.
+        self._ring.add(threads + math.ceil(threads / 4))
 
-    def _pinned(self, size: int) -> memoryview:
-        """In huge pages if there are any, which are pinned much sooner than the driver's own."""
-        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-        with contextlib.suppress(OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE)
-        memory = memoryview(pages)
-        cuda.call("cuMemHostRegister_v2", address_of(memory), size, 0)
-        self._owned.callback(lambda: self.gpu.release("cuMemHostUnregister", address_of(memory)))
-        return memory
-
-    def _buffer(self) -> _Buffer:
-        """This thread's own."""
-        while not hasattr(self._thread, "buffer"):
-            try:
-                self._thread.buffer = self._spare.pop()
-            except IndexError:
-                self.prepare(1)
+    def _take(self) -> Buffer:
+        if not hasattr(self._thread, "has_context"):
             self.gpu.make_current()
-        buffer: _Buffer = self._thread.buffer
-        return buffer
+            self._thread.has_context = True
+        return self._ring.take()
+
+    @contextlib.contextmanager
+    def staging(self, size: int) -> Iterator[memoryview]:
+        buffer = self._take()
+        try:
+            yield buffer.view[:size]
+        finally:
+            self._ring.give_back(buffer)
 
     def _draft(self, address: int, export: Callable[[], Handle]) -> Draft:
         def finish() -> Handle:
@@ -81,11 +66,13 @@ class GpuKind(SegmentKind):
 
     def _fill(self, address: int, offset: int, size: int, read: Read) -> None:
         self._copying = True
-        source, view, event = self._buffer()
-        cuda.wait_for(event)
-        read(view[:size])
-        cuda.call("cuMemcpyHtoDAsync_v2", address + offset, source, size, None)
-        cuda.call("cuEventRecord", event, None)
+        buffer = self._take()
+        try:
+            read(buffer.view[:size])
+            cuda.call("cuMemcpyHtoDAsync_v2", address + offset, buffer.address, size, None)
+            cuda.call("cuEventRecord", buffer.event, None)
+        finally:
+            self._ring.give_back(buffer)
 
     def read(self, address: int, buffer: memoryview) -> None:
         with self.gpu.current():

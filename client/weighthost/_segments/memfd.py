@@ -23,8 +23,14 @@ _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
 
 class Memfd(SegmentKind):
+    """`source` is the kind whose segments are copied into these, if that is how they are filled."""
+
     name = "memfd"
     gpu = None
+
+    def __init__(self, source: SegmentKind | None = None) -> None:
+        super().__init__()
+        self._source = source
 
     @classmethod
     def on(cls, gpu: Gpu | None) -> Self:
@@ -62,10 +68,10 @@ class Memfd(SegmentKind):
         os.ftruncate(descriptor, size)
 
         def fill(offset: int, count: int, read: Read) -> None:
-            rest = memoryview(bytearray(count))
-            read(rest)
-            while rest:
-                rest = rest[os.pwrite(descriptor, rest, offset + count - len(rest)) :]
+            with (self._source or self).staging(count) as rest:
+                read(rest)
+                while rest:
+                    rest = rest[os.pwrite(descriptor, rest, offset + count - len(rest)) :]
 
         def export() -> Handle:
             fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, _SEALS)

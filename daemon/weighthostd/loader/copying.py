@@ -15,7 +15,7 @@ from weighthostd.loader.contents import Bytes
 THREADS = min(16, len(os.sched_getaffinity(0)))
 
 # What a thread takes on at a time.
-_RUN_BYTES = 32 << 20
+_RUN_BYTES = 6 * FILL_BYTES
 
 _REPORT_SECONDS = 0.05
 

@@ -12,7 +12,7 @@ from weighthost._segments.vmm import Vmm
 from weighthost.errors import OutOfMemoryError
 from weighthostd import jobs
 from weighthostd.loader.contents import Bytes
-from weighthostd.loader.copying import THREADS, Copier, pieces, read
+from weighthostd.loader.copying import THREADS, Copier, pieces
 from weighthostd.loader.link import Link
 from weighthostd.loader.mapped import Mapped, to_read_once
 from weighthostd.loader.placement import find_gpu, start_context
@@ -38,7 +38,7 @@ def _sources(
 
 def move(link: Link, job: jobs.Move, descriptors: Sequence[int]) -> None:
     device, size = _kind(job.gpu_uuid), sum(part.size for part in job.parts)
-    target = device if job.back else Memfd()
+    target = device if job.back else Memfd(device)
     if size > target.free_bytes():
         raise target.no_room(job.name, size)
     if job.back:
@@ -50,7 +50,7 @@ def move(link: Link, job: jobs.Move, descriptors: Sequence[int]) -> None:
         sources = list(_sources(device, job.parts, descriptors))
     with Copier(size, link.report) as copier:
         try:
-            copier.prepare(target, size)
+            copier.prepare(device, size)
             copier.advance(0)
             drafts = [target.create(part.size) for part in job.parts]
         except OutOfMemoryError:
@@ -63,14 +63,16 @@ def digest(link: Link, job: jobs.Digest, descriptors: Sequence[int]) -> None:
     """SHA-256 over each 4 MiB, and then over those digests. Stored records rely on this."""
 
     def of_piece(piece: tuple[int, Bytes]) -> bytes:
-        return hashlib.sha256(read(piece[1])).digest()
+        with kind.staging(piece[1].size) as buffer:
+            piece[1].read_into(buffer)
+            return hashlib.sha256(buffer).digest()
 
     os.nice(10)
     on_gpu = any(part.kind == "vmm" for part in job.parts)
-    sources = _sources(_kind(job.gpu_uuid if on_gpu else None), job.parts, descriptors)
+    kind = _kind(job.gpu_uuid if on_gpu else None)
     with ThreadPoolExecutor(THREADS) as pool:
         digests = tuple(
             hashlib.sha256(b"".join(pool.map(of_piece, pieces(source, 4 << 20)))).digest()
-            for source in sources
+            for source in _sources(kind, job.parts, descriptors)
         )
     link.send(jobs.Done(digests))
