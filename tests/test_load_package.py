@@ -5,6 +5,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 import stock
 import weighthost
@@ -71,6 +72,16 @@ def test_everybody_who_waits_for_a_failed_load_is_told(daemon, tmp_path):
         futures = [pool.submit(answers, daemon, path, "cpu") for _ in range(8)]
     assert {type(future.exception()) for future in futures} == {weighthost.SourceError}
     daemon.assert_holds_nothing()
+
+
+def test_a_checkpoint_is_no_package(daemon, checkpoint):
+    path = checkpoint("w.safetensors", {"w": torch.ones(3)})
+    with pytest.raises(weighthost.SourceError, match=r"is a checkpoint.*weightctl load"):
+        weighthost.load_package(path, socket=daemon.socket)
+    daemon.assert_holds_nothing()
+    daemon.client.load(path, "hosted")
+    with pytest.raises(weighthost.SourceError, match=r"is a checkpoint.*attach it as hosted"):
+        weighthost.load_package(path, socket=daemon.socket)
 
 
 def test_the_model_goes_a_while_after_its_last_client(new_daemon, package):

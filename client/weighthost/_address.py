@@ -2,6 +2,7 @@
 
 import os
 
+from weighthost import _arguments
 from weighthost._protocol.record import record
 from weighthost.errors import UsageError
 
@@ -48,7 +49,8 @@ class Address:
 
 def candidates(socket: StrPath | None) -> list[Address]:
     """The addresses to try, best first. A daemon listens on the first."""
-    chosen = os.fspath(socket or os.environ.get("WEIGHTHOST_SOCKET", ""))
+    _arguments.check(socket=socket)
+    chosen = os.fsdecode(socket or os.environ.get("WEIGHTHOST_SOCKET", ""))
     if chosen:
         return [Address(os.path.abspath(chosen))]
     runtime = os.environ.get("XDG_RUNTIME_DIR") or f"/run/user/{os.getuid()}"

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from weighthost import _release
+from weighthost import _arguments, _release
 from weighthost._address import StrPath
 from weighthost._client import find
 from weighthost._connection import Connection, Deadline
@@ -20,7 +20,7 @@ from weighthost._segments.cuda import Gpu
 from weighthost._source import Source
 from weighthost._tenancy import Tenancy
 from weighthost._torch import torch
-from weighthost.errors import ModelNotFoundError, UsageError, WeightHostError
+from weighthost.errors import ModelNotFoundError, SourceError, UsageError, WeightHostError
 
 # What a transient name keeps of the file's stem.
 _STEM_LENGTH = 64
@@ -51,7 +51,8 @@ def attach(
     own, and writable. The other options are those of `torch._inductor.aoti_load_package`.
     """
     options = Options(model_name, run_single_threaded, num_runners, device_index)
-    deadline = Deadline(timeout)
+    _arguments.check(follow=follow, label=label)
+    deadline, private = Deadline(timeout), _arguments.patterns("private", private)
     pinned = split_version(name)[1] is not None
     if pinned and follow:
         raise UsageError(f"{name} is one version, so it cannot be followed; leave one of them out")
@@ -92,6 +93,8 @@ def load_package(
     `timeout` is how long to wait for the daemon to appear; a load takes as long as it takes.
     """
     options = Options(model_name, run_single_threaded, num_runners, device_index)
+    _arguments.check(label=label)
+    deadline, private = Deadline(timeout), _arguments.patterns("private", private)
     with Source(path) as source:
         origin = source.origin
         request = messages.Load(
@@ -102,9 +105,14 @@ def load_package(
         )
 
         def load(to: Connection) -> Sequence[ModelInfo]:
-            return to.request(request, messages.Loaded, descriptors=source.descriptors).models
+            copies = to.request(request, messages.Loaded, descriptors=source.descriptors).models
+            if not copies[0].runners:
+                raise SourceError(
+                    f"{origin.path} is a checkpoint, not a .pt2; attach it as {copies[0].name}"
+                )
+            return copies
 
-        return _attach(socket, Deadline(timeout), label, options, private, load)
+        return _attach(socket, deadline, label, options, private, load)
 
 
 def from_pretrained(

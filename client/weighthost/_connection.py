@@ -12,7 +12,7 @@ from typing import Self, TypeVar
 
 import zmq
 
-from weighthost import _protocol
+from weighthost import _arguments, _protocol
 from weighthost._address import Address, StrPath, candidates
 from weighthost._channel import Channel, batches, close_all
 from weighthost._protocol import messages
@@ -39,6 +39,7 @@ _open: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 class Deadline:
     def __init__(self, seconds: float | None = None) -> None:
+        _arguments.check(timeout=seconds)
         if seconds is not None and not seconds >= 0:
             raise UsageError(f"a timeout must be 0 seconds or more, not {seconds}")
         self.seconds = seconds

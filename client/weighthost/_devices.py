@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 
+from weighthost import _arguments
 from weighthost._protocol.reports import ModelInfo
 from weighthost._segments import cuda
 from weighthost._torch import torch
@@ -45,6 +46,7 @@ def shrink_context(device_index: int = -1) -> None:
     Call it before any work on the GPU. A kernel that calls `malloc` then fails, and what kernels
     print may be lost. The driver grows the stack again for a kernel that needs one.
     """
+    _arguments.check(device_index=device_index)
     wanted_gpu("shrink_context", device_index).shrink_context()
 
 

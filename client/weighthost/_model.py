@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn, Self, TypeVar
 
-from weighthost import _release
+from weighthost import _arguments, _release
 from weighthost._eager import hooks, pretrained
 from weighthost._eager.bind import bind
 from weighthost._eager.binding import Binding
@@ -102,6 +102,8 @@ class Model:
             raise UsageError(f"bind takes a torch.nn.Module, not {type(module).__name__}")
         if isinstance(module, torch.jit.ScriptModule):
             raise UsageError("a TorchScript module cannot be bound; bind its eager module instead")
+        _arguments.check(strict=strict)
+        shared = _arguments.patterns("shared", shared)
         with self._binding() as (weights, hosted):
             self._adopt(
                 module, bind(self.name, module, weights, hosted, shared=shared, strict=strict)

@@ -139,7 +139,7 @@ class Weights:
 
     def matching(self, patterns: Iterable[str], option: str) -> set[Place]:
         places: set[Place] = set()
-        for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        for pattern in patterns:
             names = [tensor.name for tensor in self.manifest.tensors]
             found = [at for at, name in enumerate(names) if fnmatch.fnmatchcase(name, pattern)]
             if not found:

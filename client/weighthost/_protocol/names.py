@@ -25,9 +25,15 @@ _DTYPE_ALIASES = {
 _DEVICE = re.compile(r"cpu|cuda:(0|[1-9][0-9]{0,3})|GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
+def _text(name: object) -> str:
+    if not isinstance(name, str):
+        raise UsageError(f"a model's name must be a string, not {type(name).__name__}")
+    return name
+
+
 def check_name(name: str) -> str:
     # "@" parts a name from its version.
-    if not (0 < len(name) <= MAX_NAME_LENGTH and name.isprintable() and "@" not in name):
+    if not (0 < len(_text(name)) <= MAX_NAME_LENGTH and name.isprintable() and "@" not in name):
         raise UsageError(
             f"{name!r:.80} cannot be a model's name: choose one of 1 to {MAX_NAME_LENGTH} "
             "printable characters, without '@'"
@@ -38,10 +44,13 @@ def check_name(name: str) -> str:
 
 def split_version(text: str) -> tuple[str, int | None]:
     """The parts of NAME or NAME@VERSION."""
-    name, _, version = text.rpartition("@")
-    if name and version.isascii() and version.isdecimal() and len(version) <= 18:
-        return check_name(name), int(version)
-    return check_name(text), None
+    name, at, version = _text(text).partition("@")
+    check_name(name)
+    if at and not (version.isascii() and version.isdecimal() and len(version) <= 18):
+        raise UsageError(
+            f"{version!r:.40} is not a version's number; write {name} alone for the current one"
+        )
+    return name, int(version) if at else None
 
 
 def check_device(device: str) -> str:

@@ -6,6 +6,7 @@ import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 
+from weighthost import _arguments
 from weighthost._address import StrPath
 from weighthost._connection import Connection
 from weighthost._devices import gpu_named
@@ -47,9 +48,10 @@ def publish(
     is a package, its code stays. With `pin`, the model is never parked to make room.
     """
     check_name(name)
+    _arguments.check(pin=pin)
     named = tensors.tensors_of(module_or_state_dict)
     on_gpu = next((tensor.device for _, tensor in named if not tensor.is_cpu), None)
-    gpu = gpu_named(name, device or on_gpu or "cpu")
+    gpu = gpu_named(name, (on_gpu or "cpu") if device is None else device)
     if gpu is not None and not gpu.has_vmm:
         raise IncompatibleError(
             f"the driver has no vmm handles on {gpu}, so memory made here would end with this "

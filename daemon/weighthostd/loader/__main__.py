@@ -24,6 +24,11 @@ def load(link: Link, job: jobs.Job, files: list[int]) -> None:
     contents = formats.read(request.source, request.weights, request.dtype, files)
     if contents.obstacle:
         raise SourceError(f"cannot load {request.source.path}: {contents.obstacle}")
+    if request.naming == "transient" and not contents.codes:
+        raise SourceError(
+            f"{request.source.path} is a checkpoint, not a .pt2; load it with `weightctl load`, "
+            "and attach it by its name"
+        )
     kinds = placement.choose(job, contents, link.allocate)
     fill.fill(link, job, contents, kinds)
     # An ipc segment must outlive its mappings. The others are left for this process's end.

@@ -1,0 +1,45 @@
+"""The types of the public functions' arguments. A name means the same in all of them."""
+
+import numbers
+import os
+from collections.abc import Callable, Iterable
+from types import NoneType
+from typing import Any
+
+from weighthost.errors import UsageError
+
+_FLAG = (bool,), "True or False"
+_INTEGER = (numbers.Integral,), "an integer"
+_TEXT = (str, NoneType), "a string"
+
+_EXPECTED: dict[str, tuple[tuple[Any, ...], str]] = {
+    "device_index": _INTEGER,
+    "follow": _FLAG,
+    "force": _FLAG,
+    "label": _TEXT,
+    "model_name": _TEXT,
+    "num_runners": _INTEGER,
+    "pin": ((bool, NoneType), "True or False"),
+    "progress": ((Callable, NoneType), "a function"),
+    "ready": _FLAG,
+    "run_single_threaded": _FLAG,
+    "socket": ((str, os.PathLike, NoneType), "a path"),
+    "strict": _FLAG,
+    "timeout": ((numbers.Real, NoneType), "a number of seconds"),
+    "weights": ((str, os.PathLike, NoneType), "a path"),
+}
+
+
+def check(**arguments: object) -> None:
+    for name, value in arguments.items():
+        types, words = _EXPECTED[name]
+        if not isinstance(value, types):
+            raise UsageError(f"{name} must be {words}, not {type(value).__name__}")
+
+
+def patterns(name: str, value: object) -> tuple[str, ...]:
+    """One pattern may stand alone."""
+    each = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if others := [pattern for pattern in each if not isinstance(pattern, str)]:
+        raise UsageError(f"a pattern in {name} must be a string, not {type(others[0]).__name__}")
+    return each
