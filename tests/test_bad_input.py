@@ -34,6 +34,15 @@ def test_an_unknown_name(daemon, good):
         assert_fails(daemon.ctl(command, "rleu"), "no model called rleu", "loaded: relu")
     with pytest.raises(weighthost.ModelNotFoundError, match="weightctl load"):
         daemon.attach("rleu")
+    for manage in (daemon.client.unload, daemon.client.park, daemon.client.rollback):
+        with pytest.raises(weighthost.ModelNotFoundError, match=r"relu\); check the name$"):
+            manage("rleu")
+    for near in ("relu.pt2", "models/relu.pt2", "org/relu", "relu/"):
+        with pytest.raises(weighthost.ModelNotFoundError, match=r"you mean relu, use that name$"):
+            daemon.attach(near)
+    for name in ("relu@latest", "relu@", "relu@1@2", "relu@-1"):
+        with pytest.raises(weighthost.UsageError, match="not a version's number; write relu alone"):
+            daemon.attach(name)
 
 
 def cut(good, path, keep):

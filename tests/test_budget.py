@@ -1,6 +1,7 @@
 """More models than fit."""
 
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -106,7 +107,7 @@ def test_parking_by_hand_and_many_who_want_it_back(tight, checkpoint, device):
 
 
 def test_a_model_of_many_pieces_comes_back_whole(daemon, checkpoint, device):
-    weights = {"long": torch.randn(18 * MiB + 1), "short": torch.randn(3)}
+    weights = {"long": torch.randn(40 * MiB + 1), "short": torch.randn(3)}
     daemon.client.load(checkpoint("m", weights), device=device)
     for _ in range(2):
         daemon.client.park("m")
@@ -128,7 +129,9 @@ def test_a_parked_model_whose_file_has_changed_is_never_served_wrong(new_daemon,
             opened.write(b"other")
         os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert_fails(daemon.ctl("park", "b"), "has changed")
-    with pytest.raises(weighthost.ModelNotFoundError, match=r"lost: .* has changed"):
+    with pytest.raises(weighthost.WaitTimeoutError):
+        daemon.client.wait("a", timeout=0)
+    with pytest.raises(weighthost.ModelNotFoundError, match=r"lost: .* has changed.*/a again"):
         daemon.attach("a")
 
 
@@ -155,6 +158,17 @@ def test_unload_counts_only_what_it_frees(new_daemon, checkpoint):
     assert daemon.ctl("unload", "idle").stdout.endswith("; it was parked\n")
     with daemon.attach("twin"):
         assert "; 1.0 MiB will be freed" in daemon.ctl("unload", "twin", "--force").stdout
+
+
+def test_unload_counts_what_its_versions_share_once(new_daemon, checkpoint):
+    daemon = new_daemon("--device", "cpu").start()
+    daemon.client.load(checkpoint("m", model(1)))
+    with daemon.attach("m"):
+        daemon.client.load(checkpoint("same", model(1)), "m")
+        with daemon.attach("m"):
+            assert daemon.client.status().resident_bytes == 4 * MiB
+            said = daemon.ctl("unload", "m", "--force").stdout
+    assert re.findall(r"; (.*) will be freed", said) == ["0 B", "4.0 MiB"]
 
 
 def test_a_segment_that_others_use_stays_when_one_is_parked(tight, checkpoint):

@@ -82,6 +82,23 @@ def test_what_nobody_held_is_lost_or_loaded_as_configured(new_daemon, package):
     assert daemon.client.load(package("relu", "cpu")).version == 2
 
 
+def test_the_cause_and_remedy_fit_what_was_lost(new_daemon, checkpoint):
+    daemon = new_daemon("--device", "cpu").start()
+    weighthost.publish("trained", {"w": torch.ones(3)}, socket=daemon.socket)
+    for step in range(3):
+        daemon.client.load(checkpoint(f"step{step}", {"w": torch.randn(3)}), "net")
+    daemon.client.rollback("net")
+    with pytest.raises(weighthost.ModelNotFoundError, match=r"net@1 .* only one version back"):
+        daemon.client.rollback("net")
+    daemon.client.load(checkpoint("last", {"w": torch.randn(3)}), "net")
+    with daemon.attach("net"):
+        daemon.kill().start().client.wait("net")
+        with pytest.raises(weighthost.ModelNotFoundError, match=r"net@2 .*: the daemon restarted"):
+            daemon.client.rollback("net")
+    with pytest.raises(weighthost.ModelNotFoundError, match=r"is lost: .*; publish it again$"):
+        daemon.attach("trained")
+
+
 def test_a_lost_model_has_nothing_in_common(daemon):
     weighthost.publish("base", base := {"w": torch.ones(99)}, socket=daemon.socket)
     assert weighthost.publish(

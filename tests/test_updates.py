@@ -80,7 +80,7 @@ def test_rollback(daemon, host, kind, checkpoint):
     daemon.client.load(file := checkpoint("w", {"w": torch.ones(3)}))
     for _ in range(2):
         weighthost.publish("w", {"w": torch.zeros(3)}, socket=daemon.socket)
-    assert_fails(daemon.ctl("rollback", "w"), "w@2 is no longer held", "published")
+    assert_fails(daemon.ctl("rollback", "w"), "w@2 is no longer held", "it was published;")
     daemon.client.load(file, "w")
     weighthost.publish("w", {"w": torch.zeros(3)}, socket=daemon.socket)
     file.write_bytes(file.read_bytes()[:-1] + b"x")

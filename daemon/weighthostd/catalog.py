@@ -47,16 +47,23 @@ class Catalog:
         """What a new client gets, though it may have to wait."""
         return [copy for copy in self.of(name, State.CURRENT) if copy.place != Place.LOST]
 
-    def not_found(self, name: str, visible: Visible = _all) -> ModelNotFoundError:
-        remedy = f"load it with `weightctl load FILE --name {name}`"
+    def not_found(
+        self, name: str, visible: Visible = _all, *, wanted: bool = False
+    ) -> ModelNotFoundError:
+        """`wanted` is for a caller who would be helped by its being loaded."""
         if lost := self.of(name, State.CURRENT):
-            return ModelNotFoundError(f"{name} is lost: {lost[0].reason}; {remedy}")
-        # A model from the hub is called by the last part of its address.
-        if self.ready(last := name.rpartition("/")[2]) and visible(last):
-            remedy = f"if it is {last}, use that name, and otherwise {remedy}"
-        hosted = _text.some([each for each in self.names() if self.ready(each) and visible(each)])
+            return ModelNotFoundError(f"{name} is lost: {lost[0].reason}; {lost[0].remedy}")
+        hosted = [each for each in self.names() if self.ready(each) and visible(each)]
+        # A model is called by the last part of its path or its hub address, less the extension.
+        last = name.rstrip("/").rpartition("/")[2]
+        if meant := next((each for each in (last, last.rpartition(".")[0]) if each in hosted), ""):
+            remedy = f"if you mean {meant}, use that name"
+        elif wanted:
+            remedy = f"load it with `weightctl load FILE --name {name}`"
+        else:
+            remedy = "check the name"
         return ModelNotFoundError(
-            f"no model called {name} is loaded (loaded: {hosted or 'none'}); {remedy}"
+            f"no model called {name} is loaded (loaded: {_text.some(hosted) or 'none'}); {remedy}"
         )
 
     def version_for(self, name: str, source: Source) -> int:
@@ -122,9 +129,10 @@ class Catalog:
         copies = self.of(name, State.DRAINING, State.RETIRED)
         if found := [c for c in copies if c.version == before and c.place != Place.LOST]:
             return found
+        lost = (copy.reason for copy in copies if copy.version == before)
         raise ModelNotFoundError(
-            f"{name}@{before} is no longer held and cannot be read again: it was published, or "
-            "updated a package, or its files are no longer kept open; load or publish it again"
+            f"{name}@{before} is no longer held and cannot be read again: "
+            f"{next(lost, current[0].before_is_gone)}; load or publish it again"
         )
 
     def roll_back(self, copies: Sequence[Copy]) -> None:
@@ -189,6 +197,9 @@ class Catalog:
             else:
                 self._copies[name].remove(copy)
                 gone.append(copy)
+                for later in self.of(name):
+                    if later.before == copy.version:
+                        later.before_is_gone = _why_gone(copy)
         if not self._copies.get(name):
             self._copies.pop(name, None)
         self._on_change(name, gone)
@@ -198,6 +209,12 @@ def clients_of(copies: Sequence[Copy]) -> str:
     """Who keeps them busy, for a message."""
     clients = [str(client) for copy in copies for client in copy.leases.values()]
     return _text.some(clients) or "clients that are connecting"
+
+
+def _why_gone(copy: Copy) -> str:
+    if copy.recipe:
+        return "files are kept open for only one version back"
+    return copy.reason or copy.why_no_recipe
 
 
 def _apply(event: Event, copies: Sequence[Copy]) -> None:

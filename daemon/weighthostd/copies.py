@@ -7,6 +7,9 @@ from weighthost._protocol.messages import Load
 from weighthost._protocol.reports import ClientInfo
 from weighthostd.jobs import Filled
 
+# How the source of published weights begins.
+PUBLISHED = "published by "
+
 
 class State(enum.StrEnum):
     CURRENT = "current"  # what a new client gets
@@ -91,6 +94,8 @@ class Copy:
     leases: dict[object, ClientInfo] = field(default_factory=dict)
     # Requests that are about to use it and, after a restart, its clients as one.
     awaited: int = 0
+    # Why `before` cannot come back, once it has gone.
+    before_is_gone: str = "it was let go before the daemon restarted"
 
     def __str__(self) -> str:
         return f"{self.name}@{self.version} on {self.filled.device}"
@@ -101,6 +106,26 @@ class Copy:
     @property
     def busy(self) -> bool:
         return bool(self.leases or self.awaited)
+
+    @property
+    def published(self) -> bool:
+        return self.source.path.startswith(PUBLISHED)
+
+    @property
+    def why_no_recipe(self) -> str:
+        if self.published:
+            return "it was published"
+        if self.filled.keeps_code:
+            return "its code came from the version before"
+        return "the daemon has restarted without its files"
+
+    @property
+    def remedy(self) -> str:
+        """For when it is lost."""
+        again = "publish it again" if self.published else f"load {self.source.path} again"
+        if self.filled.keeps_code:
+            return f"load its package with `--name {self.name}`, and then {again}"
+        return again if self.published else f"{again}, with `--name {self.name}`"
 
     @property
     def part_ids(self) -> list[bytes]:

@@ -34,13 +34,13 @@ class Reporting:
         self._budgets, self._settings = budgets, settings
         self._started = time.monotonic()
 
-    def info(self, copy: Copy, *, clients: bool = True) -> ModelInfo:
+    def info(self, copy: Copy, *, clients: bool = True, gone: Sequence[Copy] = ()) -> ModelInfo:
         filled, (state, reason) = copy.filled, _STATES[copy.place]
         common = 0
         for id, used in zip(copy.part_ids, filled.used, strict=True):
             users = held.users if (held := self._pool.get(id)) else ()
             if copy in users:  # One that is lost, or only in its files, has nothing in common.
-                common += used * any(isinstance(u, Copy) and u is not copy for u in users)
+                common += used * any(isinstance(u, Copy) and u not in (copy, *gone) for u in users)
         return ModelInfo(
             name=copy.name,
             version=copy.version,
@@ -67,6 +67,10 @@ class Reporting:
 
     def infos(self, copies: Sequence[Copy], *, clients: bool = True) -> tuple[ModelInfo, ...]:
         return tuple(self.info(copy, clients=clients) for copy in copies)
+
+    def leaving(self, copies: Sequence[Copy]) -> tuple[ModelInfo, ...]:
+        """As if they went in turn, so that what only they share counts as the last one's own."""
+        return tuple(self.info(copy, gone=copies[:at]) for at, copy in enumerate(copies))
 
     def status(self, unready: Sequence[str], *, ready: bool) -> DaemonStatus:
         held = [copy for copy in self._catalog if copy.place in (Place.DEVICE, Place.HOST)]

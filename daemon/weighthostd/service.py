@@ -18,7 +18,7 @@ from weighthostd.access import Access
 from weighthostd.budgets import Budgets
 from weighthostd.catalog import Visible
 from weighthostd.claims import Claim
-from weighthostd.copies import Copy, Place, Source
+from weighthostd.copies import PUBLISHED, Copy, Place, Source
 from weighthostd.digests import Digests
 from weighthostd.holdings import Holdings
 from weighthostd.leases import Leases
@@ -32,7 +32,7 @@ from weighthostd.reporting import Reporting
 from weighthostd.room import Room
 from weighthostd.session import Session
 from weighthostd.settings import Current
-from weighthostd.sources import PUBLISHED, identify
+from weighthostd.sources import identify
 from weighthostd.waking import Waking
 
 log = logging.getLogger(__name__)
@@ -195,6 +195,7 @@ class Service:
         self, request: messages.Find, visible: Visible, report: Report
     ) -> messages.Models:
         name, version, catalog = request.name, request.version, self._catalog
+        self._waking.check_sources(name)
         while True:
             copies = catalog.ready(name)
             if version is not None:
@@ -211,7 +212,7 @@ class Service:
             if not (request.wait or coming):
                 if version is not None and catalog.ready(name):
                     raise ModelNotFoundError(f"{name} has no version {version} yet")
-                raise catalog.not_found(name, visible)
+                raise catalog.not_found(name, visible, wanted=True)
             report(messages.Progress())
             await self.holdings.news()
 
@@ -259,7 +260,7 @@ class Service:
         name = request.name
         self._access.need_load(session.peer, name, "unload", name)
         self._need_no_load(name)
-        if not (infos := self._reporting.infos(self._catalog.listed(name))):
+        if not (infos := self._reporting.leaving(self._catalog.listed(name))):
             raise self._catalog.not_found(name, visible)
         self._catalog.unload(name, force=request.force)
         log.info("uid %d unloaded %s", session.peer.uid, name)

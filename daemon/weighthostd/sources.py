@@ -12,9 +12,6 @@ from weighthost.errors import SourceError
 from weighthostd.copies import Copy, Recipe, Source, SourceFile
 from weighthostd.pool import Pool
 
-# How the source of published weights begins.
-PUBLISHED = "published by "
-
 
 def identify(request: Load, files: Sequence[int]) -> Source:
     path = _text.plain(request.source.path)
@@ -48,11 +45,9 @@ def parts_of(recipe: Recipe) -> list[Part]:
 
 def why_not_readable(copy: Copy, pool: Pool) -> str | None:
     if copy.recipe is None:
-        if copy.filled.keeps_code:
-            return "its code came from the version before"
-        if copy.source.path.startswith(PUBLISHED):
-            return "it was published"
-        return "the daemon has restarted without its files; load the same source to give it them"
+        if copy.published or copy.filled.keeps_code:
+            return copy.why_no_recipe
+        return f"{copy.why_no_recipe}; load the same source to give it them"
     for file in copy.recipe.files:
         try:
             now = os.fstat(pool[file.id].descriptor)

@@ -35,7 +35,9 @@ class Waking:
         """The caller keeps it busy. Everybody who waits for one copy shares one attempt."""
         while copy.place != Place.DEVICE:
             if copy.place == Place.LOST:
-                raise ModelNotFoundError(f"{copy.name}@{copy.version} is lost: {copy.reason}")
+                raise ModelNotFoundError(
+                    f"{copy.name}@{copy.version} is lost: {copy.reason}; {copy.remedy}"
+                )
             if copy.place == Place.CLIENTS:
                 await self._holdings.news()
                 continue
@@ -52,6 +54,13 @@ class Waking:
                 news.cancel()
             if attempt.done():
                 attempt.result()
+
+    def check_sources(self, name: str) -> None:
+        """Give up those of its dropped copies that could not be read again."""
+        for copy in self._holdings.catalog.ready(name):
+            dropped = copy.place == Place.SOURCE and copy not in self._tasks
+            if dropped and (why := why_not_readable(copy, self._holdings.pool)):
+                self._holdings.lose(copy, why)
 
     async def _attempt(self, copy: Copy) -> None:
         try:
