@@ -74,6 +74,14 @@ class GpuKind(SegmentKind):
         finally:
             self._ring.give_back(buffer)
 
+    def send(self, address: int, source: int, size: int) -> None:
+        """Queue a copy straight from host memory at `source`, which is pinned until `close()`."""
+        self._copying = True
+        with self.gpu.current():
+            cuda.call("cuMemHostRegister_v2", source, size, cuda.HOST_REGISTER_READ_ONLY)
+            self._owned.callback(self.gpu.release, "cuMemHostUnregister", source)
+            cuda.call("cuMemcpyHtoDAsync_v2", address, source, size, None)
+
     def read(self, address: int, buffer: memoryview) -> None:
         with self.gpu.current():
             cuda.call("cuMemcpyDtoH_v2", address_of(buffer), address, len(buffer))

@@ -12,25 +12,27 @@ from weighthost._segments.base import Draft, Handle, Read, SegmentKind, address_
 from weighthost._segments.cuda import Gpu
 
 _SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL
-_MAP_FIXED = 0x10
+MAP_FIXED = 0x10
 _MFD_EXEC = 0x10  # Linux 6.3 and later
 
 # Python's mmap does not tell the address of a read-only mapping.
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
-_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+libc = ctypes.CDLL(None, use_errno=True)
+libc.mmap.restype = ctypes.c_ssize_t
+libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
+libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+def map_memory(at: int | None, size: int, protection: int, flags: int, descriptor: int) -> int:
+    address: int = libc.mmap(at, size, protection, flags, descriptor, 0)
+    if address == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return address
 
 
 class Memfd(SegmentKind):
-    """`source` is the kind whose segments are copied into these, if that is how they are filled."""
-
     name = "memfd"
     gpu = None
-
-    def __init__(self, source: SegmentKind | None = None) -> None:
-        super().__init__()
-        self._source = source
 
     @classmethod
     def on(cls, gpu: Gpu | None) -> Self:
@@ -68,7 +70,7 @@ class Memfd(SegmentKind):
         os.ftruncate(descriptor, size)
 
         def fill(offset: int, count: int, read: Read) -> None:
-            with (self._source or self).staging(count) as rest:
+            with self.staging(count) as rest:
                 read(rest)
                 while rest:
                     rest = rest[os.pwrite(descriptor, rest, offset + count - len(rest)) :]
@@ -90,12 +92,10 @@ class Memfd(SegmentKind):
 
     def _map(self, handle: Handle, protection: int, at: int | None) -> int:
         # Linux before 6.7 refuses MAP_SHARED on a sealed memfd. Unwritten pages are shared anyway.
-        flags = mmap.MAP_PRIVATE | (_MAP_FIXED if at else 0)
-        address: int = _libc.mmap(at, handle.size, protection, flags, handle.descriptor, 0)
-        if address == -1:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        flags = mmap.MAP_PRIVATE | (MAP_FIXED if at else 0)
+        address = map_memory(at, handle.size, protection, flags, handle.descriptor)
         if at is None:
-            self._owned.callback(_libc.munmap, address, handle.size)
+            self._owned.callback(libc.munmap, address, handle.size)
         return address
 
     def read(self, address: int, buffer: memoryview) -> None:

@@ -49,6 +49,10 @@ class Copier:
             self._reported = time.monotonic()
             self._report(self._done, self._total)
 
+    def create(self, kind: SegmentKind, sizes: Iterable[int]) -> list[Draft]:
+        """Side by side, for a kind that has to clear its memory."""
+        return list(self._pool.map(kind.create, sizes))
+
     def copy(self, transfers: Iterable[Transfer]) -> None:
         runs: list[list[Transfer]] = [[]]
         size = 0

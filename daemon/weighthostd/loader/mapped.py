@@ -1,14 +1,10 @@
 """Bytes in a segment that this process has mapped."""
 
-import ctypes
 import mmap
 from dataclasses import dataclass
 
 from weighthost._segments.base import Handle, SegmentKind
-from weighthost._segments.memfd import Memfd
-
-_madvise = ctypes.CDLL(None).madvise
-_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+from weighthost._segments.memfd import Memfd, libc
 
 
 @dataclass(frozen=True)
@@ -31,5 +27,5 @@ def to_read_once(memfd: Handle) -> Mapped:
     wait. A mapping that is declared sequential leaves them where they are.
     """
     kind = Memfd()
-    _madvise(address := kind.map(memfd), memfd.size, mmap.MADV_SEQUENTIAL)
+    libc.madvise(address := kind.map(memfd), memfd.size, mmap.MADV_SEQUENTIAL)
     return Mapped(kind, address, memfd.size)

@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 from weighthost._protocol.manifest import Part
 from weighthost._segments.base import Handle, SegmentKind
@@ -11,17 +12,17 @@ from weighthost._segments.memfd import Memfd
 from weighthost._segments.vmm import Vmm
 from weighthost.errors import OutOfMemoryError
 from weighthostd import jobs
+from weighthostd.loader import parking
 from weighthostd.loader.contents import Bytes
 from weighthostd.loader.copying import THREADS, Copier, pieces
 from weighthostd.loader.link import Link
-from weighthostd.loader.mapped import Mapped, to_read_once
+from weighthostd.loader.mapped import Mapped
 from weighthostd.loader.placement import find_gpu, start_context
 from weighthostd.loader.spans import Span
 
 
-def _kind(gpu_uuid: str | None) -> SegmentKind:
-    if gpu_uuid is None:
-        return Memfd()
+def _device(gpu_uuid: str | None) -> Vmm:
+    assert gpu_uuid is not None
     start_context(gpu := find_gpu(gpu_uuid))
     return Vmm(gpu)
 
@@ -37,26 +38,21 @@ def _sources(
 
 
 def move(link: Link, job: jobs.Move, descriptors: Sequence[int]) -> None:
-    device, size = _kind(job.gpu_uuid), sum(part.size for part in job.parts)
-    target = device if job.back else Memfd(device)
+    device, size = _device(job.gpu_uuid), sum(part.size for part in job.parts)
+    handles = [Handle(part.size, each) for part, each in zip(job.parts, descriptors, strict=True)]
+    host = parking.Parked(device)
+    target = device if job.back else host
     if size > target.free_bytes():
         raise target.no_room(job.name, size)
-    if job.back:
-        sources: list[Bytes] = [
-            to_read_once(Handle(part.size, descriptor))
-            for part, descriptor in zip(job.parts, descriptors, strict=True)
-        ]
-    else:
-        sources = list(_sources(device, job.parts, descriptors))
-    with Copier(size, link.report) as copier:
+    with ExitStack() as mappings, Copier(size, link.report) as copier:
         try:
-            copier.prepare(device, size)
-            copier.advance(0)
-            drafts = [target.create(part.size) for part in job.parts]
+            if job.back:
+                drafts = parking.bring_back(device, handles, copier, mappings)
+            else:
+                drafts = parking.park(device, host, handles, copier)
         except OutOfMemoryError:
             raise target.no_room(job.name, size) from None
-        copier.copy((draft, 0, source) for draft, source in zip(drafts, sources, strict=True))
-    link.send(jobs.Done(), [draft.export().descriptor for draft in drafts])
+        link.send(jobs.Done(), [draft.export().descriptor for draft in drafts])
 
 
 def digest(link: Link, job: jobs.Digest, descriptors: Sequence[int]) -> None:
@@ -69,7 +65,7 @@ def digest(link: Link, job: jobs.Digest, descriptors: Sequence[int]) -> None:
 
     os.nice(10)
     on_gpu = any(part.kind == "vmm" for part in job.parts)
-    kind = _kind(job.gpu_uuid if on_gpu else None)
+    kind = _device(job.gpu_uuid) if on_gpu else Memfd()
     with ThreadPoolExecutor(THREADS) as pool:
         digests = tuple(
             hashlib.sha256(b"".join(pool.map(of_piece, pieces(source, 4 << 20)))).digest()
