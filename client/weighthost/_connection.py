@@ -161,9 +161,11 @@ class Connection:
                 if dealer in ready:
                     return messages.REPLY.unpack(dealer.recv()).body
                 if ready:
-                    if not self._channel.socket.recv(1, socket.MSG_PEEK):
+                    hung_up = ready[self.fileno()] & zmq.POLLERR
+                    if hung_up or not self._channel.socket.recv(1, socket.MSG_PEEK):
                         raise EOFError
-                    poller.unregister(self._channel.socket.fileno())
+                    # What has come is read after the reply.
+                    poller.modify(self.fileno(), zmq.POLLERR)
                 if limit.passed:
                     raise WaitTimeoutError(f"gave up after {limit.seconds:g} s")
             raise TimeoutError
