@@ -10,6 +10,7 @@ it has a `state_dict`. The ceiling is that of a load.
 """
 
 import contextlib
+import time
 from collections.abc import Iterator
 
 from benchmarks import checkpoints, clients, contest, devices, meters
@@ -24,7 +25,7 @@ PACKAGES = ()
 BUDGET, TOTAL = "The budget", "All the models"
 REPORTED, SERVING, PEAK = "Most that the daemon reported", "Most with a model attached", "Peak"
 CONTEXT = "A bare CUDA context"
-RETURN, CEILING = "A parked model's return", "The ceiling"
+PARKING, RETURN, CEILING = "Parking a model", "A parked model's return", "The ceiling"
 MEMORY, WAIT = "Memory", "Whole wait"
 
 _MODELS = 7
@@ -44,9 +45,11 @@ def _return(run: Run, record: Record) -> None:
     record.notes["Parked checkpoint"] = str(file.contents)
     with Daemon(run.device) as daemon, run.worker() as worker:
         daemon.client.load(file.path, "weights")
-        for _ in run.rounds(seconds=8):
+        for _ in run.rounds(seconds=12):
             daemon.rest()
+            began = time.monotonic()
             daemon.client.park("weights")
+            record.add(PARKING, WAIT, "s", [time.monotonic() - began])
             daemon.rest()
             record.notes["Its state before the return"] = daemon.client.show("weights").state
             wait = worker.call(clients.visit, daemon.socket, "weights", file.contents, run.device)
