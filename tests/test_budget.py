@@ -131,7 +131,9 @@ def test_a_parked_model_whose_file_has_changed_is_never_served_wrong(new_daemon,
     assert_fails(daemon.ctl("park", "b"), "has changed")
     with pytest.raises(weighthost.WaitTimeoutError):
         daemon.client.wait("a", timeout=0)
-    with pytest.raises(weighthost.ModelNotFoundError, match=r"lost: .* has changed.*/a again"):
+    with pytest.raises(
+        weighthost.ModelNotFoundError, match=r"lost: .* has changed.*/a again, with"
+    ):
         daemon.attach("a")
 
 

@@ -64,7 +64,7 @@ def test_a_sharded_folder_with_options(daemon, kind, tmp_path):
     for other in (transformers.AutoTokenizer, transformers.AutoConfig, transformers.LlamaConfig):
         with pytest.raises(weighthost.UsageError, match="no model class"):
             weighthost.from_pretrained(other, "tiny", socket=daemon.socket)
-    with pytest.raises(weighthost.ModelNotFoundError, match="if it is tiny, use that name"):
+    with pytest.raises(weighthost.ModelNotFoundError, match="if you mean tiny, use that name"):
         weighthost.from_pretrained(cls, "org/tiny", socket=daemon.socket)
 
 

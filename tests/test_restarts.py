@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import threading
 from pathlib import Path
 
 import msgpack
@@ -15,6 +16,8 @@ import stock
 import weighthost
 from conftest import Kind
 from processes import assert_fails, eventually
+from weighthost._connection import Connection
+from weighthost._protocol import messages
 
 
 @pytest.fixture
@@ -97,6 +100,38 @@ def test_the_cause_and_remedy_fit_what_was_lost(new_daemon, checkpoint):
             daemon.client.rollback("net")
     with pytest.raises(weighthost.ModelNotFoundError, match=r"is lost: .*; publish it again$"):
         daemon.attach("trained")
+
+
+@pytest.mark.parametrize("same_code", [True, False])
+def test_new_weights_for_a_lost_package_take_its_code_from_a_client(daemon, package, same_code):
+    daemon.client.load(package("relu", "cpu"), "net")
+    with daemon.attach("net") as model:
+        original = {name: view.clone() for name, view in model.state_dict().items()}
+        if not same_code:
+            daemon.client.load(package("tanh", "cpu"), "net")
+        zeros = {name: torch.zeros_like(each) for name, each in original.items()}
+        weighthost.publish("net", zeros, socket=daemon.socket)
+        daemon.kill().start().client.wait("net@1")
+        with pytest.raises(weighthost.ModelNotFoundError, match=r"is lost.*rollback net@1"):
+            daemon.attach("net")
+        if same_code:
+            weighthost.publish("net", original, socket=daemon.socket)
+            expected = stock.expected(package("relu", "cpu"), "relu", "cpu")
+            assert stock.answers(daemon.attach("net@3"), "relu", "cpu") == expected
+        else:
+            with pytest.raises(weighthost.ModelNotFoundError, match="the package net is lost"):
+                weighthost.publish("net", original, socket=daemon.socket)
+
+
+def test_a_death_is_noticed_while_descriptors_lie_unread(daemon, checkpoint):
+    daemon.client.load(checkpoint("w", {"w": torch.ones(3)}), device="cpu")
+    with Connection(daemon.socket) as connection:
+        connection.request(messages.Attach("w"), messages.Attached)
+        waiting = messages.Find("never", wait=True)
+        (death := threading.Timer(0.2, daemon.kill)).start()
+        with pytest.raises(weighthost.DaemonUnavailableError, match="went away"):
+            connection.request(waiting, messages.Models)
+        death.join()
 
 
 def test_a_lost_model_has_nothing_in_common(daemon):

@@ -57,7 +57,7 @@ def test_refresh_follow_and_pin(daemon, host, kind):
     for name, phrase in (("net@1", "no longer held"), ("net@3", "no version 3")):
         with pytest.raises(weighthost.ModelNotFoundError, match=phrase):
             daemon.attach(name)
-    assert_fails(daemon.ctl("show", "net@2"), "only attach and wait take a version")
+    assert_fails(daemon.ctl("show", "net@2"), "only attach, wait and rollback take a version")
     with pytest.raises(weighthost.UsageError, match="cannot be followed"):
         daemon.attach("net@2", follow=True)
     with kept.hold(), pytest.raises(weighthost.UsageError, match="inside hold"):
@@ -84,8 +84,26 @@ def test_rollback(daemon, host, kind, checkpoint):
     daemon.client.load(file, "w")
     weighthost.publish("w", {"w": torch.zeros(3)}, socket=daemon.socket)
     file.write_bytes(file.read_bytes()[:-1] + b"x")
-    assert_fails(daemon.ctl("rollback", "w"), "has changed since it was read")
+    for _ in range(2):
+        with pytest.raises(weighthost.ModelNotFoundError, match=r"again: .* has changed since it"):
+            daemon.client.rollback("w")
     assert daemon.client.show("w").version == 5
+
+
+def test_rollback_to_a_version_that_a_client_holds_keeps_the_pin(daemon):
+    def publish(value, **options):
+        weighthost.publish("w", {"w": torch.full((3,), value)}, socket=daemon.socket, **options)
+
+    publish(1.0)
+    with daemon.attach("w"):
+        publish(2.0)
+        publish(3.0, pin=True)
+        for name, phrase in (("w", "w@2 is no"), ("w@3", "is the current"), ("w@0", "not held")):
+            with pytest.raises(weighthost.ModelNotFoundError, match=f"{phrase}.*rollback w@1`"):
+                daemon.client.rollback(name)
+        assert daemon.ctl("rollback", "w@1").stdout == "w is back at version 1\n"
+    assert daemon.attach("w").state_dict()["w"].tolist() == [1, 1, 1]
+    assert (daemon.states(), daemon.client.show("w").pinned) == ({"w@1": "ready"}, True)
 
 
 @pytest.mark.parametrize("name", ["relu", "signature", "stateful", "folded"])

@@ -78,8 +78,12 @@ class Client:
         return list(self._ask(messages.Unload(name, force), messages.Models).models)
 
     def rollback(self, name: str) -> ModelDetails:
-        """Give new clients and followers the version before the current one again."""
-        return ModelDetails.of(self._ask(messages.Rollback(name), messages.Models).models)
+        """Give new clients and followers the version before the current one again.
+
+        With `name@3` they get that version, if it is still there.
+        """
+        request = messages.Rollback(*split_version(name))
+        return ModelDetails.of(self._ask(request, messages.Models).models)
 
     def park(self, name: str) -> ModelDetails:
         """Free an idle model's memory on its device. The next attach brings it back."""

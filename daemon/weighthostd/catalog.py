@@ -52,7 +52,8 @@ class Catalog:
     ) -> ModelNotFoundError:
         """`wanted` is for a caller who would be helped by its being loaded."""
         if lost := self.of(name, State.CURRENT):
-            return ModelNotFoundError(f"{name} is lost: {lost[0].reason}; {lost[0].remedy}")
+            remedy = ", or ".join(filter(None, (lost[0].remedy, self._way_back(name))))
+            return ModelNotFoundError(f"{name} is lost: {lost[0].reason}; {remedy}")
         hosted = [each for each in self.names() if self.ready(each) and visible(each)]
         # A model is called by the last part of its path or its hub address, less the extension.
         last = name.rstrip("/").rpartition("/")[2]
@@ -120,23 +121,40 @@ class Catalog:
         if copies:
             self._copies[name] = list(copies)
 
-    def previous(self, name: str) -> list[Copy]:
-        """What a rollback would go back to."""
+    def previous(self, name: str, version: int | None = None) -> list[Copy]:
+        """What a rollback would go back to: `version`, or else the one before the current one."""
         if not (current := self.of(name, State.CURRENT)):
             raise self.not_found(name)
-        if not (before := current[0].before):
-            raise ModelNotFoundError(f"{name}@{current[0].version} replaced no other version")
+        wanted = current[0].before if version is None else version
         copies = self.of(name, State.DRAINING, State.RETIRED)
-        if found := [c for c in copies if c.version == before and c.place != Place.LOST]:
+        if found := [c for c in copies if c.version == wanted and c.place != Place.LOST]:
             return found
-        lost = (copy.reason for copy in copies if copy.version == before)
-        raise ModelNotFoundError(
-            f"{name}@{before} is no longer held and cannot be read again: "
-            f"{next(lost, current[0].before_is_gone)}; load or publish it again"
-        )
+        if version == current[0].version:
+            why = f"{name}@{version} is the current version"
+        elif version is None and not wanted:
+            why = f"{name}@{current[0].version} replaced no other version"
+        elif wanted and wanted == current[0].before:
+            lost = (copy.reason for copy in copies if copy.version == wanted)
+            why = f"{name}@{wanted} is no longer held and cannot be read again: "
+            why += next(lost, current[0].before_is_gone)
+        else:
+            why = f"{name}@{wanted} is not held"
+        remedy = self._way_back(name) or "load or publish the weights that you want"
+        raise ModelNotFoundError(f"{why}; {remedy}")
+
+    def _way_back(self, name: str) -> str | None:
+        for copy in self.of(name, State.DRAINING, State.RETIRED):
+            if copy.place != Place.LOST:
+                return (
+                    f"go back to one that is there with `weightctl rollback {name}@{copy.version}`"
+                )
+        return None
 
     def roll_back(self, copies: Sequence[Copy]) -> None:
-        _apply(Event.REPLACED, self.of(copies[0].name, State.CURRENT))
+        current = self.of(copies[0].name, State.CURRENT)
+        for copy in copies:
+            copy.pinned = any(each.pinned for each in current)
+        _apply(Event.REPLACED, current)
         _apply(Event.RESTORED, copies)
         self.changed(copies[0].name)
 

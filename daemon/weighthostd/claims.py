@@ -80,16 +80,24 @@ class Claim:
                     "must go there; name that device, or unload it first"
                 )
             if here.place == Place.LOST:
-                raise ModelNotFoundError(
-                    f"the package {self.name} is lost: {here.reason}; load it again before new "
-                    "weights for it, or unload it"
-                )
+                here = self._with_the_code_of(here)
             with self._holdings.awaiting(here):
                 await self._supplies.wake(here)
                 self._holdings.pool.hold(self, here.part_ids)
             self.packages[request.gpu_uuid] = here.filled
             return here
         return here if here and here.place == Place.DEVICE else None
+
+    def _with_the_code_of(self, lost: Copy) -> Copy:
+        """An older version that clients hold. Versions share files only by keeping their code."""
+        files = {part.id for part in lost.filled.parts if part.kind == "file"}
+        for copy in self._holdings.catalog.of(self.name, State.DRAINING):
+            if copy.place != Place.LOST and not files.isdisjoint(copy.part_ids):
+                return copy
+        raise ModelNotFoundError(
+            f"the package {self.name} is lost: {lost.reason}; load it again before new "
+            "weights for it, or unload it"
+        )
 
     def _circle(self, name: str, gpu_uuid: str | None, kind: str) -> object:
         """Models share only where the same users may attach them."""

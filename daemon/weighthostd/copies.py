@@ -125,7 +125,7 @@ class Copy:
         again = "publish it again" if self.published else f"load {self.source.path} again"
         if self.filled.keeps_code:
             return f"load its package with `--name {self.name}`, and then {again}"
-        return again if self.published else f"{again}, with `--name {self.name}`"
+        return again if self.published else f"{again}, with its options and `--name {self.name}`"
 
     @property
     def part_ids(self) -> list[bytes]:

@@ -18,7 +18,7 @@ from weighthostd.access import Access
 from weighthostd.budgets import Budgets
 from weighthostd.catalog import Visible
 from weighthostd.claims import Claim
-from weighthostd.copies import PUBLISHED, Copy, Place, Source
+from weighthostd.copies import PUBLISHED, Copy, Place, Source, State
 from weighthostd.digests import Digests
 from weighthostd.holdings import Holdings
 from weighthostd.leases import Leases
@@ -113,9 +113,9 @@ class Service:
                 return await self._attach(session, body, request.id)
             case messages.Unload():
                 return self._unload(session, body, visible)
-            case messages.Rollback(name):
+            case messages.Rollback(name, version):
                 self._access.need_load(session.peer, name, "rollback", name)
-                return await self._roll_back(name, visible)
+                return await self._roll_back(name, version, visible)
             case messages.Park(name):
                 self._access.need_load(session.peer, name, "park", name)
                 if not (copies := await self._room.park(name)):
@@ -195,7 +195,7 @@ class Service:
         self, request: messages.Find, visible: Visible, report: Report
     ) -> messages.Models:
         name, version, catalog = request.name, request.version, self._catalog
-        self._waking.check_sources(name)
+        self._waking.check_sources(catalog.ready(name))
         while True:
             copies = catalog.ready(name)
             if version is not None:
@@ -272,16 +272,21 @@ class Service:
                 f"{name} is being loaded; wait for that, or interrupt whoever is loading it"
             )
 
-    async def _roll_back(self, name: str, visible: Visible) -> messages.Models:
+    async def _roll_back(self, name: str, version: int | None, visible: Visible) -> messages.Models:
         if not self._catalog.listed(name):
             raise self._catalog.not_found(name, visible)
         self._need_no_load(name)
-        copies = self._catalog.previous(name)
+        self._waking.check_sources(self._catalog.of(name, State.RETIRED))
+        copies = self._catalog.previous(name, version)
+        current = self._catalog.of(name, State.CURRENT)
         with self.holdings.awaiting(*copies):
             for copy in copies:
                 await self._waking.wake(copy)
             self._need_no_load(name)
-            if self._catalog.previous(name) != copies:
+            if (
+                self._catalog.of(name, State.CURRENT) != current
+                or self._catalog.previous(name, version) != copies
+            ):
                 raise ModelInUseError(f"{name} got another version meanwhile; look, and try again")
             self._catalog.roll_back(copies)
         log.info("rolled %s back to version %d", name, copies[0].version)

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from weighthost._protocol.names import CPU
 from weighthost.errors import ModelNotFoundError
@@ -55,9 +55,9 @@ class Waking:
             if attempt.done():
                 attempt.result()
 
-    def check_sources(self, name: str) -> None:
-        """Give up those of its dropped copies that could not be read again."""
-        for copy in self._holdings.catalog.ready(name):
+    def check_sources(self, copies: Sequence[Copy]) -> None:
+        """Give up those that are dropped, and could not be read again."""
+        for copy in copies:
             dropped = copy.place == Place.SOURCE and copy not in self._tasks
             if dropped and (why := why_not_readable(copy, self._holdings.pool)):
                 self._holdings.lose(copy, why)

@@ -173,7 +173,7 @@ def wait(name: str | None, timeout: float, ready: bool) -> None:
 @click.argument("name")
 @socket_option
 def rollback(name: str) -> None:
-    """Go back to the version before the current one."""
+    """Go back to the version before the current one or, with NAME@N, to that one."""
     model = Client(_socket()).rollback(name)
     click.echo(f"{model.name} is back at version {model.version}")
 

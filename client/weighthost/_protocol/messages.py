@@ -122,7 +122,9 @@ class Publish(_Named):
 
 @record
 class Rollback(_Named):
-    pass
+    """With no `version`: to the one that the current version replaced."""
+
+    version: int | None = None
 
 
 @record

@@ -37,7 +37,7 @@ def check_name(name: str) -> str:
         raise UsageError(
             f"{name!r:.80} cannot be a model's name: choose one of 1 to {MAX_NAME_LENGTH} "
             "printable characters, without '@'"
-            + ("; only attach and wait take a version" if "@" in name else "")
+            + ("; only attach, wait and rollback take a version" if "@" in name else "")
         )
     return name
 
