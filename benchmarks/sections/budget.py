@@ -6,7 +6,8 @@ size of the segments that the daemon holds. A budget counts weights, while the p
 CUDA context of the loader that moves them. So a bare context is measured too, and taken off.
 
 Then the large checkpoint is parked by hand and attached. The whole wait is the client's, until
-it has a `state_dict`. The ceiling is that of a load.
+it has a `state_dict`. The ceiling is that of a load, taken after each return, since a shared host's
+bus changes its rate from one moment to the next.
 """
 
 import contextlib
@@ -34,7 +35,6 @@ _MODELS = 7
 def measure(run: Run, record: Record) -> None:
     with record.attempt(RETURN):
         _return(run, record)
-    contest.ceiling(run, record, CEILING, run.device, run.large.contents.size)
     with record.attempt("serving in turn"):
         _in_turn(run, record)
     record.add(CONTEXT, MEMORY, "B", [meters.context_bytes(run.device)])
@@ -45,7 +45,7 @@ def _return(run: Run, record: Record) -> None:
     record.notes["Parked checkpoint"] = str(file.contents)
     with Daemon(run.device) as daemon, run.worker() as worker:
         daemon.client.load(file.path, "weights")
-        for _ in run.rounds(seconds=12):
+        for _ in range(2 * run.sizes.repeats + 1):
             daemon.rest()
             began = time.monotonic()
             daemon.client.park("weights")
@@ -55,6 +55,9 @@ def _return(run: Run, record: Record) -> None:
             wait = worker.call(clients.visit, daemon.socket, "weights", file.contents, run.device)
             contest.add_load(record, RETURN, file, daemon.fill_seconds("weights"))
             record.add(RETURN, WAIT, "s", [wait])
+            rates = worker.call(devices.copy_rates, run.device, file.contents.size, 1)
+            record.add(CEILING, RATE, "B/s", rates)
+            worker.call(devices.release, run.device)
 
 
 def _in_turn(run: Run, record: Record) -> None:
