@@ -47,7 +47,7 @@ default access, under which it records no digests after a load.
 The GPU figures are from a virtual machine on a shared host. Those that depend on its processor (a
 load's rate, an attach, `publish`) differ by up to a factor of two between such hosts, and not by as
 much for each rival. `publish` costs the processor about as much on any GPU, so its ratio to a copy
-is worse on one with faster memory.
+is worse on one with faster memory. Two sections may be from different hosts, but a ratio never is.
 """
 
 
