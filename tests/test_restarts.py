@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import threading
+import time
 from pathlib import Path
 
 import msgpack
@@ -66,8 +67,11 @@ def test_from_the_clients(daemon, host, lasting):
 def test_a_model_is_idle_as_soon_as_the_client_that_handed_it_back_has_left(daemon):
     for _ in range(4):
         weighthost.publish("net", {"w": torch.ones(4)}, socket=daemon.socket)
-        with daemon.attach("net"):
+        with daemon.attach("net") as model:
             daemon.kill().start().client.wait("net")
+            # Until the client has read the reply, its own thread would end the lease, after close.
+            while model._tenancy.lease._connection.closed:
+                time.sleep(0.001)
         daemon.client.unload("net")
         assert daemon.client.list() == []
 
