@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import threading
-import time
 from pathlib import Path
 
 import msgpack
@@ -70,8 +69,7 @@ def test_a_model_is_idle_as_soon_as_the_client_that_handed_it_back_has_left(daem
         with daemon.attach("net") as model:
             daemon.kill().start().client.wait("net")
             # Until the client has read the reply, its own thread would end the lease, after close.
-            while model._tenancy.lease._connection.closed:
-                time.sleep(0.001)
+            eventually(lambda: not model._tenancy.lease._connection.closed)
         daemon.client.unload("net")
         assert daemon.client.list() == []
 

@@ -87,6 +87,7 @@ def test_rollback(daemon, host, kind, checkpoint):
     for _ in range(2):
         with pytest.raises(weighthost.ModelNotFoundError, match=r"again: .* has changed since it"):
             daemon.client.rollback("w")
+    assert_fails(daemon.ctl("rollback", "w"), "has changed since it was read")
     assert daemon.client.show("w").version == 5
 
 
