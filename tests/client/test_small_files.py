@@ -201,6 +201,11 @@ def test_an_adapter_beside_whole_weights_is_named(daemon, tmp_path, is_served):
         model.refresh()
     del plain
 
+    for file in (tmp_path / "lora").iterdir():
+        (tmp_path / "llama" / file.name).unlink()
+    assert "PEFT" not in str(daemon.client.load(tmp_path / "llama", "llama").notes)
+    assert weighthost.from_pretrained(AUTO, "llama", socket=daemon.socket).config.vocab_size
+
 
 def test_a_module_whose_files_are_not_hosted_is_named(daemon, stock, tmp_path):
     with WebServer(tmp_path) as server:

@@ -32,7 +32,7 @@ MARKS = ("config.json", "modules.json", "model_index.json", "tokenizer_config.js
 ADAPTER = "adapter_config.json"
 ADAPTER_REMEDY = (
     "merge the adapter into the weights, or move its files to a folder of their own and give "
-    "that to peft.PeftModel.from_pretrained; then unload the model, and load it again"
+    "that to peft.PeftModel.from_pretrained; then load the model again, with its --name"
 )
 # What to ask for by name, where a folder cannot be listed.
 USUAL = (
