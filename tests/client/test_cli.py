@@ -13,7 +13,7 @@ import sys
 import pytest
 
 import weighthost
-from processes import assert_fails, weightctl
+from processes import assert_fails, eventually, weightctl
 
 
 def test_the_main_job(daemon, package):
@@ -48,6 +48,7 @@ def test_the_main_job(daemon, package):
 def test_json(daemon, package):
     path = package("relu", "cpu")
     daemon.client.load(path)
+    eventually(lambda: daemon.client.show("relu").digest)  # It is taken in the background.
     with daemon.attach("relu"):
         (listed,) = json.loads(daemon.ctl("list", "--json").stdout)
         shown = json.loads(daemon.ctl("show", "relu", "--json").stdout)

@@ -297,6 +297,7 @@ def test_work_queued_on_cuda_sees_the_old_version(daemon, cuda):
 UPDATES = 100
 
 
+@pytest.mark.alone_on_a_gpu
 def test_eight_clients_under_load_go_through_a_hundred_updates(daemon, package, new_worker, device):
     daemon.client.load(path := package("relu", device), "net")
     styles = ["package", "package graph", "module", "module graph"] * 2

@@ -153,15 +153,16 @@ def test_host_copies_keep_to_the_budget_for_parked_models_on_cuda(switching):
 def test_a_budget_allows_for_the_loaders_contexts_on_cuda(new_daemon, checkpoint, cuda):
     daemon = new_daemon().configure("").start()
     daemon.client.load(checkpoint("a", weights(1, 128 * MiB)))
-    warm(daemon)
+    (reader,) = warm(daemon)
     context = max(each.loader_bytes for each in daemon.client.status().devices)
     daemon.configure(f"budget.default = {1024 * MiB + context - 1}")
     daemon.client.load(checkpoint("b", weights(2, 128 * MiB)))
     assert daemon.states() == {"a@1": "parked", "b@1": "ready"}
-    # Where parking cannot make room for the loaders, they go.
+    # Where parking cannot make room for the loaders, they go until the rest fit.
     with daemon.attach("b"):
         assert holds(daemon, "a", 1)
-        eventually(lambda: not daemon.all_children())
+        eventually(lambda: not reader.is_running())
+        assert max(each.loader_bytes for each in daemon.client.status().devices) < context
 
 
 @pytest.mark.slow

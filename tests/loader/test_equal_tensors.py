@@ -38,6 +38,7 @@ def test_ten_fine_tunes(new_daemon, checkpoint, device):
             weighthost.publish("warm", models[0], device=device, socket=daemon.socket)
         torch.cuda.empty_cache()
         daemon.client.unload("warm")
+        daemon.cool_down()
     idle = memory.gpu_bytes() if device == "cuda" else 0
     for number, weights in enumerate(models):
         if number % 3 == 2:
@@ -48,6 +49,7 @@ def test_ten_fine_tunes(new_daemon, checkpoint, device):
     assert status.resident_bytes == 1.5 * size and status.deduplicated_bytes == 9.5 * size
     if device == "cuda":
         torch.cuda.empty_cache()
+        daemon.cool_down()
         assert size < memory.gpu_bytes() - idle <= 1.6 * size
 
     daemon.client.unload("m0")
