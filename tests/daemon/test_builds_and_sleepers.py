@@ -39,3 +39,16 @@ def test_a_sleeping_lease_keeps_its_version_but_no_memory(new_daemon, checkpoint
             weighthost.publish("net", {"w": torch.zeros(4)}, device="cpu", socket=daemon.socket)
         daemon.kill().start()
     assert daemon.attach("net@1").state_dict()["w"].sum() == 4
+
+
+def test_a_version_that_awaits_its_sleeper_can_be_parked(new_daemon, checkpoint):
+    daemon = new_daemon("--device", "cpu", "--budget", "10MiB").supervised().start()
+    files = [checkpoint(f"v{n}", {"w": torch.full((1 << 20,), float(n))}) for n in range(3)]
+    daemon.client.load(files[0], "net")
+    with Connection(daemon.socket) as sleeper:
+        sleeper.request(messages.Sleep("net", 1, None), messages.Reserved)
+        daemon.client.load(files[1], "net")
+        daemon.kill().start()
+    with daemon.attach("net"):
+        daemon.client.load(files[2], "other")
+    assert daemon.attach("net@1").state_dict()["w"].sum() == 0

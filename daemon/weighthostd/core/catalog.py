@@ -241,9 +241,7 @@ class Catalog:
             found = [r for r in self.of(name, State.CURRENT) if r.on_device]
         else:
             # A client that slept through a forced unload still wakes on its version.
-            unloaded = [
-                r for r in self.of(name, State.UNLOADED) if r.sleepers or r.expects_sleepers
-            ]
+            unloaded = [r for r in self.of(name, State.UNLOADED) if r.slept_on]
             unlisted = unloaded + (self.of(name, State.RETIRED) if retired else [])
             found = [r for r in self.listed(name) + unlisted if r.version == version]
         for replica in found:

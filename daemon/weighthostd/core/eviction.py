@@ -11,7 +11,7 @@ from weighthostd.core.replicas import Replica, Residency, State
 def is_idle(user: object) -> bool:
     if not isinstance(user, Replica) or user.busy or user.pinned:
         return False
-    slept_on = any(each.sleepers for each in user.shards)
+    slept_on = any(each.slept_on for each in user.shards)
     has_a_future = user.state in (State.CURRENT, State.STAGED) or slept_on
     return has_a_future and user.residency in (Residency.DEVICE, Residency.HOST)
 

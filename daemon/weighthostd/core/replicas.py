@@ -200,9 +200,14 @@ class Replica:
         return any(each.leases or each.awaited for each in self.shards)
 
     @property
+    def slept_on(self) -> bool:
+        """Whether a client sleeps on this replica, or did before a restart and may yet return."""
+        return bool(self.sleepers) or self.expects_sleepers
+
+    @property
     def wanted(self) -> bool:
         """Whether a client, awake or asleep, would miss this version."""
-        return self.busy or any(each.sleepers or each.expects_sleepers for each in self.shards)
+        return self.busy or any(each.slept_on for each in self.shards)
 
     @property
     def clients(self) -> list[ClientInfo]:

@@ -115,8 +115,7 @@ class Recovery:
 
     def _give_up(self, replica: Replica, reason: str) -> None:
         """The replica's memory has gone. Its files may still bring it back."""
-        slept_on = replica.expects_sleepers or replica.sleepers
-        if replica.reload is None or (replica.transient and not slept_on):
+        if replica.reload is None or (replica.transient and not replica.slept_on):
             if not (replica.published or replica.reason):
                 reason += f", and cannot be sure that {replica.source.path} is the same file"
             self._state.lose(replica, reason)

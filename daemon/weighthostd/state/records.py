@@ -61,7 +61,7 @@ class StoredReplica:
             lost=replica.reason if replica.residency == Residency.LOST else None,
             digests=replica.digests,
             package=replica.package,
-            slept_on=bool(replica.sleepers) or replica.expects_sleepers,
+            slept_on=replica.slept_on,
             used_at=replica.used_at,
         )
 
