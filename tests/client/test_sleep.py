@@ -3,12 +3,15 @@
 Sleep concerns the whole process, so every sleeper is a worker.
 """
 
+import ctypes
 import math
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import threading
+import time
 
 import psutil
 import pytest
@@ -17,8 +20,8 @@ import torch
 import stock
 import weighthost
 from kinds import Kind
-from processes import WorkerError, eventually
-from weighthost._sleep import tripwires
+from processes import WorkerError, eventually, short_of_descriptors
+from weighthost._sleep import blocked, tripwires
 
 MIB = 1 << 20
 
@@ -243,6 +246,44 @@ def test_a_sleeper_outlasts_a_restart_or_says_what_was_lost(daemon, load, new_wo
     assert worker("del other; ask()") == 1
 
 
+@pytest.mark.parametrize("holds_a_view", [False, True])
+def test_a_follower_whose_version_was_lost_wakes_on_another_layout(
+    daemon, new_worker, device, holds_a_view
+):
+    def publish(tensors):
+        weighthost.publish("net", tensors, device=device, socket=daemon.socket)
+
+    def transposed(value):
+        return weights(value) | {"table.weight": torch.full((1, 1 << 20), float(value)).t()}
+
+    publish(weights(1))
+    (worker := new_worker())(SERVICE)
+    worker("model, net, ask = serve('net', follow=True); ask()")
+    worker(f"view = model.state_dict() if {holds_a_view} else None; weighthost.sleep()")
+    daemon.kill().start()
+    publish({"table.weight": torch.ones(2, 1), "calls": torch.zeros(1)})
+    with pytest.raises(WorkerError, match="net@1 was lost while this process slept"):
+        worker("ask()")
+    publish(transposed(3))
+    if holds_a_view:
+        with pytest.raises(WorkerError, match=r"net@1 was lost .* and views"):
+            worker("ask()")
+    assert worker("del view; ask(), model.version, model.rebuilds") == (3, 3, 1)
+    worker("weighthost.sleep()")
+    assert worker("held_segments()") == 0 and asleep(daemon) == ["net"]
+    publish(transposed(4))
+    assert worker("ask(), model.rebuilds, type(net.table.weight).__name__") == (4, 1, "Parameter")
+
+
+def test_a_follower_whose_package_was_lost_wakes_on_new_code(daemon, new_worker, package, tmp_path):
+    daemon.client.load(first := shutil.copy(package("relu", "cpu"), tmp_path), "net")
+    (worker := new_worker())("import stock; model = weighthost.attach('net', follow=True)")
+    worker("weighthost.sleep()")
+    os.remove(first)
+    daemon.kill().start().client.load(second := package("tanh", "cpu"), "net")
+    assert worker("stock.answers(model, 'tanh', 'cpu')") == stock.expected(second, "tanh", "cpu")
+
+
 def test_what_was_loaded_on_demand_is_read_again_for_a_sleeper(daemon, new_worker, package):
     (worker := new_worker())(f"""
         model = weighthost.load_package({str(package("relu", "cpu"))!r})
@@ -254,6 +295,20 @@ def test_what_was_loaded_on_demand_is_read_again_for_a_sleeper(daemon, new_worke
     daemon.stop()
     daemon.start()
     assert worker("total()") == before
+
+
+def test_a_sleeper_that_knows_no_digest_wakes_on_weights_that_were_read_again(
+    new_daemon, checkpoint, new_worker
+):
+    daemon = new_daemon("--device", "cpu").start()
+    daemon.client.load(checkpoint("net", weights(1)))
+    (worker := new_worker(daemon.socket))(SERVICE)
+    worker("model, net, ask = serve('net')")
+    for _ in range(2):
+        worker("weighthost.sleep(); model._attached.lease.digest = None")
+        daemon.client.park("net")
+        assert worker("ask()") == 1
+    assert daemon.log.count("read net@1 on cpu again") == 2
 
 
 def test_a_sleeper_does_not_wake_on_other_weights_with_its_number(daemon, load, new_worker):
@@ -324,6 +379,61 @@ def test_a_graph_outlasts_sleep_and_a_helper_killed_at_any_step(daemon, new_work
             assert (gpu_bytes(worker.pid) <= 16 * MIB) == (step != "replay()")
 
 
+def test_any_cuda_call_wakes_the_process(daemon, new_worker, cuda):
+    weighthost.publish("net", weights(3), device="cuda", socket=daemon.socket)
+    (worker := new_worker())(SERVICE)
+    worker("""
+        import faulthandler, pynvml
+        faulthandler.dump_traceback_later(90, exit=True)  # Only ends a hang.
+        model, net, ask = serve('net')
+        x, event, stream = torch.ones(8, device='cuda'), torch.cuda.Event(), torch.cuda.Stream()
+        event.record(); ask(); weighthost.sleep(); time.sleep(1)
+    """)
+    assert asleep(daemon) == ["net"]
+    for call in (
+        *("torch.manual_seed(1)", "event.synchronize()", "stream.synchronize()"),
+        *("x += 1", "torch.cuda.mem_get_info()", "pynvml.nvmlInit()"),
+    ):
+        worker(f"weighthost.sleep(); {call}; pass")
+        eventually(lambda: not asleep(daemon))
+    assert worker("ask(), int(x.sum())") == (3, 16)
+
+
+@pytest.mark.parametrize(
+    ("take", "wait", "release"),
+    [
+        ("mutex_lock", "mutex_lock", "mutex_unlock"),
+        ("rwlock_wrlock", "rwlock_wrlock", "rwlock_unlock"),
+        ("rwlock_wrlock", "rwlock_rdlock", "rwlock_unlock"),
+    ],
+)
+def test_a_wait_for_a_certain_thread_s_lock_is_seen(take, wait, release):
+    libc, lock = ctypes.CDLL(None), (ctypes.c_uint64 * 8)()
+    taken, done = threading.Event(), threading.Event()
+
+    def locked(how, name):
+        with open("/proc/thread-self/comm", "w") as file:
+            file.write(name)
+        getattr(libc, f"pthread_{how}")(lock)
+        taken.set()
+        done.wait()
+        getattr(libc, f"pthread_{release}")(lock)
+
+    threads = [threading.Thread(target=locked, args=a) for a in ((take, "holder"), (wait, "other"))]
+    try:
+        threads[0].start()
+        taken.wait()
+        time.sleep(0.05)
+        assert not blocked.is_waiting_for("holder")
+        threads[1].start()
+        eventually(lambda: blocked.is_waiting_for("holder"))
+        assert not blocked.is_waiting_for("nobody")
+    finally:
+        done.set()
+    for thread in threads:
+        thread.join()
+
+
 @pytest.mark.alone
 def test_a_context_waits_for_room(daemon, new_worker, cuda):
     weighthost.publish("net", weights(3), device="cuda", socket=daemon.socket)
@@ -335,6 +445,16 @@ def test_a_context_waits_for_room(daemon, new_worker, cuda):
         worker("weighthost.wake(0.3)")
     del hog
     torch.cuda.empty_cache()
+    assert worker("ask()") == 3
+
+
+def test_a_context_waits_for_descriptors(daemon, new_worker, cuda):
+    weighthost.publish("net", weights(3), device="cuda", socket=daemon.socket)
+    (worker := new_worker())(SERVICE)
+    worker("model, net, ask = serve('net'); ask(); weighthost.sleep()")
+    few = short_of_descriptors(psutil.Process(worker.pid), 8)
+    with few, pytest.raises(WorkerError, match=r"cannot wake: .*descriptors"):
+        worker("ask()")
     assert worker("ask()") == 3
 
 

@@ -31,9 +31,10 @@ import packages
 import ranks
 import stock
 import weighthost
-from processes import Daemon, eventually
+from processes import Daemon, eventually, short_of_descriptors
 from weighthost._weights import awake
 from weighthost.demo import memory
+from weighthostd.lifecycle.recovery import GRACE_SECONDS
 
 ELEMENTS = 1 << 20
 TUNES = 4
@@ -236,16 +237,6 @@ def stopped(process):
             process.resume()
 
 
-@contextlib.contextmanager
-def short_of_descriptors(process, spare):
-    limits = process.rlimit(psutil.RLIMIT_NOFILE)
-    process.rlimit(psutil.RLIMIT_NOFILE, (process.num_fds() + spare, limits[1]))
-    try:
-        yield
-    finally:
-        process.rlimit(psutil.RLIMIT_NOFILE, limits)
-
-
 def run(device, rounds, seed=0):
     """Returns how often each harm was done."""
     rng, done = random.Random(seed), collections.Counter()
@@ -308,7 +299,14 @@ def run(device, rounds, seed=0):
                     daemon.client.unload(f"net@{each.version}", force=True)
             mark = rng.randrange(1 << 20)
             safetensors.torch.save_file(weights(mark), file := directory / f"final-{mark}")
-            final = daemon.client.load(file, "net").version
+
+            def load():
+                # Versions that were slept on before a restart may fill the budget for a while.
+                with contextlib.suppress(weighthost.OutOfMemoryError):
+                    return daemon.client.load(file, "net").version
+                time.sleep(0.5)
+
+            final = eventually(load, 2 * GRACE_SECONDS)
             pids = sorted(player.pid for player in players.values())
             eventually(lambda: all(last_seen().get(pid) == (final, mark) for pid in pids), 120)
             eventually(lambda: daemon.pids("net") == daemon.pids("relu") == pids)
@@ -354,6 +352,9 @@ def run(device, rounds, seed=0):
             elif harm == "descriptors":
                 # Another user's limits are not this process's to change, without a capability.
                 ours = [each for each in clients if each.uids().real == os.getuid()]
+                if device == "cuda":
+                    # A restore needs the limit that it began with. test_sleep.py lowers it before.
+                    ours = [each for each in ours if each not in map(ready.get, SLEEPERS)]
                 with short_of_descriptors(rng.choice([own, *ours]), rng.randrange(8)):
                     time.sleep(rng.uniform(0, 1))
             else:
@@ -385,6 +386,7 @@ def run(device, rounds, seed=0):
             end(players.popitem()[1])
         for name in {model.name for model in daemon.client.list()}:
             daemon.client.unload(name, force=True)
+        eventually(lambda: not daemon.client.status().resident_bytes, 2 * GRACE_SECONDS)
         daemon.assert_holds_nothing()
         eventually(lambda: daemon.descriptors() <= idle)
         if device == "cuda":

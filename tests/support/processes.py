@@ -40,6 +40,16 @@ def assert_fails(done, *phrases):
         assert phrase in done.stderr
 
 
+@contextlib.contextmanager
+def short_of_descriptors(process, spare):
+    limits = process.rlimit(psutil.RLIMIT_NOFILE)
+    process.rlimit(psutil.RLIMIT_NOFILE, (process.num_fds() + spare, limits[1]))
+    try:
+        yield
+    finally:
+        process.rlimit(psutil.RLIMIT_NOFILE, limits)
+
+
 def is_idle(process):
     """Whether it is a warm loader that has no job."""
     with contextlib.suppress(psutil.NoSuchProcess):

@@ -91,6 +91,10 @@ class Binding:
         self._harmless = {tensor.name for tensor in weights.manifest.tensors}
         self._harmless.update(self._bare[p] for s in slots if not s.persistent for p in s.places)
 
+    @property
+    def has_views(self) -> bool:
+        return any(link.is_view for link in self._links)
+
     def cover(self, module: torch.nn.Module) -> None:
         self._modules.add(module)
         self._layers.update(module.modules())

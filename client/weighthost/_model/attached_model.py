@@ -160,9 +160,10 @@ class AttachedModel:
         self._followers[0].close()
 
     def update_asleep(self, fetch: Fetch) -> None:
-        """Wake on a version that `can_swap`. No call is running, since none can."""
+        """Wake on a version that `can_swap` or `can_rebuild_asleep`. No call can be running."""
         assert fetch.lease is not None
         self.modules.use_device()
+        self._rebuild_if_needed(fetch, fetch.lease)
         self._commit(fetch, fetch.lease)
 
     def note_awake(self) -> None:
@@ -292,6 +293,17 @@ class AttachedModel:
         """Whether `new` can take the same addresses. Raises if a bound module refuses it."""
         model_name = self._options.model_name
         return self.modules.can_stay_on(new) and self.mapped.can_swap(new, model_name)
+
+    def can_rebuild_asleep(self, new: Lease) -> bool:
+        """Whether the model can move to `new` at new addresses, and never read its old version."""
+        ours, theirs = (
+            {(each.name, each.dtype, each.shape) for each in lease.manifest.tensors}
+            for lease in (self.lease, new)
+        )
+        # The library that would make such views again needs the process to be awake.
+        has_views = any(each.has_views for each in self.modules.bindings)
+        is_plain = ours <= theirs and not has_views and self.modules.can_stay_on(new)
+        return is_plain and not self._may_be_in_a_graph()
 
     def _update(self, fetch: Fetch, *, overtake: bool = False) -> bool:
         """Returns false if running calls were in the way. Must not be interrupted."""

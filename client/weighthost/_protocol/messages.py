@@ -245,6 +245,10 @@ class Loaded:
     changed: bool
 
 
+# The first so many bytes of a replica's id stay when the daemon reads the replica again.
+LINEAGE_BYTES = 8
+
+
 @message("Attached")
 class Attached:
     """`manifest` is a packed Manifest, which the daemon passes on as its loader wrote it.

@@ -135,9 +135,9 @@ class Lease:
         return not self._connection.closed
 
     @property
-    def replicas(self) -> list[bytes]:
-        """Their ids, which outlast parking and restarts."""
-        return [id for id, _ in self._copies]
+    def lineage(self) -> list[bytes]:
+        """What identifies the replicas through parking, reading again and restarts."""
+        return [id[: messages.LINEAGE_BYTES] for id, _ in self._copies]
 
     def files(self, is_wanted: Callable[[str], bool] = lambda name: True) -> dict[str, bytes]:
         """A tokenizer's files take long to read, so a caller may choose by name."""

@@ -2,7 +2,9 @@
 
 import contextlib
 import ctypes
+import errno
 import os
+import resource
 import sys
 from collections.abc import Iterator, Mapping
 
@@ -16,6 +18,9 @@ from weighthost.errors import DeviceError, OutOfMemoryError, WeightHostError
 
 # Asked for beyond a context's size, since a restore that runs out of memory cannot be repeated.
 _SPARE_BYTES = 128 << 20
+
+# Beyond those that the driver closed, since the weights' descriptors arrive during a restore.
+_SPARE_DESCRIPTORS = 32
 
 _TRIAL_SECONDS = 60
 
@@ -39,6 +44,7 @@ class Context:
         self.helper = Helper()
         # By UUID: the room that a restore needs. Empty unless the context is suspended.
         self.sizes: dict[str, int] = {}
+        self._descriptors = 0
         self._broken: str | None = None
 
     def suspend(self, gpus: list[cuda.Gpu]) -> str | None:
@@ -48,16 +54,17 @@ class Context:
             for gpu in gpus:
                 self.helper.ask("free_bytes", gpu.uuid)  # Or there would be no safe way back.
             listed = {gpu.uuid: self.helper.ask("used_bytes", gpu.uuid) for gpu in gpus}
-        except DeviceError as error:
+            before, descriptors = _resident_bytes(), _open_descriptors()
+        except (DeviceError, OSError) as error:
             return str(error)
         with release.lock:
             awake.context_is_suspended = True
-        before = _resident_bytes()
         try:
             self.helper.ask("suspend")
         except DeviceError as error:
             self.restore()
             return str(error)
+        self._descriptors = descriptors - _open_descriptors() + _SPARE_DESCRIPTORS
         # The driver has moved the contexts into this process's memory, less some of their tables.
         moved = (_resident_bytes() - before) * 9 // 8
         self.sizes = {uuid: (size or moved) + _SPARE_BYTES for uuid, size in listed.items()}
@@ -86,6 +93,10 @@ class Context:
                         f"this process's CUDA context needs {render.size(size)} on {uuid}, and "
                         f"{render.size(free)} is free; stop what else is using the GPU"
                     )
+            # The driver opens its devices again in this process.
+            limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+            if _open_descriptors() + self._descriptors > limit:
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
             yield
 
     def restore(self) -> None:
@@ -96,6 +107,10 @@ class Context:
                 self._broken = f"the CUDA context cannot come back: {error}; restart this process"
             raise DeviceError(self._broken or str(error)) from None
         self.sizes, awake.context_is_suspended = {}, False
+
+
+def _open_descriptors() -> int:
+    return len(os.listdir("/proc/self/fd"))
 
 
 def _resident_bytes() -> int:

@@ -4,6 +4,7 @@ import atexit
 import collections
 import contextlib
 import functools
+import gc
 import os
 import sys
 import threading
@@ -19,7 +20,7 @@ from weighthost._model import attached_model
 from weighthost._protocol import messages
 from weighthost._rpc.connection import Connection, Deadline, explain
 from weighthost._segments.cuda import Gpu
-from weighthost._sleep import dormant, tripwires
+from weighthost._sleep import blocked, dormant, tripwires
 from weighthost._sleep.context import Context, open_gpus
 from weighthost._sleep.returns import Return, look_up
 from weighthost._weights import awake, mapping, release
@@ -36,8 +37,8 @@ _CHECK_SECONDS = 1.0
 # For a thread that passed a tripwire's place just before it was set, to queue its work.
 _SETTLE_SECONDS = 0.01
 
-# Begun together, a restore and the weights' copy take almost the sum of their times, as if the
-# restore held up the loader's calls to the driver. So the loader gets this long to queue first.
+# While a context is restored, the driver allocates for nobody else. So the loader gets this long
+# to make its segments first. Its copy then runs beside the restore.
 _HEAD_START_SECONDS = 0.04
 
 _PASSING = errors.OutOfMemoryError, errors.DaemonUnavailableError, errors.WaitTimeoutError
@@ -111,6 +112,7 @@ def _suspend_context(gpus: list[Gpu]) -> str | None:
         name = staying[0].lease.model.name
         return f"{name} is on ipc handles, which cannot sleep; load it with --handles vmm"
     _restore_at_exit()
+    blocked.watch(_on_trip)
     return _context.suspend(gpus)
 
 
@@ -155,6 +157,10 @@ def _wake(deadline: Deadline, began: float) -> None:
                 if isinstance(error, errors.WeightHostError):
                     raise
                 raise errors.WeightHostError(f"cannot wake: {explain(error)}") from error
+            if any(each.asleep for each in mapping.in_use()):
+                # A follower has left a lost version. The next try raises if views of it are alive.
+                gc.collect()
+                continue
             for attached in attached_model.everyone():
                 attached.note_awake()
             for each in mapping.in_use():
@@ -215,7 +221,7 @@ def _restore_at_exit() -> None:
                 if awake.context_is_suspended:
                     with _context.room(None, Deadline(0)):
                         _context.restore()
-            except errors.WeightHostError:
+            except (errors.WeightHostError, OSError):
                 for stream in (sys.stdout, sys.stderr):
                     with contextlib.suppress(Exception):
                         stream.flush()

@@ -1,5 +1,7 @@
 """Getting a sleeping mapping's weights back from the daemon."""
 
+from collections.abc import Callable
+
 from weighthost import errors
 from weighthost._common.background import Background
 from weighthost._common.closing import Closing
@@ -38,25 +40,27 @@ class Return(Closing):
         self.job = Background(self._lease)
 
     def _lease(self) -> None:
-        old = self.mapping.lease
-        if not (self._follower and self._lease_newer(self._follower)):
-            try:
-                self._same = self._lease_same(old)
-            except errors.ModelNotFoundError as error:
+        """A version that needs other addresses is left to the next update, unless ours is lost."""
+        old, follower = self.mapping.lease, self._follower
+        if follower and self._lease_newer(follower.can_swap):
+            return
+        try:
+            self._same = self._lease_same(old)
+        except errors.ModelNotFoundError as error:
+            if not (follower and self._lease_newer(follower.can_rebuild_asleep)):
                 raise errors.ModelNotFoundError(
                     f"{old.model.name}@{old.model.version} was lost while this process slept "
-                    f"({error}); drop that model and its modules and load it again, or restart "
-                    "the process"
+                    f"({error}); drop that model with its modules and views and load it again, "
+                    "or restart the process"
                 ) from None
 
-    def _lease_newer(self, follower: AttachedModel) -> bool:
-        """A version that needs other addresses is left to the follower's next update."""
+    def _lease_newer(self, will_do: Callable[[Lease], bool]) -> bool:
         fetch = Fetch(self.mapping.lease, asked=False)
         try:
             if not fetch.job.wait(max(self._deadline.left(), 1.0)):
                 raise errors.WaitTimeoutError(f"{fetch.old.model.name} is not back on its device")
             fetch.job.result()
-            if fetch.lease and follower.can_swap(fetch.lease):
+            if fetch.lease and will_do(fetch.lease):
                 self._newer = fetch
         except (errors.OutOfMemoryError, errors.WaitTimeoutError, errors.DaemonUnavailableError):
             raise
@@ -76,7 +80,7 @@ class Return(Closing):
             connection.close()
             raise
         # A daemon that has lost its state may have given the number to other weights.
-        if new.replicas != old.replicas and not (digest and digest == old.digest):
+        if new.lineage != old.lineage and not (digest and digest == old.digest):
             new.close()
             raise errors.ModelNotFoundError("the daemon has other weights under that number")
         if not self.mapping.fits(new.manifest):

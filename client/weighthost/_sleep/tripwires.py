@@ -1,7 +1,8 @@
 """While the process sleeps, torch's usual ways onto and off a GPU wake it.
 
-A program copies its inputs to the GPU before it calls its model. That copy would block for ever
-on a suspended context, and a graph's replay would read unmapped memory.
+A program copies its inputs to the GPU before it calls its model, and that copy would wait for the
+suspended context. `blocked.py` would notice, but later, and could not raise an error in the caller.
+Nor can it help a call that keeps the GIL or takes no lock, or a graph that reads unmapped memory.
 """
 
 import functools
@@ -13,6 +14,7 @@ _FUNCTIONS = (
     *("tensor", "as_tensor", "asarray", "empty", "zeros", "ones", "full"),
     *("arange", "rand", "randn", "randint"),
 )
+_EVENT_METHODS = ("record", "wait", "query", "synchronize", "elapsed_time")
 
 # Each owner and name, with what the owner itself had under that name, and what stands there now.
 _installed: list[tuple[Any, str, Any, Any]] = []
@@ -44,7 +46,9 @@ def install(on_trip: Callable[[], None]) -> None:
         wrap(torch, name)
     for owner, name in (
         *((torch.Tensor, "cuda"), (torch.Tensor, "pin_memory"), (torch.cuda.CUDAGraph, "replay")),
-        *((torch.cuda, "synchronize"), (torch.cuda, "_lazy_init")),
+        *((torch.cuda, name) for name in ("synchronize", "_lazy_init", "manual_seed_all")),
+        *((torch.cuda.Event, name) for name in _EVENT_METHODS),
+        *((torch.cuda.Stream, name) for name in ("synchronize", "query")),
     ):
         wrap(owner, name, always=True)
 

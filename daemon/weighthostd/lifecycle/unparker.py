@@ -8,6 +8,7 @@ import logging
 import os
 from collections.abc import Callable, Sequence
 
+from weighthost._protocol.messages import LINEAGE_BYTES
 from weighthost._protocol.names import CPU
 from weighthost._transport.channel import close_all, duplicate_all
 from weighthost.errors import MismatchError, ModelNotFoundError, SourceError
@@ -115,7 +116,9 @@ class Unparker:
                 return
             if replica.residency == Residency.DROPPED:  # A late client may have handed it back.
                 state.locks.remove(replica)
-                replica.id, replica.digests = os.urandom(16), ()
+                # A new id, so that nobody hands the old memory back. A sleeper knows its start.
+                replica.id = replica.id[:LINEAGE_BYTES] + os.urandom(16 - LINEAGE_BYTES)
+                replica.digests = ()
                 replica.loaded, replica.fill_seconds = loaded, seconds
                 replica.move_to(Residency.DEVICE)
                 log.info("read %s again in %.2f s", replica, seconds)
