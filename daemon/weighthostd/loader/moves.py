@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from weighthost._protocol import messages
 from weighthost._segments.base import Handle, WritableSegment
@@ -62,12 +62,17 @@ def _copy(
         part, memfd = waiting.popleft()
         if part.id not in _pinned and (copy := parking.map_if_huge(gpu, memfd)):
             _pinned[part.id] = copy
-        try:
+        with explaining_no_room():
             writables.append(parking.unpark(device, memfd, _pinned.get(part.id), copier))
-        except OutOfMemoryError:
-            raise device.no_room(job.name, coming) from None
         os.close(memfd.fd)
         return part.size
+
+    @contextlib.contextmanager
+    def explaining_no_room() -> Iterator[None]:
+        try:
+            yield
+        except OutOfMemoryError:
+            raise device.no_room(job.name, coming) from None
 
     with Vmm(gpu) as device, Copier(coming, daemon.report) as copier:
         if leaving and leaving > Memfd().free_bytes():
@@ -76,6 +81,12 @@ def _copy(
             raise device.no_room(job.name, coming)
         gpu.make_current()
         copier.advance(0)
+        kept = [_pinned[part.id] for part in job.back if part.id in _pinned]
+        if not leaving and sum(copy.pinned for copy in kept) == coming:
+            with explaining_no_room():
+                writables += parking.unpark_pinned(device, kept, copier)
+            close_all([handle.fd for handle in handles])
+            waiting.clear()
         room = min(job.room, free)
         with contextlib.closing(parking.park(gpu, handles[: len(job.out)])) as parked:
             for index, (memfd, copy) in enumerate(parked):

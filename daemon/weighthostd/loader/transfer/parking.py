@@ -24,6 +24,10 @@ _ALLOCATED_BYTES = 16 << 20
 # Cores are left for the thread that pins, and the one that waits for the bus.
 _ALLOCATORS = max(1, THREADS - 2)
 
+# A copy engine serves another process only once its queue is empty. A context's restore makes over
+# a hundred small copies: beside 14 GB that are queued at once, it takes 0.2 s longer.
+_TURN_BYTES = 16 << 20
+
 
 class _Leaving:
     """A mapped segment, and the memfd for its bytes. This closes the segment's descriptor."""
@@ -96,6 +100,23 @@ def map_if_huge(gpu: cuda.Gpu, memfd: Handle) -> HostCopy | None:
             owned.pop_all()
             return copy
     return None
+
+
+def unpark_pinned(device: Vmm, copies: Sequence[HostCopy], copier: Copier) -> list[WritableSegment]:
+    """With nothing to do meanwhile, wait for each piece, so that others get turns on the bus."""
+    writables: list[WritableSegment] = []
+    with ThreadPoolExecutor(1) as maker:
+        made = maker.map(device.create, [copy.size for copy in copies])
+        for writable, copy in zip(made, copies, strict=True):
+            target = writable.address
+            assert target is not None
+            for at in range(0, copy.size, _TURN_BYTES):
+                size = min(_TURN_BYTES, copy.size - at)
+                cuda.call("cuMemcpyHtoDAsync_v2", target + at, copy.address + at, size, None)
+                cuda.call("cuStreamSynchronize", None)
+            copier.advance(copy.size)
+            writables.append(writable)
+    return writables
 
 
 def unpark(device: Vmm, memfd: Handle, copy: HostCopy | None, copier: Copier) -> WritableSegment:
