@@ -6,6 +6,9 @@ weights, of the large checkpoint's size, whose files are in memory. It runs as i
 imports to its first token, which includes starting CUDA. Memory is the whole device's by NVML, or
 on the CPU the workers' PSS. A call is one forward pass over 16 tokens, and the two programs take
 turns. On the CPU the stock program shares the file through the page cache already.
+
+The floor is a worker that loads nothing: it builds the model, gives it memory that it does not
+fill, and computes a token. That much belongs to CUDA, torch and transformers.
 """
 
 import contextlib
@@ -29,27 +32,34 @@ from benchmarks.workers import Worker
 PACKAGES = ()
 
 STOCK, OURS = "As it is", "Under `weightctl run`"
+FLOOR = "With nothing to load"
 FIRST, FURTHER, CALL = "First worker's first token", "A further worker's", "Time per call"
 
 # More stock workers than this do not fit on the GPU.
 _STOCK_WORKERS, _OUR_WORKERS = 4, 8
+_FLOOR_WORKERS = 2
 _STEP_SECONDS = 180
 _CALLS_PER_REPEAT = 20
 
 _PROGRAM = """
 import json, sys, time
 import torch
-from transformers import AutoModelForCausalLM, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM
 
 def reply(*values):
     print(json.dumps(values), flush=True)
     return sys.stdin.readline()
 
-folder, device = sys.argv[1:]
+folder, device, *empty = sys.argv[1:]
 torch.set_grad_enabled(False)
 reply()
 began = time.monotonic()
-model = AutoModelForCausalLM.from_pretrained(folder).to(device)
+if empty:
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    model.to_empty(device=device).eval()
+else:
+    model = AutoModelForCausalLM.from_pretrained(folder).to(device)
 ids = torch.arange(16, device=device)[None]
 token = model.generate(ids, max_new_tokens=1, do_sample=False)[0, -1].item()
 while reply(time.monotonic() - began, token):
@@ -99,6 +109,10 @@ class _Program:
         seconds, token = self.reply()
         return seconds, token
 
+    def end(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
     def close(self) -> None:
         self.process.kill()
         self.process.communicate()
@@ -134,35 +148,45 @@ def measure(run: Run, record: Record) -> None:
         plain = [sys.executable, "-c", _PROGRAM, folder, run.device]
         under_run = [sys.executable, "-m", "weighthost._cli", "run", "--strict"]
         under_run += ["--socket", daemon.socket, "--"]
-        stock, ours = (
+        commands = {
+            (*plain, "empty"): _FLOOR_WORKERS,
+            (*plain,): _STOCK_WORKERS,
+            (*under_run, *plain): _OUR_WORKERS,
+        }
+        empty, stock, ours = (
             [
                 owned.enter_context(contextlib.closing(_Program(command, log)))
                 for _ in range(min(most, max(run.sizes.workers)))
             ]
-            for command, most in ((plain, _STOCK_WORKERS), ([*under_run, *plain], _OUR_WORKERS))
+            for command, most in commands.items()
         )
         with Worker(timeout=_STEP_SECONDS) as worker:
             worker.call(_save, folder, run.sizes.large, run.device)
-        for program in (*stock, *ours):
+        for program in (*empty, *stock, *ours):
             program.reply()
+        for program in empty:
+            meters.settle(run.device)
+            record.add(FLOOR, FIRST if program is empty[0] else FURTHER, "s", [program.step()[0]])
+            program.end()
         tokens = _start(run, record, STOCK, stock)
-        for program in stock[1:]:
-            program.process.kill()
-            program.process.wait()
+        for program in stock[2:]:
+            program.end()
         if len(tokens | _start(run, record, OURS, ours)) != 1:
             raise AssertionError("the workers' first tokens differ")
         daemon.rest()
-        for turn in range(1 + _CALLS_PER_REPEAT * run.sizes.repeats):
-            steps = {STOCK: stock[0].step(), OURS: ours[-1].step()}
+        # Two of each, since one process can be a few percent slower than its like throughout.
+        for turn in range(2 + _CALLS_PER_REPEAT * run.sizes.repeats):
+            steps = {STOCK: stock[turn % 2].step(), OURS: ours[-1 - turn % 2].step()}
             if len({token for _, token in steps.values()}) != 1:
                 raise AssertionError("the two programs answer differently")
             for row, (seconds, _) in steps.items():
-                record.add(row, CALL, "s", [seconds] * bool(turn))
+                record.add(row, CALL, "s", [seconds] * (turn >= 2))
 
 
 def compare(record: Record) -> Iterator[Comparison]:
     sooner = record.ratio(STOCK, OURS, FURTHER)
     yield Comparison("Times sooner that a further worker has its first token", sooner, at_least=4)
+    yield Comparison("The same, with nothing to load", record.ratio(STOCK, FLOOR, FURTHER))
     yield Comparison(
         "Time per call, over the stock program's",
         record.ratio(OURS, STOCK, CALL),
