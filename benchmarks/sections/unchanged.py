@@ -148,18 +148,16 @@ def measure(run: Run, record: Record) -> None:
         plain = [sys.executable, "-c", _PROGRAM, folder, run.device]
         under_run = [sys.executable, "-m", "weighthost._cli", "run", "--strict"]
         under_run += ["--socket", daemon.socket, "--"]
-        commands = {
-            (*plain, "empty"): _FLOOR_WORKERS,
-            (*plain,): _STOCK_WORKERS,
-            (*under_run, *plain): _OUR_WORKERS,
-        }
-        empty, stock, ours = (
-            [
+
+        def launch(command: Sequence[object], most: int) -> list[_Program]:
+            return [
                 owned.enter_context(contextlib.closing(_Program(command, log)))
                 for _ in range(min(most, max(run.sizes.workers)))
             ]
-            for command, most in commands.items()
-        )
+
+        empty = launch([*plain, "empty"], _FLOOR_WORKERS)
+        stock = launch(plain, _STOCK_WORKERS)
+        ours = launch([*under_run, *plain], _OUR_WORKERS)
         with Worker(timeout=_STEP_SECONDS) as worker:
             worker.call(_save, folder, run.sizes.large, run.device)
         for program in (*empty, *stock, *ours):
