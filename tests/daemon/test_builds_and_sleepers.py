@@ -52,3 +52,23 @@ def test_a_version_that_awaits_its_sleeper_can_be_parked(new_daemon, checkpoint)
     with daemon.attach("net"):
         daemon.client.load(files[2], "other")
     assert daemon.attach("net@1").state_dict()["w"].sum() == 0
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_sleeper_s_model_keeps_its_place_in_host_memory(new_daemon, checkpoint, cuda, restart):
+    daemon = new_daemon().supervised().configure("budget.parked = '8MiB'").start()
+
+    def load(name, number):
+        return daemon.client.load(checkpoint(name, {"w": torch.full((1 << 20,), float(number))}))
+
+    with Connection(daemon.socket) as sleeper:
+        sleeper.request(messages.Sleep("slept", 1, load("slept", 0).gpu_uuid), messages.Reserved)
+        load("older", 1)
+        load("newer", 2)
+        daemon.client.park("slept")
+        daemon.client.park("older")
+        if restart:
+            daemon.kill().start()
+        daemon.client.park("newer")
+        kept = {each.name for each in daemon.client.list() if each.reason == "in host memory"}
+    assert kept == {"slept", "newer"}

@@ -4,9 +4,11 @@ import functools
 from pathlib import Path
 
 import pytest
+import torch
 
 import stock
-from kinds import Kind
+import weighthost
+from kinds import Kind, need_gpu
 from processes import assert_fails, eventually, together
 from weighthost._segments import cuda
 from weighthost._segments.vmm import Vmm
@@ -91,3 +93,14 @@ def test_a_model_larger_than_the_free_gpu_memory(daemon, host, package, gpu_kind
         eventually(lambda: memory.gpu_bytes() - before < 8 * MiB)
     assert [model.name for model in daemon.client.list()] == ["relu"]
     daemon.attach("relu").close()
+
+
+def test_a_publish_without_room_does_not_count_what_it_took(daemon):
+    need_gpu()
+    gpu, tensors = cuda.gpus()[0], {name: torch.ones(1 << 28) for name in "ab"}
+    torch.ones(1, device="cuda")
+    with Vmm(gpu) as ballast:
+        ballast.create(ballast.free_bytes() - 1800 * MiB)
+        with pytest.raises(weighthost.OutOfMemoryError, match=r"needs 2.00 GiB, and 1.7\d GiB is"):
+            weighthost.publish("net", tensors, device="cuda", socket=daemon.socket)
+    daemon.assert_holds_nothing()

@@ -301,7 +301,8 @@ def run(device, rounds, seed=0):
             safetensors.torch.save_file(weights(mark), file := directory / f"final-{mark}")
 
             def load():
-                # Versions that were slept on before a restart may fill the budget for a while.
+                # After a restart, published versions that await their sleepers may fill the budget
+                # for a while: on the CPU, they cannot be parked.
                 with contextlib.suppress(weighthost.OutOfMemoryError):
                     return daemon.client.load(file, "net").version
                 time.sleep(0.5)

@@ -23,7 +23,7 @@ from weighthost._segments.manifest_builder import ManifestBuilder, code_of, smal
 from weighthost._segments.memfd import Memfd
 from weighthost._segments.reusable import ReusableParts
 from weighthost._segments.vmm import Vmm
-from weighthost.errors import IncompatibleError, OutOfMemoryError, WeightHostError
+from weighthost.errors import IncompatibleError, WeightHostError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,16 +101,11 @@ def _publish(
         # A GPU refuses what it cannot give. The host would kill something instead.
         if not (kind.gpu or contents.in_steps) and needed > kind.free_bytes():
             raise kind.no_room(name, needed)
-        try:
+        with kind.explaining_no_room(name, needed):
             if contents.in_steps:
                 handles = owned.enter_context(steps.fill_in_steps(kind.gpu, new))
             else:
                 handles = (writable.export() for writable in fill(kind, host, new))
-        except OutOfMemoryError:
-            if kind.gpu:
-                torch.cuda.current_stream(kind.gpu.index).synchronize()
-            kind.close()  # So that the message does not count what this attempt took.
-            raise kind.no_room(name, needed) from None
         for plan in plans:
             made = next(handles) if plan.reused is None else None
             builder.add_segment(plan, hashes, made)

@@ -2,8 +2,8 @@
 
 import abc
 import ctypes
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import ClassVar, Self
 
 from weighthost._common import render
@@ -110,6 +110,18 @@ class SegmentKind(Closing):
             f"{render.size(needed)}, and {render.size(self.free_bytes())} is free; unload another "
             "model, or stop what else is using that memory"
         )
+
+    @contextmanager
+    def explaining_no_room(self, name: str, needed: int) -> Iterator[None]:
+        """If the block runs out of memory, free this kind's segments and raise `no_room`."""
+        try:
+            yield
+        except OutOfMemoryError:
+            if self.gpu:
+                with suppress(OutOfMemoryError):  # With no room for a context, nothing is queued.
+                    self.gpu.release("cuCtxSynchronize")
+            self.close()  # So that the message does not count what this attempt took.
+            raise self.no_room(name, needed) from None
 
     def close(self) -> None:
         self._owned.close()

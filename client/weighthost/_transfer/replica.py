@@ -29,7 +29,7 @@ from weighthost._transfer import digests
 from weighthost._transfer.description import Chunk, ShardDescription, size_of
 from weighthost._transfer.memory import Memory
 from weighthost._transfer.outgoing import data_of
-from weighthost.errors import MismatchError, OutOfMemoryError
+from weighthost.errors import MismatchError
 
 # As many prefix hashes as fit a request.
 _MOST_ASKED = 4096
@@ -145,15 +145,12 @@ class IncomingReplica(Closing):
         on_host = sum(size_of(self._chunks[at]) for at, p in lacking.items() if p.kind != "vmm")
         if on_host > self._host.free_bytes():
             raise self._host.no_room(self._name, on_host)
-        try:
+        with kind.explaining_no_room(self._name, needed):
             for index, part in lacking.items():
                 if part.kind == "file":
                     self._new[index] = self._host.create_mapped_file(part.size)
                 else:
                     self._new[index] = self._kind_of(index).create(part.size)
-        except OutOfMemoryError:
-            kind.close()  # So that the message does not count what this attempt took.
-            raise kind.no_room(self._name, needed) from None
         in_pages = (index for index, part in lacking.items() if part.kind != "vmm")
         self._unallocated.extend(chunk for index in in_pages for chunk in self._chunks[index])
         return list(lacking)

@@ -13,7 +13,6 @@ from weighthost._segments.layout import Plan
 from weighthost._segments.manifest_builder import ManifestBuilder, code_of
 from weighthost._segments.memfd import Memfd
 from weighthost._segments.reusable import ReusableParts
-from weighthost.errors import OutOfMemoryError
 from weighthostd.core.jobs import Job, LoadResult
 from weighthostd.loader.contents import Code, Contents, Image, Storage
 from weighthostd.loader.daemon_channel import DaemonChannel
@@ -149,20 +148,18 @@ class _Filler:
         """A handle for each plan that reuses no segment."""
         new = {index: plan for index, plan in enumerate(plans) if plan.reused is None}
         size = sum(plan.size for plan in new.values())
-        try:
+        with self._kind.explaining_no_room(self._name, size):
             self._copier.prepare(self._kind, size)
             self._copier.advance(0)
             writables = {
                 index: (self._host if plan.on_host else self._kind).create(plan.size)
                 for index, plan in new.items()
             }
-            self._copier.copy(
-                (writables[index], offset, source)
-                for index, plan in new.items()
-                for offset, source in hashes.to_copy(plan.storages)
-            )
-        except OutOfMemoryError:
-            raise self._kind.no_room(self._name, size) from None
+        self._copier.copy(
+            (writables[index], offset, source)
+            for index, plan in new.items()
+            for offset, source in hashes.to_copy(plan.storages)
+        )
         spared = (s.size for plan in plans if plan.reused is not None for s in plan.storages)
         self._copier.advance(sum(spared))
         return [writables[index].export() if index in new else None for index in range(len(plans))]

@@ -3,14 +3,13 @@
 import collections
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from weighthost._protocol import messages
 from weighthost._segments.base import Handle, WritableSegment
 from weighthost._segments.memfd import Memfd
 from weighthost._segments.vmm import Vmm
 from weighthost._transport.channel import close_all
-from weighthost.errors import OutOfMemoryError
 from weighthostd.core import jobs
 from weighthostd.core.warm_jobs import Exchange, Parked
 from weighthostd.loader.daemon_channel import DaemonChannel
@@ -62,17 +61,10 @@ def _copy(
         part, memfd = waiting.popleft()
         if part.id not in _pinned and (copy := parking.map_if_huge(gpu, memfd)):
             _pinned[part.id] = copy
-        with explaining_no_room():
+        with device.explaining_no_room(job.name, coming):
             writables.append(parking.unpark(device, memfd, _pinned.get(part.id), copier))
         os.close(memfd.fd)
         return part.size
-
-    @contextlib.contextmanager
-    def explaining_no_room() -> Iterator[None]:
-        try:
-            yield
-        except OutOfMemoryError:
-            raise device.no_room(job.name, coming) from None
 
     with Vmm(gpu) as device, Copier(coming, daemon.report) as copier:
         if leaving and leaving > Memfd().free_bytes():
@@ -83,7 +75,7 @@ def _copy(
         copier.advance(0)
         kept = [_pinned[part.id] for part in job.back if part.id in _pinned]
         if not leaving and sum(copy.pinned for copy in kept) == coming:
-            with explaining_no_room():
+            with device.explaining_no_room(job.name, coming):
                 writables += parking.unpark_pinned(device, kept, copier)
             close_all([handle.fd for handle in handles])
             waiting.clear()

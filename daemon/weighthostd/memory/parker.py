@@ -173,4 +173,4 @@ class Parker:
 
 
 def _has_sleepers(segments: Segments) -> bool:
-    return any(replica.sleepers for replica in users_of(segments))
+    return any(replica.slept_on for replica in users_of(segments))
