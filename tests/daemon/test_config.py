@@ -150,7 +150,7 @@ def test_probes_and_json_logs(new_daemon, package):
 
 def test_a_pin_keeps_what_was_published_and_no_sighup_is_missed(new_daemon, checkpoint):
     entry = f"models.a.source = '{checkpoint('a', {'w': torch.zeros(1)})}'\n"
-    daemon = new_daemon().configure(entry).start()
+    daemon = new_daemon("--device", "cpu").configure(entry).start()
     daemon.client.wait("a")
     checkpoint("new", {"w": torch.ones(1)}).rename(daemon.client.show("a").source)
     daemon.configure(entry)  # Most likely before the first load's `weightctl` has ended.
