@@ -192,7 +192,8 @@ def test_whole_versions_and_shards_replace_each_other(daemon, publish, checkpoin
     assert "split in another way" in publish(2)[0].notes[0]
     with pytest.warns(weighthost.UpdateWarning, match="split over ranks"):
         assert ranks.mark_of(follower, 0) == 1
-    assert daemon.client.load(checkpoint("w.safetensors", ranks.shard(3, 0)), "net").others == ()
+    whole = checkpoint("w.safetensors", ranks.shard(3, 0))
+    assert daemon.client.load(whole, "net", device="cpu").others == ()
     assert ranks.mark_of(follower, 0) == 3
 
 
