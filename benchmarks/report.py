@@ -92,7 +92,7 @@ The GPU figures are from a virtual machine on a shared host. Figures that depend
 load's rate, an attach, `publish`) differ by up to a factor of two between such hosts, and the
 factor is not the same for each rival. `publish` costs the processor about as much on any GPU, so
 its ratio to a copy is worse on a GPU with faster memory. Two pages may be from different hosts, but
-both sides of a ratio are from the same host.
+both sides of a ratio are from the same host. A page names its hardware where that is not as below.
 """
 
 
