@@ -10,6 +10,9 @@ In the recipe a parent sends its `state_dict` by `torch.multiprocessing`. An AOT
 the package and calls `load_constants`, and an eager one assigns the tensors to a module on the
 meta device. The AOTI rivals construct the stock loader's runner on a package that is unpacked once
 for all of them. With smaller contexts, every worker calls `weighthost.shrink_context()` first.
+
+On a GPU the forms share their workers, and an eager call leaves about 96 MiB in a context. So every
+AOTI row but the first is too high by that much for each worker, except with the most workers.
 """
 
 import contextlib
