@@ -8,7 +8,7 @@ import torch
 
 import stock
 import weighthost
-from kinds import Kind, need_gpu
+from kinds import Kind
 from processes import assert_fails, eventually, together
 from weighthost._segments import cuda
 from weighthost._segments.vmm import Vmm
@@ -95,8 +95,8 @@ def test_a_model_larger_than_the_free_gpu_memory(daemon, host, package, gpu_kind
     daemon.attach("relu").close()
 
 
+@pytest.mark.usefixtures("cuda")
 def test_a_publish_without_room_does_not_count_what_it_took(daemon):
-    need_gpu()
     gpu, tensors = cuda.gpus()[0], {name: torch.ones(1 << 28) for name in "ab"}
     torch.ones(1, device="cuda")
     with Vmm(gpu) as ballast:
