@@ -24,7 +24,7 @@ from benchmarks.contest import OURS, RATE
 from benchmarks.results import Comparison, Record
 from benchmarks.run import Run
 from weighthost._segments.huge_pages import HUGE_BYTES, Mapping, new_memfd
-from weighthostd.loader.transfer.copying import THREADS
+from weighthostd.loader.copies.copying import THREADS
 
 PACKAGES = ()
 

@@ -17,7 +17,7 @@ from benchmarks.results import Comparison, Record
 from benchmarks.run import Run
 from benchmarks.sections.throughput import ONE_RUNNER, OURS, P99, RATE, RUNNER_EACH, Servers
 from benchmarks.workers import STEP_SECONDS, Group, each
-from weighthost._cli import mps
+from weighthost._run import mps
 from weighthost._segments.mps import PIPE_DIRECTORY
 
 PACKAGES = ("reference",)

@@ -47,19 +47,19 @@ if TYPE_CHECKING:
     from weighthost._model.attach import attach, load_package
     from weighthost._model.model import Model
     from weighthost._publish import publish
+    from weighthost._run.install import install
     from weighthost._share.content import share
     from weighthost._sleep import sleep, sleep_when_idle, wake
     from weighthost._weights.devices import shrink_context
-    from weighthost.integrations._install import install
-    from weighthost.integrations._pretrained import from_pretrained
+    from weighthost.integrations._huggingface.pretrained import from_pretrained
 
 # The module of each name that is imported on first use.
 _MODULES = {
     "Model": "weighthost._model.model",
     "attach": "weighthost._model.attach",
     "empty_parameters": "weighthost._eager.empty",
-    "from_pretrained": "weighthost.integrations._pretrained",
-    "install": "weighthost.integrations._install",
+    "from_pretrained": "weighthost.integrations._huggingface.pretrained",
+    "install": "weighthost._run.install",
     "load_package": "weighthost._model.attach",
     "publish": "weighthost._publish",
     "share": "weighthost._share.content",

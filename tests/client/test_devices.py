@@ -15,7 +15,7 @@ import weighthost
 from kinds import need_gpu
 from processes import WorkerError, eventually
 from weighthost._publish import pieces
-from weighthost.integrations._placement import shortest_map
+from weighthost.integrations._huggingface.placement import shortest_map
 
 TOKENS = [[1, 2, 3, 4]]
 

@@ -12,7 +12,8 @@ import torch
 
 import weighthost
 from processes import eventually, weightctl
-from weighthost._cli import doctor, mps
+from weighthost._cli import doctor
+from weighthost._run import mps
 from weighthost._segments import cuda as driver
 
 PIPES = "CUDA_MPS_PIPE_DIRECTORY"

@@ -10,8 +10,8 @@ import stock
 import weighthost
 from processes import eventually
 from weighthost.demo import memory
+from weighthostd.loader.copies import comparing
 from weighthostd.loader.spans import Span
-from weighthostd.loader.transfer import comparing
 
 MiB = 1 << 20
 

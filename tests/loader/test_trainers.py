@@ -23,7 +23,7 @@ import fuzz
 import weighthost
 from weighthost._source.request import load_request
 from weighthostd.loader import formats
-from weighthostd.loader.transfer.copying import pieces, read
+from weighthostd.loader.copies.copying import pieces, read
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from weighthost import ModelNotFoundError, UsageError, VersionInfo
+from weighthost._publish.transfer.description import cut
 from weighthost._segments.layout import ALIGNMENT
-from weighthost._transfer.description import cut
 from weighthost.integrations.ray import _choice
 
 LIMIT = 2048

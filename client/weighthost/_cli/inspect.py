@@ -8,7 +8,7 @@ import click
 
 from weighthost._cli import display
 from weighthost._common import render
-from weighthost._protocol import FEATURES, messages
+from weighthost._protocol import messages
 from weighthost._protocol.inspection import INSPECTION, Inspection
 from weighthost._source.request import load_request
 from weighthost.errors import SourceError
@@ -17,7 +17,7 @@ _LISTED_TENSORS = 40
 
 
 def inspect_source(source: str, **options: Any) -> Inspection:
-    with load_request(source, features=FEATURES, **options) as (request, fds):
+    with load_request(source, **options) as (request, fds):
         done = subprocess.run(
             [sys.executable, "-P", "-m", "weighthostd.loader.inspection", *map(str, fds)],
             input=messages.REQUEST.pack(messages.Request(0, b"", 0, request)),

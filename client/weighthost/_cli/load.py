@@ -74,15 +74,15 @@ def load(
     SOURCE is a .pt2, a checkpoint, a folder, hf://org/name[/path][@revision], or an address that
     begins with s3://, gs://, az:// or https://.
     """
-    with Connection(socket()) as first:  # Without a daemon, say so before a download.
-        choices |= {"stage": stage, "features": first.features}
-    asked = load_request(source, name, devices, handles, weights, dtype, pin, **choices)
+    Connection(socket()).close()  # Without a daemon, say so before a download.
+    asked = load_request(
+        source, name, devices, handles, weights, dtype, pin, stage=stage, **choices
+    )
     with (
         asked as (request, files),
         Connection(socket()) as connection,
         display.progress_bar(request.source.path) as progress,
     ):
-        connection.need(*request.features)
         loaded = connection.request(request, Loaded, fds=files, on_progress=progress)
     display.loaded(loaded.models, changed=loaded.changed)
 

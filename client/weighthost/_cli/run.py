@@ -7,9 +7,9 @@ import sys
 
 import click
 
-from weighthost._cli.mps import environment as for_mps
 from weighthost._cli.options import socket, socket_option
-from weighthost.integrations import _site
+from weighthost._run import site as _site
+from weighthost._run.mps import environment as for_mps
 
 # What a shell exits with.
 _NOT_FOUND, _NOT_RUNNABLE = 127, 126

@@ -8,7 +8,6 @@ import re
 import time
 from collections.abc import Callable, Sequence
 
-from weighthost._client import Client, find
 from weighthost._common import arguments
 from weighthost._common.read_write_lock import Entry
 from weighthost._common.torch import torch
@@ -18,6 +17,7 @@ from weighthost._model.model import Model
 from weighthost._protocol import messages
 from weighthost._protocol.names import split_version
 from weighthost._protocol.reports import ModelInfo
+from weighthost._rpc.admin import Admin, find
 from weighthost._rpc.connection import Connection, Deadline, explain
 from weighthost._rpc.lease import Lease, Target
 from weighthost._rpc.pieces import Piece
@@ -119,7 +119,7 @@ def _attach_together(group: Group, attach_alone: Callable[[], Model]) -> Model:
 
     def start() -> str | None:
         models.append(model := attach_alone())
-        return Client(model._open().lease.socket).status().instance
+        return Admin(model._open().lease.socket).status().instance
 
     try:
         if len(set(group.together(start))) > 1:
@@ -168,7 +168,6 @@ def load_package(
         )
 
         def load(to: Connection) -> Sequence[ModelInfo]:
-            to.need(*request.features)
             replicas = to.request(request, messages.Loaded, fds=source.fds).models
             if not replicas[0].runners:
                 raise SourceError(

@@ -4,10 +4,10 @@ import threading
 from collections.abc import Sequence
 
 from weighthost import errors
-from weighthost._client import find
 from weighthost._common.background import Background
 from weighthost._model.mapped_version import MappedVersion
 from weighthost._protocol.reports import ModelInfo
+from weighthost._rpc.admin import find
 from weighthost._rpc.connection import Connection, Deadline
 from weighthost._rpc.lease import Lease, Target
 from weighthost._rpc.pieces import Piece

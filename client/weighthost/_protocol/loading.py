@@ -68,13 +68,6 @@ class Load:
             object.__setattr__(self, "dtype", check_dtype(self.dtype))
 
     @property
-    def features(self) -> tuple[str, ...]:
-        """The features that the daemon needs, since an older daemon would ignore their fields."""
-        used = {"key": self.key, "rollouts": self.stage or self.metadata != "{}"}
-        used |= {"streams": self.is_streamed}
-        return tuple(feature for feature, value in used.items() if value)
-
-    @property
     def is_streamed(self) -> bool:
         """Whether any of it comes through the client, and so cannot be read once that has gone."""
         return bool(self.source.sizes or (self.weights and self.weights.sizes))

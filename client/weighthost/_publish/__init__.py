@@ -74,12 +74,11 @@ def publish(
 
     def attempt() -> ModelDetails:
         with Connection(socket) as connection:
-            connection.need(*["rollouts"] * bool(stage or metadata))
             replicas = current_replicas(connection, name) if device is None else []
             # Shards do not say where a whole model would fit, nor the other way round.
             current = [each for each in replicas if each.shard.is_whole and request.shard.is_whole]
             is_split = is_spread or any(each.pieces > 1 for each in replicas)
-            if is_split and named and "shards" in connection.features and not current:
+            if is_split and named and not current:
                 split = pieces.by_device(name, named)
                 return ModelDetails.of(pieces.publish_pieces(connection, request, split, contents))
             gpus, left_out = _reachable(connection, current)
@@ -122,8 +121,6 @@ def _reachable(
     if any(each.gpu_uuid for each in replicas):
         visible |= {gpu.uuid: gpu for gpu in _visible_gpus() if gpu.has_vmm}
     reached = [each for each in replicas if each.gpu_uuid in visible]
-    if "rollouts" not in connection.features:
-        del reached[1:]
     left_out = [each.gpu_uuid or each.device for each in replicas if each not in reached]
     return [visible[each.gpu_uuid] for each in reached], left_out
 

@@ -72,7 +72,6 @@ def _publish(
     named, source = contents.named, contents.source
     items = tensors.items_of(named)
     hashes = tensors.prefix_hashes(items, kind.gpu)
-    connection.need(*["shards"] * (not request.shard.is_whole))
     borrow = messages.Borrow(name, uuid, kind.name, reuse.wanted(hashes), True, request.shard)
     offered = connection.request(borrow, messages.Lent)
     with (

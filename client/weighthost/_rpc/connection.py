@@ -93,19 +93,10 @@ class Connection(Closing):
                 f"speaks {_protocol.VERSIONS}; upgrade the older of the two"
             )
         self._session, self._version = hello.session, max(common)
-        self.features = hello.features
-
-    def need(self, *features: str) -> None:
-        """Refuse to send what an older daemon would ignore."""
-        if lacking := [feature for feature in features if feature not in self.features]:
-            raise errors.IncompatibleError(
-                f"the daemon at {self.address.path} is from an earlier release, which lacks "
-                f"{lacking[0]!r}; restart it, so that it runs the release that is installed"
-            )
 
     def notify(self, notice: messages.Notice) -> None:
-        """Tell the daemon something that needs no answer. An older or stopped one is not told."""
-        if "notices" in self.features and self._is_ready(select.POLLOUT):
+        """Tell the daemon something that needs no answer. A stopped one is not told."""
+        if self._is_ready(select.POLLOUT):
             with contextlib.suppress(OSError):
                 self._channel.send(notice)
 

@@ -250,7 +250,6 @@ class Lease:
             orphaned = False
             try:
                 if sleep:
-                    connection.need("sleep")
                     for request in sleep:
                         connection.request(request, messages.Reserved)
                 else:

@@ -71,7 +71,6 @@ class Build:
         self._shard = shard
         self.name, self._gpu, self._options, self._connection = name, gpu, options, connection
         self._label = options.label or default_label()
-        connection.need("builds")
         request = messages.Build(name, self._label, shard.rank)
         replicas = connection.request(request, messages.Models).models
         self.hosted: ModelInfo | None = next(iter(replicas), None)

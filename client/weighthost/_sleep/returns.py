@@ -17,7 +17,6 @@ from weighthost._weights.mapping import Mapping
 def look_up(connection: Connection, lease: Lease, deadline: Deadline) -> ModelInfo:
     """The daemon's report on the lease's replica. Raises if nobody could attach that again."""
     name, version, gpu_uuid = lease.model
-    connection.need("sleep")
     request = messages.Find(name, False, version, shards=True)
     for replica in connection.request(request, messages.Models, deadline=deadline).models:
         if replica.gpu_uuid == gpu_uuid:

@@ -1,7 +1,7 @@
 """From the options of a load to its request and open files."""
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from weighthost._common import arguments
@@ -42,11 +42,10 @@ def load_request(
     subfolder: str | None = None,
     stage: bool = False,
     metadata: object = None,
-    features: Collection[str] = (),
 ) -> Iterator[tuple[messages.Load, list[int]]]:
     """A request, and its file descriptors, which stay open for the block.
 
-    `features` are the daemon's. `key`, `variant` and `subfolder` apply to `weights`, if given.
+    `key`, `variant` and `subfolder` apply to `weights`, if given.
     """
     arguments.check(weights=weights, pin=pin, stage=stage, variant=variant, subfolder=subfolder)
     # Checked before a download, which may be long.
@@ -58,9 +57,7 @@ def load_request(
         owned.callback(source.close)
         if other := open_source(weights, variant, subfolder) if weights else None:
             owned.callback(other.close)
-        small: tuple[str, ...] = ()
-        if looked := "small_files" in features:
-            small = (other or source).open_small_files(for_package=bool(other))
+        small = (other or source).open_small_files(for_package=bool(other))
         request = messages.Load(
             name=source.default_name if name is None else name,
             source=source.origin,
@@ -74,6 +71,6 @@ def load_request(
             stage=stage,
             metadata=packed,
             small_files=small,
-            looked=looked,
+            looked=True,
         )
         yield request, source.fds + (other.fds if other else [])

@@ -16,7 +16,6 @@ from weighthostd.api.metrics import Metrics
 from weighthostd.api.queries import Queries
 from weighthostd.api.reporting import Reporting
 from weighthostd.api.session import Session
-from weighthostd.api.sleepers import Sleepers
 from weighthostd.config.access import Access
 from weighthostd.config.settings import LiveSettings
 from weighthostd.core.catalog import Visible
@@ -24,6 +23,7 @@ from weighthostd.core.replicas import Replica
 from weighthostd.lifecycle.assembly import Lifecycle
 from weighthostd.lifecycle.publications import publication_of
 from weighthostd.lifecycle.reservations import Reservation
+from weighthostd.memory.sleepers import Sleepers
 from weighthostd.state.sources import identify
 from weighthostd.workers.loaders import Report
 

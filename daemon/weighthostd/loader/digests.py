@@ -16,11 +16,11 @@ from weighthostd.core import jobs
 from weighthostd.core.history import digest_of_files
 from weighthostd.loader import dtypes
 from weighthostd.loader.contents import Bytes, View
+from weighthostd.loader.copies.copying import THREADS, pieces, read
+from weighthostd.loader.copies.mapped import Mapped
 from weighthostd.loader.daemon_channel import DaemonChannel
 from weighthostd.loader.placement import find_gpu, start_context
 from weighthostd.loader.spans import Span
-from weighthostd.loader.transfer.copying import THREADS, pieces, read
-from weighthostd.loader.transfer.mapped import Mapped
 
 _NICENESS = 10
 _PIECE_BYTES = 4 << 20

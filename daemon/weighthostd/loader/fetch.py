@@ -2,7 +2,6 @@
 
 import os
 
-from weighthost._protocol import FEATURES
 from weighthost._source.request import load_request
 from weighthostd.core import jobs
 from weighthostd.loader.daemon_channel import DaemonChannel
@@ -12,7 +11,7 @@ def fetch(daemon: DaemonChannel, job: jobs.Fetch) -> None:
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # They would go to the daemon's log.
     options = dict(vars(job.preload))
     source, device = options.pop("source"), options.pop("devices")
-    with load_request(source, job.name, device, features=FEATURES, **options) as (request, files):
+    with load_request(source, job.name, device, **options) as (request, files):
         daemon.send(request, files)
         if request.is_streamed:
             daemon.receive()  # It answers the other loader until the daemon stops it.

@@ -15,14 +15,14 @@ from weighthost._segments.memfd import Memfd
 from weighthost._segments.reusable import ReusableParts
 from weighthostd.core.jobs import Job, LoadResult
 from weighthostd.loader.contents import Code, Contents, Image, Storage
+from weighthostd.loader.copies.copying import Copier
+from weighthostd.loader.copies.mapped import Mapped
 from weighthostd.loader.daemon_channel import DaemonChannel
 from weighthostd.loader.formats import small_files
 from weighthostd.loader.formats.pt2.external_weights import for_hosted_package
 from weighthostd.loader.placement import start_context
 from weighthostd.loader.prefixes import Hashes, StreamedHashes
 from weighthostd.loader.spans import Span
-from weighthostd.loader.transfer.copying import Copier
-from weighthostd.loader.transfer.mapped import Mapped
 
 Files = Sequence[tuple[str, Span]]
 

@@ -12,11 +12,11 @@ from weighthost._segments.vmm import Vmm
 from weighthost._transport.channel import close_all
 from weighthostd.core import jobs
 from weighthostd.core.warm_jobs import Exchange, Parked
+from weighthostd.loader.copies import parking
+from weighthostd.loader.copies.copying import Copier
+from weighthostd.loader.copies.host_copy import HostCopy
 from weighthostd.loader.daemon_channel import DaemonChannel
 from weighthostd.loader.placement import find_gpu, start_context
-from weighthostd.loader.transfer import parking
-from weighthostd.loader.transfer.copying import Copier
-from weighthostd.loader.transfer.host_copy import HostCopy
 
 # By part id, until the daemon says that it has freed the memfd.
 _pinned: dict[bytes, HostCopy] = {}

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from weighthost._segments.reuse import PREFIX_BYTES, prefix_hash
 from weighthostd.loader import streams
 from weighthostd.loader.contents import Bytes, Contents, Storage
-from weighthostd.loader.transfer.copying import STREAM_THREADS, read
+from weighthostd.loader.copies.copying import STREAM_THREADS, read
 
 # Bytes, and their offset in a segment.
 Placed = tuple[int, Bytes]

@@ -18,8 +18,8 @@ from weighthost._segments.base import FILL_BYTES
 from weighthost._segments.huge_pages import memfd_of
 from weighthost._source.streams import MAX_REASON_BYTES, REQUEST, WRITTEN
 from weighthost.errors import SourceError
+from weighthostd.loader.copies.copying import STREAM_THREADS
 from weighthostd.loader.spans import Span
-from weighthostd.loader.transfer.copying import STREAM_THREADS
 
 # A smaller read takes no less time, so it fetches a whole block, which its neighbours will want.
 _BLOCK_BYTES = 64 << 10

@@ -126,7 +126,6 @@ class Builds:
     def _hosted(self) -> list[_Build]:
         """The builds with this engine's layout, the newest first."""
         with self.options.connect() as connection:
-            connection.need("builds", "shards")
             return [build for _, build in sorted(_dated(connection, self._family), reverse=True)]
 
     def _find(self, source: Source) -> _Build | None:

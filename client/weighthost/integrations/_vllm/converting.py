@@ -22,7 +22,7 @@ from weighthost._model.model import Model
 from weighthost._protocol.messages import ConfigurationFile
 from weighthost._publish.replica import Contents
 from weighthost.errors import IncompatibleError, MismatchError
-from weighthost.integrations._reloading import differing_settings
+from weighthost.integrations._huggingface.reloading import differing_settings
 from weighthost.integrations._vllm import adopting
 from weighthost.integrations._vllm.adopting import Place
 from weighthost.integrations._vllm.options import Options, stock_load_config

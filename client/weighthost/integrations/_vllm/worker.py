@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, NoReturn
 
 from vllm.v1.serial_utils import run_method
 
-from weighthost._client import Client
 from weighthost._common import render
 from weighthost._common.torch import torch
 from weighthost._protocol import messages
+from weighthost._rpc.admin import Admin
 from weighthost._rpc.lease import Lease
 from weighthost._weights.views import Weights
 from weighthost.errors import MismatchError, UsageError, WeightHostError
@@ -156,7 +156,7 @@ def refuse(options: Options, what: str, /, *_: object, **__: object) -> NoReturn
 def park(options: Options, name: str) -> None:
     """The daemon would wait until it needs the room itself, but a trainer does not ask it."""
     try:
-        Client(options.socket).park(name)
+        Admin(options.socket).park(name)
     except WeightHostError as error:
         log.info("weighthost: %s stays on its device: %s", name, error)
 

@@ -6,13 +6,13 @@ import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from weighthost._client import Client
 from weighthost._protocol.reports import VersionInfo
+from weighthost._publish.transfer.description import Description, size_of
+from weighthost._publish.transfer.incoming import Incoming
+from weighthost._publish.transfer.outgoing import Outgoing
+from weighthost._rpc.admin import Admin
 from weighthost._rpc.connection import OnProgress
 from weighthost._segments import cuda
-from weighthost._transfer.description import Description, size_of
-from weighthost._transfer.incoming import Incoming
-from weighthost._transfer.outgoing import Outgoing
 from weighthost._transport.address import candidates
 from weighthost.errors import DaemonUnavailableError, ModelNotFoundError, WeightHostError
 from weighthost.integrations.ray._reports import NodeVersion
@@ -27,7 +27,7 @@ class Agent:
     _incoming: Incoming
 
     def __init__(self, socket: str | None) -> None:
-        self._socket, self._client = socket, Client(socket)
+        self._socket, self._client = socket, Admin(socket)
         self._held, self._receiving = contextlib.ExitStack(), contextlib.ExitStack()
 
     def ping(self) -> None:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import ray
 
 from weighthost._protocol.names import pack_metadata
+from weighthost._publish.transfer.description import CHUNK_BYTES
 from weighthost._rpc.connection import OnProgress
-from weighthost._transfer.description import CHUNK_BYTES
 from weighthost.errors import WeightHostError
 from weighthost.integrations.ray._agent import LABEL
 from weighthost.integrations.ray._nodes import MOST_TRANSFERS, Node, Nodes, outcome

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from weighthost._common.torch import torch
 from weighthostd.loader import dtypes
 from weighthostd.loader.contents import Bytes, Storage, View
-from weighthostd.loader.transfer.copying import read
+from weighthostd.loader.copies.copying import read
 
 Numbers = tuple[int, ...]
 

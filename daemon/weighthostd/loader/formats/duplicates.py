@@ -4,8 +4,8 @@ import hashlib
 from collections import defaultdict
 
 from weighthostd.loader.contents import Storage
-from weighthostd.loader.transfer.comparing import equal
-from weighthostd.loader.transfer.copying import read
+from weighthostd.loader.copies.comparing import equal
+from weighthostd.loader.copies.copying import read
 
 # Enough to tell almost any two storages apart without reading them.
 _SAMPLE_BYTES = 4096

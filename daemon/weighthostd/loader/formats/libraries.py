@@ -16,8 +16,8 @@ from weighthost._common.staying import staying_class
 from weighthost._common.torch import torch
 from weighthost._protocol.names import FLOAT_DTYPES
 from weighthostd.loader.contents import Bytes, Storage, View
+from weighthostd.loader.copies.copying import read
 from weighthostd.loader.spans import Span
-from weighthostd.loader.transfer.copying import read
 
 
 class NoAnswerError(Exception):

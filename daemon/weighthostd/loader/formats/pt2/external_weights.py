@@ -15,6 +15,8 @@ from weighthost._segments.reusable import ReusableParts
 from weighthost.errors import MismatchError, SourceError
 from weighthostd.loader import dtypes
 from weighthostd.loader.contents import Contents, Storage, View
+from weighthostd.loader.copies.copying import read
+from weighthostd.loader.copies.mapped import Mapped
 from weighthostd.loader.formats import libraries
 from weighthostd.loader.formats.checkpoints.pickled import Pickle
 from weighthostd.loader.formats.pt2.inlined import Literals, Verdict, may_be_inlined
@@ -22,8 +24,6 @@ from weighthostd.loader.formats.pt2.table import Entry
 from weighthostd.loader.formats.rewritten import converted, rearranged
 from weighthostd.loader.formats.zips import Archive
 from weighthostd.loader.spans import Span
-from weighthostd.loader.transfer.copying import read
-from weighthostd.loader.transfer.mapped import Mapped
 
 # Kernels are compiled to rely on this, for a constant that was so aligned at compile time.
 _KERNEL_ALIGNMENT = 16

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from weighthostd.loader import dtypes
 from weighthostd.loader.contents import View
-from weighthostd.loader.transfer.copying import read
+from weighthostd.loader.copies.copying import read
 
 # A scalar, or a vector of up to this many elements.
 _MOST_INLINED = 8

@@ -13,17 +13,17 @@ from weighthost._protocol.manifest import MANIFEST, PUBLICATION, Part
 from weighthost._protocol.names import split_version
 from weighthost._protocol.reports import ModelInfo
 from weighthost._protocol.shards import Shard
-from weighthost._rpc.connection import Connection
-from weighthost._segments.reusable import ReusableParts
-from weighthost._transfer import placement
-from weighthost._transfer.description import (
+from weighthost._publish.transfer import placement
+from weighthost._publish.transfer.description import (
     Description,
     Extent,
     ShardDescription,
     chunks_of,
 )
-from weighthost._transfer.digests import Original, Threads
-from weighthost._transfer.memory import Memory
+from weighthost._publish.transfer.digests import Original, Threads
+from weighthost._publish.transfer.memory import Memory
+from weighthost._rpc.connection import Connection
+from weighthost._segments.reusable import ReusableParts
 from weighthost._transport.address import StrPath
 from weighthost._transport.channel import close_all
 from weighthost.errors import ModelNotFoundError
@@ -44,7 +44,6 @@ class Outgoing(Closing):
             with contextlib.ExitStack() as self._owned:
                 self._connection = self._owned.enter_context(Connection(socket))
                 self._threads = Threads()
-                self._connection.need("transfers")
                 find = messages.Find(bare, version=version, shards=True, retired=retired)
                 rows = self._connection.request(find, messages.Models).models
                 try:

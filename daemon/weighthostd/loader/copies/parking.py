@@ -11,9 +11,9 @@ from weighthost._segments import cuda, huge_pages
 from weighthost._segments.base import Handle, WritableSegment
 from weighthost._segments.memfd import Memfd
 from weighthost._segments.vmm import Vmm
-from weighthostd.loader.transfer.copying import THREADS, Copier
-from weighthostd.loader.transfer.host_copy import HostCopy
-from weighthostd.loader.transfer.mapped import to_read_once
+from weighthostd.loader.copies.copying import THREADS, Copier
+from weighthostd.loader.copies.host_copy import HostCopy
+from weighthostd.loader.copies.mapped import to_read_once
 
 # Unlike F_SEAL_WRITE, this leaves the loader its pinned mapping. No client gets a parked segment.
 _F_SEAL_FUTURE_WRITE = 0x10  # Linux 5.1 and later

@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from weighthost._client import find
 from weighthost._protocol import messages
+from weighthost._rpc.admin import find
 from weighthost._rpc.connection import Connection, Deadline
 from weighthost._rpc.lease import Lease
 from weighthost._share.options import Options
@@ -31,7 +31,7 @@ def hosted_from(connection: Connection, source: str, *, ever: bool = False) -> s
 
     def candidates() -> Iterator[tuple[str, str]]:
         yield from ((each.name, each.source) for each in (lasting if ever else lasting + on_demand))
-        if ever and "rollouts" in connection.features:
+        if ever:
             for name in dict.fromkeys(each.name for each in lasting):
                 history = connection.request(messages.History(name), messages.Versions)
                 yield from ((name, version.source) for version in history.versions)

@@ -8,9 +8,9 @@ import re
 import sys
 from typing import Any
 
-from weighthost._client import Client
 from weighthost._common import host_memory
 from weighthost._common.torch import torch
+from weighthost._rpc.admin import Admin
 from weighthost._segments import cuda
 from weighthost._share.builds import stem_of
 from weighthost._share.options import Options
@@ -67,7 +67,7 @@ def memory_for(model: torch.nn.Module, options: Options) -> dict[int | str, int]
         stem = f"{stem_of(model)}-"
         builds = [
             each
-            for each in Client(options.socket).list()
+            for each in Admin(options.socket).list()
             if each.transient and each.gpu_uuid and each.name.startswith(stem)
         ]
         if builds and torch.cuda.is_available():

@@ -14,8 +14,8 @@ from weighthost._model.model import Model
 from weighthost._share import program
 from weighthost._share.options import Options
 from weighthost.errors import UsageError
-from weighthost.integrations import _names
 from weighthost.integrations._adapters import wrap
+from weighthost.integrations._huggingface import names as _names
 
 
 class SharedPackage:

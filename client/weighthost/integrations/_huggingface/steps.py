@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from weighthost._common.torch import torch
 from weighthost._share import loads, program
-from weighthost.integrations._placement import placement_of
+from weighthost.integrations._huggingface.placement import placement_of
 
 
 class Keys(NamedTuple):

@@ -15,9 +15,13 @@ from weighthost._rpc.lease import Lease
 from weighthost._share import program
 from weighthost._transport.address import StrPath
 from weighthost.errors import MismatchError
-from weighthost.integrations import _names
-from weighthost.integrations._hosted import Loader
-from weighthost.integrations._reloading import deciding_files, differing_settings, meaning
+from weighthost.integrations._huggingface import names as _names
+from weighthost.integrations._huggingface.hosted import Loader
+from weighthost.integrations._huggingface.reloading import (
+    deciding_files,
+    differing_settings,
+    meaning,
+)
 
 _PATH = "pretrained_model_name_or_path"
 

@@ -8,13 +8,13 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from weighthost._client import find
 from weighthost._common import arguments
 from weighthost._common.torch import torch
 from weighthost._model.attach import attach
 from weighthost._model.model import Model
 from weighthost._protocol import messages
 from weighthost._protocol.names import CPU, split_version
+from weighthost._rpc.admin import find
 from weighthost._rpc.connection import Connection, Deadline
 from weighthost._rpc.lease import Lease, Target
 from weighthost._rpc.pieces import Piece
@@ -25,16 +25,14 @@ from weighthost._source.request import load_request
 from weighthost._transport.address import StrPath
 from weighthost._weights.devices import wanted_gpu
 from weighthost.errors import ModelNotFoundError, UsageError
-from weighthost.integrations import (
-    _diffusers,
-    _folder,
-    _hosted,
-    _names,
-    _placement,
-    _torchao,
-    _transformers,
-)
 from weighthost.integrations._adapters import adapt
+from weighthost.integrations._huggingface import diffusers as _diffusers
+from weighthost.integrations._huggingface import folder as _folder
+from weighthost.integrations._huggingface import hosted as _hosted
+from weighthost.integrations._huggingface import names as _names
+from weighthost.integrations._huggingface import placement as _placement
+from weighthost.integrations._huggingface import torchao as _torchao
+from weighthost.integrations._huggingface import transformers as _transformers
 
 # What a transient name keeps of the folder's.
 _STEM_LENGTH = 64
@@ -168,9 +166,8 @@ def _locate(
     }
     with (
         _connect(sharing) as to,
-        load_request(name, None, where, **choices, features=to.features) as (request, fds),
+        load_request(name, None, where, **choices) as (request, fds),
     ):
-        to.need("builds", *request.features)
         request = dataclasses.replace(request, name=request.name[:_STEM_LENGTH], naming="transient")
         return to.request(request, messages.Loaded, fds=fds).models[0].name
 

@@ -6,13 +6,19 @@ import os
 from collections.abc import Sequence
 
 from weighthost._common import arguments
+from weighthost._run import modules as _torch
+from weighthost._run import packages as _aoti
+from weighthost._run import site as _site
 from weighthost._share import program
 from weighthost._share.options import Options
 from weighthost._sleep import sleep_when_idle
 from weighthost._transport.address import StrPath
 from weighthost.errors import UsageError
-from weighthost.integrations import _aoti, _diffusers, _peft, _site, _torch, _torchao, _transformers
 from weighthost.integrations._adapters import adapt
+from weighthost.integrations._huggingface import diffusers as _diffusers
+from weighthost.integrations._huggingface import peft as _peft
+from weighthost.integrations._huggingface import torchao as _torchao
+from weighthost.integrations._huggingface import transformers as _transformers
 
 _ADAPTERS = (
     *_torch.ADAPTERS,
@@ -53,7 +59,7 @@ def install(
         arguments.check(timeout=sleep_after)
         sleep_when_idle(sleep_after)
     if mps:
-        from weighthost._cli.mps import environment
+        from weighthost._run.mps import environment
 
         os.environ.update(environment())
     inherited = {

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from weighthost._protocol.manifest import Manifest
 from weighthost._protocol.names import CPU
 from weighthost._protocol.reports import ModelInfo
+from weighthost._publish.transfer.description import Description
 from weighthost._segments import cuda, targets
 from weighthost._segments.cuda import Gpu
-from weighthost._transfer.description import Description
 from weighthost.errors import DeviceError, IncompatibleError
 
 _AUTO = "auto"

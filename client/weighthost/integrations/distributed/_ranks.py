@@ -11,8 +11,8 @@ import msgpack
 from weighthost._common import render
 from weighthost._common.torch import torch
 from weighthost._protocol.messages import Failure
-from weighthost._transfer.description import Chunk
-from weighthost._transfer.memory import Memory
+from weighthost._publish.transfer.description import Chunk
+from weighthost._publish.transfer.memory import Memory
 from weighthost._weights.views import bytes_at
 from weighthost.errors import UsageError, WeightHostError
 

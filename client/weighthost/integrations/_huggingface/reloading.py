@@ -22,7 +22,7 @@ from weighthost._rpc.lease import Lease
 from weighthost._source.small_files import ADAPTER
 from weighthost._weights.views import Weights
 from weighthost.errors import MismatchError
-from weighthost.integrations._steps import Keys
+from weighthost.integrations._huggingface.steps import Keys
 
 # What a trainer or a saving changes in a configuration, with no bearing on the weights' meaning.
 _INCIDENTAL = ("architectures", "dtype", "torch_dtype", "transformers_version", "use_cache")

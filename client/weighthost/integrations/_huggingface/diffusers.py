@@ -11,9 +11,10 @@ from collections.abc import Callable
 from typing import Any
 
 from weighthost._common.torch import torch
-from weighthost.integrations import _following, _settings
 from weighthost.integrations._adapters import unless_sharing, wrap
-from weighthost.integrations._steps import Keys, Step, perform
+from weighthost.integrations._huggingface import following as _following
+from weighthost.integrations._huggingface import settings as _settings
+from weighthost.integrations._huggingface.steps import Keys, Step, perform
 
 _INCIDENTAL = (
     *("cls", "model", "state_dict", "resolved_model_file", "pretrained_model_name_or_path"),

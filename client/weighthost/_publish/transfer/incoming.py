@@ -7,15 +7,15 @@ from weighthost._common.closing import Closing
 from weighthost._protocol import messages
 from weighthost._protocol.manifest import MANIFEST
 from weighthost._protocol.reports import DaemonStatus
+from weighthost._publish.transfer import placement
+from weighthost._publish.transfer.description import Chunk, Description, chunks_of
+from weighthost._publish.transfer.digests import Original, Threads
+from weighthost._publish.transfer.memory import Memory
+from weighthost._publish.transfer.replica import IncomingReplica
 from weighthost._rpc.connection import Connection
 from weighthost._rpc.current import current_replicas
 from weighthost._segments.cuda import Gpu
 from weighthost._segments.reusable import ReusableParts
-from weighthost._transfer import placement
-from weighthost._transfer.description import Chunk, Description, chunks_of
-from weighthost._transfer.digests import Original, Threads
-from weighthost._transfer.memory import Memory
-from weighthost._transfer.replica import IncomingReplica
 from weighthost._transport.address import StrPath
 
 
@@ -47,7 +47,6 @@ class Incoming(Closing):
         self._unchanged = True
         with contextlib.ExitStack() as owned:
             self._connection = connection = owned.enter_context(Connection(socket))
-            connection.need("transfers")
             self._open = owned.enter_context(contextlib.ExitStack())
             default = connection.request(messages.Status(), DaemonStatus).device
             self._current = current = current_replicas(connection, description.name)

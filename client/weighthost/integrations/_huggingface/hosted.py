@@ -18,8 +18,10 @@ from weighthost._share.options import Options
 from weighthost._source.small_files import ADAPTER, ADAPTER_REMEDY
 from weighthost._weights.views import Weights
 from weighthost.errors import UsageError
-from weighthost.integrations import _folder, _placement, _steps
-from weighthost.integrations._reloading import Loaded, Reloading, deciding_files
+from weighthost.integrations._huggingface import folder as _folder
+from weighthost.integrations._huggingface import placement as _placement
+from weighthost.integrations._huggingface import steps as _steps
+from weighthost.integrations._huggingface.reloading import Loaded, Reloading, deciding_files
 
 # These choose among a source's files, and the daemon has chosen already.
 _ABOUT_FILES = ("revision", "use_safetensors", "cache_dir", "force_download", "token")

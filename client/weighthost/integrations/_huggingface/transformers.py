@@ -14,9 +14,10 @@ from typing import Any
 
 from weighthost._common.torch import torch
 from weighthost._share import program
-from weighthost.integrations import _following, _settings
 from weighthost.integrations._adapters import unless_sharing, wrap
-from weighthost.integrations._steps import Keys, Step, perform
+from weighthost.integrations._huggingface import following as _following
+from weighthost.integrations._huggingface import settings as _settings
+from weighthost.integrations._huggingface.steps import Keys, Step, perform
 
 # Of the step's arguments, those that say where the files are or how to read them.
 _INCIDENTAL = (

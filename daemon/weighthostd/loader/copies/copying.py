@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from weighthost._common.closing import Closing
 from weighthost._segments.base import FILL_BYTES, SegmentKind, WritableSegment, round_up
 from weighthostd.loader.contents import Bytes
-from weighthostd.loader.transfer import comparing, upload
+from weighthostd.loader.copies import comparing, upload
 
 # One thread copies from the page cache at about a sixteenth of a GPU bus's rate.
 THREADS = min(16, len(os.sched_getaffinity(0)))

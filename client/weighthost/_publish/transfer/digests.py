@@ -20,11 +20,11 @@ import xxhash
 
 from weighthost._common.closing import Closing
 from weighthost._protocol.manifest import Part
+from weighthost._publish.transfer.description import Chunk
+from weighthost._publish.transfer.memory import Memory
 from weighthost._segments.base import SegmentKind
 from weighthost._segments.cuda import Gpu
 from weighthost._segments.vmm import Vmm
-from weighthost._transfer.description import Chunk
-from weighthost._transfer.memory import Memory
 
 T = TypeVar("T")
 # Waits for a hash that is being taken.

@@ -19,16 +19,16 @@ from weighthost._protocol.manifest import (
     Part,
     Segment,
 )
+from weighthost._publish.transfer import digests
+from weighthost._publish.transfer.description import Chunk, ShardDescription, size_of
+from weighthost._publish.transfer.memory import Memory
+from weighthost._publish.transfer.outgoing import data_of
 from weighthost._rpc.connection import Connection
 from weighthost._segments import huge_pages
 from weighthost._segments.base import FILL_BYTES, SegmentKind, WritableSegment, writer
 from weighthost._segments.cuda import Gpu
 from weighthost._segments.reusable import ReusableParts, new_id
 from weighthost._segments.vmm import Vmm
-from weighthost._transfer import digests
-from weighthost._transfer.description import Chunk, ShardDescription, size_of
-from weighthost._transfer.memory import Memory
-from weighthost._transfer.outgoing import data_of
 from weighthost.errors import MismatchError
 
 # As many prefix hashes as fit a request.

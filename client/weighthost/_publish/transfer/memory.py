@@ -4,8 +4,8 @@ import ctypes
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from weighthost._publish.transfer.description import Chunk
 from weighthost._segments.base import FILL_BYTES, SegmentKind
-from weighthost._transfer.description import Chunk
 
 
 class Memory(NamedTuple):

@@ -8,20 +8,20 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from weighthost._client import Client
 from weighthost._common import arguments
 from weighthost._common.torch import torch
 from weighthost._eager.awake import stay_awake
 from weighthost._protocol.names import CPU, check_device, split_version
 from weighthost._protocol.reports import ModelDetails
+from weighthost._publish.transfer import placement
+from weighthost._publish.transfer.description import DESCRIPTION, Chunk, Description, size_of
+from weighthost._publish.transfer.incoming import Incoming
+from weighthost._publish.transfer.outgoing import Outgoing
+from weighthost._rpc.admin import Admin
 from weighthost._rpc.lease import default_label
-from weighthost._transfer import placement
-from weighthost._transfer.description import DESCRIPTION, Chunk, Description, size_of
-from weighthost._transfer.incoming import Incoming
-from weighthost._transfer.outgoing import Outgoing
 from weighthost._transport.address import StrPath
 from weighthost.errors import ModelNotFoundError, UsageError, WeightHostError
-from weighthost.integrations._ranks import Hop, Ranks
+from weighthost.integrations.distributed._ranks import Hop, Ranks
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -102,7 +102,7 @@ class _Broadcast:
             if ranks.is_source:
                 outgoing = Outgoing(self._socket, name, default_label())
                 self._outgoing = self._owned.enter_context(outgoing)
-            instance = Client(self._socket).status().instance
+            instance = Admin(self._socket).status().instance
             return (self._name, stage, ranks.source), instance, _uuids(device)
 
         calls, daemons, devices = zip(*self._all(introduce), strict=True)
@@ -180,10 +180,10 @@ class _Broadcast:
     def discard(self) -> None:
         if self._incoming and self._incoming.is_staged:
             with contextlib.suppress(WeightHostError):
-                Client(self._socket).unload(f"{self._name}@{self._incoming.version}", force=True)
+                Admin(self._socket).unload(f"{self._name}@{self._incoming.version}", force=True)
 
     def finish(self, *, promote: bool) -> Broadcast:
-        client = Client(self._socket)
+        client = Admin(self._socket)
 
         def switch() -> int:
             version = f"{self._name}@{self._version}"
@@ -204,7 +204,7 @@ class _Broadcast:
         return Broadcast(**vars(shown), received_bytes=self._received)
 
 
-def _unload_twins(client: Client, name: str, version: int) -> None:
+def _unload_twins(client: Admin, name: str, version: int) -> None:
     """What an earlier broadcast of the same version left staged would otherwise stay for ever."""
     held = (shown := client.show(name)), *shown.others
     if not any(each.state == "staged" and each.version != version for each in held):

@@ -1,0 +1,1 @@
+"""Running a program that is not edited on shared weights."""

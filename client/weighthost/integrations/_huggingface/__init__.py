@@ -1,0 +1,1 @@
+"""transformers, diffusers, sentence-transformers, PEFT and torchao."""
