@@ -28,9 +28,16 @@ class WaitTimeoutError(WeightHostError, TimeoutError):
 
 
 class ModelNotFoundError(WeightHostError, LookupError):
-    """The catalog has no such model, or the package has no such `model_name`."""
+    """The catalog has no such model, or the package has no such `model_name`.
+
+    `lost` is true if the name has a current version, whose weights the daemon has lost.
+    """
 
     code = "not_found"
+
+    def __init__(self, *args: object, lost: bool = False) -> None:
+        super().__init__(*args)
+        self.lost = lost
 
 
 class ModelInUseError(WeightHostError):

@@ -104,8 +104,16 @@ def test_the_cause_and_remedy_fit_what_was_lost(new_daemon, checkpoint, tmp_path
         daemon.kill().start().client.wait("net")
         with pytest.raises(weighthost.ModelNotFoundError, match=r"net@2 .*: the daemon restarted"):
             daemon.client.rollback("net")
-    with pytest.raises(weighthost.ModelNotFoundError, match=r"is lost: .*; publish it again$"):
+    with pytest.raises(
+        weighthost.ModelNotFoundError, match=r"is lost: .*; publish it again$"
+    ) as why:
         daemon.attach("trained")
+    assert why.value.lost
+    with pytest.raises(weighthost.ModelNotFoundError) as why:
+        daemon.attach("unheard-of")
+    assert not why.value.lost
+    publishers = {each.name: each.publisher_uid for each in daemon.client.list()}
+    assert publishers == {"trained": os.getuid(), "net": None}
 
 
 @pytest.mark.parametrize("same_code", [True, False])

@@ -23,9 +23,17 @@ from weighthostd.core import eviction
 from weighthostd.core.gathering import Gathering
 from weighthostd.core.history import Version
 from weighthostd.core.jobs import LoadResult
-from weighthostd.core.replicas import ReloadSpec, Replica, Residency, Source, State
+from weighthostd.core.replicas import (
+    PUBLISHED_IDENTITY_BYTES,
+    ReloadSpec,
+    Replica,
+    Residency,
+    Source,
+    State,
+)
 from weighthostd.lifecycle.recovery import Recovery
 from weighthostd.state.daemon_state import DaemonState, stored_name
+from weighthostd.state.sources import identify
 
 NAMES, DEVICES = st.sampled_from("ab"), st.sampled_from(["cuda:0", "cuda:1"])
 # For each rank, the devices of its pieces.
@@ -368,3 +376,12 @@ class Life(RuleBasedStateMachine):
 
 TestLife = Life.TestCase
 TestLife.settings = settings(max_examples=60)
+
+
+@pytest.mark.parametrize("client", [ClientInfo(7, 1, "x (uid 0)"), ClientInfo(7, None, "")])
+def test_only_the_kernel_names_a_publisher(client):
+    published = Source.published_by(client, os.urandom(PUBLISHED_IDENTITY_BYTES))
+    assert published.publisher_uid == 7
+    with open(__file__) as file:
+        loaded = identify(Load("a", Origin(published.path)), [file.fileno()])
+    assert loaded.path == published.path and loaded.publisher_uid is None

@@ -14,7 +14,7 @@ from weighthost._protocol.reports import (
     VersionInfo,
 )
 from weighthost._protocol.shards import GATHER_SECONDS, WHOLE, Shard
-from weighthost.errors import UsageError, WeightHostError
+from weighthost.errors import ModelNotFoundError, UsageError, WeightHostError
 
 # Requests, over ZeroMQ.
 
@@ -309,12 +309,16 @@ class Exposition:
 class Failure:
     code: str
     message: str
+    # With the code "not_found": the name has a current version, which is lost.
+    lost: bool = False
 
     @classmethod
     def of(cls, error: WeightHostError) -> "Failure":
-        return cls(error.code, str(error))
+        return cls(error.code, str(error), isinstance(error, ModelNotFoundError) and error.lost)
 
     def error(self) -> WeightHostError:
+        if self.code == ModelNotFoundError.code:
+            return ModelNotFoundError(self.message, lost=self.lost)
         known = {kind.code: kind for kind in reversed(WeightHostError.__subclasses__())}
         return known.get(self.code, WeightHostError)(self.message)
 

@@ -88,6 +88,8 @@ class ModelInfo:
     # A rank has one piece for each device that its module lies on.
     piece: int = 0
     pieces: int = 1
+    # Who published the version, by the kernel's word. None for one that was loaded from a source.
+    publisher_uid: int | None = None
 
     @property
     def shard(self) -> Shard:

@@ -94,6 +94,7 @@ class Reporting:
             gpu_uuid=loaded.gpu_uuid,
             handles=loaded.handles,
             source=replica.source.path,
+            publisher_uid=replica.source.publisher_uid,
             transient=replica.transient,
             pinned=replica.pinned,
             bytes=loaded.bytes,

@@ -73,7 +73,7 @@ class Catalog:
         """`wanted` is for a caller who would be helped by its being loaded."""
         if lost := self.of(name, State.CURRENT):
             remedy = ", or ".join(filter(None, (lost[0].remedy, self._way_back(name))))
-            return ModelNotFoundError(f"{name} is lost: {lost[0].why_lost}; {remedy}")
+            return ModelNotFoundError(f"{name} is lost: {lost[0].why_lost}; {remedy}", lost=True)
         if staged := self.of(name, State.STAGED):
             return ModelNotFoundError(
                 f"{name} has no current version; attach {name}@{staged[0].version}, which is "

@@ -1,6 +1,7 @@
 """One version of a model on one device, and the states of its life. No I/O."""
 
 import enum
+import re
 from dataclasses import dataclass, field
 
 from weighthost._protocol.loading import CONFIGURATION
@@ -9,8 +10,10 @@ from weighthost._protocol.reports import ClientInfo
 from weighthost._protocol.shards import Shard
 from weighthostd.core.jobs import LoadResult
 
-# How the source of published weights begins.
-PUBLISHED = "published by "
+# The `Source` of published weights has this path, and a random identity. The identity of files is
+# longer, so no path that a client sends with them can pass for a publisher's.
+_PUBLISHED = re.compile(r"published by .*[( ]uid ([0-9]+)\)", re.DOTALL)
+PUBLISHED_IDENTITY_BYTES = 32
 
 
 class State(enum.StrEnum):
@@ -77,6 +80,18 @@ class Source:
     path: str = field(compare=False)
     small_files: bytes = field(default=b"", compare=False)
     streamed: bool = field(default=False, compare=False)
+
+    @classmethod
+    def published_by(cls, publisher: ClientInfo, identity: bytes) -> "Source":
+        return cls(identity, f"published by {publisher}")
+
+    @property
+    def publisher_uid(self) -> int | None:
+        """Read from the path, which is where the records of every release have it."""
+        if len(self.identity) != PUBLISHED_IDENTITY_BYTES:
+            return None
+        found = _PUBLISHED.fullmatch(self.path)
+        return int(found[1]) if found else None
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Source) or self.identity != other.identity:
@@ -215,7 +230,7 @@ class Replica:
 
     @property
     def published(self) -> bool:
-        return self.source.path.startswith(PUBLISHED)
+        return self.source.publisher_uid is not None
 
     @property
     def why_no_reload(self) -> str:

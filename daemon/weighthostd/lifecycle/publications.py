@@ -15,7 +15,7 @@ from weighthost._protocol.loading import CONFIGURATION, MAX_SMALL_BYTES
 from weighthost._protocol.manifest import Manifest, Part
 from weighthost._protocol.messages import ConfigurationFile, Publish
 from weighthost._protocol.names import CPU
-from weighthost._protocol.reports import RunnerInfo
+from weighthost._protocol.reports import ClientInfo, RunnerInfo
 from weighthost._protocol.shards import Shard
 from weighthost.errors import NameConflictError, ProtocolError, WaitTimeoutError
 from weighthostd.common.job_channel import MAX_FRAME_BYTES
@@ -23,7 +23,7 @@ from weighthostd.core.gathering import Gathering
 from weighthostd.core.history import Version
 from weighthostd.core.jobs import LoadResult
 from weighthostd.core.pool import Pool
-from weighthostd.core.replicas import PUBLISHED, Replica, Source
+from weighthostd.core.replicas import PUBLISHED_IDENTITY_BYTES, Replica, Source
 from weighthostd.lifecycle.loads import Loads
 from weighthostd.lifecycle.reservations import Reservation
 from weighthostd.lifecycle.seals import sealed_size
@@ -86,7 +86,7 @@ class Publications:
         reservation.finished.append(reservation.take(loaded, fds[:-1]))
 
     async def commit(
-        self, reservation: Reservation, request: Publish, publisher: object, user: str
+        self, reservation: Reservation, request: Publish, publisher: ClientInfo, user: str
     ) -> list[Replica]:
         """Wait for the other ranks. Returns the version's replicas, this rank's first."""
         gathering = self._gatherings[reservation]
@@ -113,7 +113,7 @@ class Publications:
         reservation: Reservation,
         results: Sequence[LoadResult],
         request: Publish,
-        publisher: object,
+        publisher: ClientInfo,
         user: str,
     ) -> list[Replica]:
         name, pool = request.name, self._state.pool
@@ -123,7 +123,7 @@ class Publications:
             raise NameConflictError(
                 f"{name} got other code while these weights were being published; publish again"
             )
-        source = Source(os.urandom(32), f"{PUBLISHED}{publisher}")
+        source = Source.published_by(publisher, os.urandom(PUBLISHED_IDENTITY_BYTES))
         # Freeing the previous version takes longer than a copy, so it follows the reply.
         before = object()
         pool.hold(before, [id for each in current for id in each.part_ids])
