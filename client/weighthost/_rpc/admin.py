@@ -1,7 +1,7 @@
 """Managing the daemon's catalog: what `weightctl` does."""
 
 import builtins
-import time
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
@@ -9,7 +9,8 @@ from weighthost._common import arguments
 from weighthost._protocol import messages
 from weighthost._protocol.names import split_version
 from weighthost._protocol.reports import DaemonStatus, ModelDetails, ModelInfo, VersionInfo
-from weighthost._rpc.connection import Connection, Deadline, OnProgress
+from weighthost._rpc.connection import Connection, OnProgress
+from weighthost._rpc.deadline import Deadline
 from weighthost._source.request import load_request
 from weighthost._transport.address import StrPath
 from weighthost.errors import UsageError, WaitTimeoutError
@@ -85,22 +86,28 @@ class Admin:
         those that have not, and why. The version stays promoted then.
         """
         arguments.check(wait=wait)
-        request, deadline = messages.Promote(*split_version(name)), Deadline(timeout)
+        request = messages.Promote(*split_version(name))
+        deadline = Deadline(math.inf if timeout is None else timeout)
         model = ModelDetails.of(self._ask(request, messages.Models).models)
-        while wait and (behind := deadline.retry(lambda: self._behind(model.name))):
-            if deadline.passed:
-                raise WaitTimeoutError(
-                    f"{model.name}@{model.version} is current, but after {timeout:g} s these "
-                    f"followers have not updated:{''.join(behind)}"
-                )
-            time.sleep(min(_READY_SECONDS, deadline.left()))
+        if wait:
+            deadline.retry(lambda: self._await_followers(model, deadline))
         return model
 
-    def _behind(self, name: str) -> builtins.list[str]:
-        shown = self.show(name)
-        clients = ((model, client) for model in (shown, *shown.others) for client in model.clients)
-        behind = [f"{c} is on version {m.version}: {c.behind}" for m, c in clients if c.behind]
-        return [f"\n  {line}" for line in (*behind, *shown.cut_off)]
+    def _await_followers(self, current: ModelDetails, deadline: Deadline) -> None:
+        def check() -> None:
+            shown = self.show(current.name)
+            behind = [
+                f"{client} is on version {model.version}: {client.behind}"
+                for model in (shown, *shown.others)
+                for client in model.clients
+                if client.behind
+            ]
+            behind += shown.cut_off
+            if behind:
+                raise WaitTimeoutError("\n  ".join(["these followers have not updated:", *behind]))
+
+        gave_up = f"{current.name}@{current.version} is current, but {deadline.seconds:g} s are up"
+        deadline.retry(check, on=WaitTimeoutError, pause=_READY_SECONDS, gave_up=gave_up)
 
     def status(self) -> DaemonStatus:
         return self._ask(messages.Status(), DaemonStatus)
@@ -148,16 +155,10 @@ class Admin:
             with Connection(self._socket, deadline) as connection:
                 if name is not None:
                     find(connection, name, deadline)
-                while True:
-                    status = connection.request(messages.Status(), DaemonStatus)
-                    if status.ready or not ready:
-                        return
-                    if deadline.passed:
-                        why = (
-                            "; ".join(status.unready) or "a model that you may not see is not ready"
-                        )
-                        raise WaitTimeoutError(f"gave up after {timeout:g} s: {why}")
-                    time.sleep(min(_READY_SECONDS, deadline.left()))
+                if ready:
+                    deadline.retry(
+                        lambda: _check_ready(connection), on=WaitTimeoutError, pause=_READY_SECONDS
+                    )
 
         deadline.retry(attempt)
 
@@ -170,6 +171,14 @@ class Admin:
     ) -> R:
         with Connection(self._socket) as connection:
             return connection.request(body, expected, fds=fds, on_progress=progress)
+
+
+def _check_ready(connection: Connection) -> None:
+    status = connection.request(messages.Status(), DaemonStatus)
+    if not status.ready:
+        raise WaitTimeoutError(
+            "; ".join(status.unready) or "a model that you may not see is not ready"
+        )
 
 
 def find(connection: Connection, name: str, deadline: Deadline) -> tuple[ModelInfo, ...]:

@@ -8,15 +8,14 @@ import os
 import resource
 import select
 import socket
-import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from weighthost import _protocol, errors
-from weighthost._common import arguments
 from weighthost._common.closing import Closing
 from weighthost._protocol import messages
+from weighthost._rpc.deadline import Deadline
 from weighthost._transport.address import Address, StrPath, candidates
 from weighthost._transport.channel import Channel, batches, close_all
 from weighthost._transport.dealer import Dealer
@@ -26,43 +25,12 @@ OnProgress = Callable[[int, int], None]
 
 # Five missed heartbeats: the daemon is stopped or stuck, not merely busy.
 SILENCE_SECONDS = 5 * _protocol.HEARTBEAT_SECONDS
-_RETRY_SECONDS = 0.05
 # Even with a timeout of 0, a running daemon gets this long to greet, and to answer a request.
 _GRACE_SECONDS = 1.0
 # Silence is counted in steps, so that the time for which this process is suspended counts as one.
 _STEP_SECONDS = 0.25
 
 _open: "weakref.WeakSet[Connection]" = weakref.WeakSet()
-
-
-class Deadline:
-    def __init__(self, seconds: float | None = None) -> None:
-        arguments.check(timeout=seconds)
-        if seconds is not None and not seconds >= 0:
-            raise errors.UsageError(f"a timeout must be 0 seconds or more, not {seconds}")
-        self.seconds = seconds
-        self._end = math.inf if seconds is None else time.monotonic() + seconds
-
-    @property
-    def passed(self) -> bool:
-        return time.monotonic() >= self._end
-
-    def left(self) -> float:
-        return max(0.0, self._end - time.monotonic())
-
-    def retry(self, attempt: Callable[[], R]) -> R:
-        """Repeat `attempt` while the daemon is away. With no timeout, try it once."""
-        while True:
-            try:
-                return attempt()
-            except errors.DaemonUnavailableError as error:
-                if self.seconds is None:
-                    raise
-                if self.passed:
-                    raise errors.WaitTimeoutError(
-                        f"gave up after {self.seconds:g} s: {error}"
-                    ) from None
-            time.sleep(min(_RETRY_SECONDS, self.left()))
 
 
 class Connection(Closing):

@@ -13,10 +13,14 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from weighthost._common import render
+from weighthost._common.closing import Closing
 from weighthost._protocol import MAX_REQUEST_BYTES, messages
 from weighthost._protocol.manifest import MANIFEST, Manifest
+from weighthost._protocol.reports import ModelInfo
 from weighthost._rpc import lease_monitor
-from weighthost._rpc.connection import Connection, Deadline
+from weighthost._rpc.connection import Connection
+from weighthost._rpc.current import use_current
+from weighthost._rpc.deadline import Deadline
 from weighthost._rpc.pieces import Piece, joined
 from weighthost._transport.channel import close_all, duplicate_all
 from weighthost.errors import AccessDeniedError, ModelNotFoundError, WeightHostError
@@ -45,7 +49,7 @@ class Target(NamedTuple):
     gpu_uuid: str | None
 
 
-class Lease:
+class Lease(Closing):
     """Takes `connection` over: the daemon ends the lease when the connection is closed.
 
     Owns the file descriptors that came with the manifest, and hands them to a daemon that has
@@ -106,6 +110,29 @@ class Lease:
         except BaseException:
             self.close()
             raise
+
+    @classmethod
+    def current(
+        cls,
+        connection: Connection,
+        choose: Callable[[], Sequence[ModelInfo]],
+        label: str | None,
+        follow: bool = False,
+        known: "Lease | None" = None,
+    ) -> "Lease | None":
+        """Lease the pieces that `choose` looks up, and ask again if their version was replaced.
+
+        If `choose` returns none, there is no lease, and `connection` stays the caller's.
+        """
+
+        def take(replicas: Sequence[ModelInfo]) -> Lease | None:
+            if not replicas:
+                return None
+            first, pieces = replicas[0], [Piece.of(each) for each in replicas]
+            target = Target(first.name, first.version, first.gpu_uuid)
+            return cls(connection, target, label, follow, known, pieces=pieces)
+
+        return use_current(choose, take)
 
     def _attach(self, model: Target, deadline: Deadline | None) -> list[messages.Attached]:
         connection, version = self._connection, model.version or None
