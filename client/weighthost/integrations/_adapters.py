@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from weighthost._run.site._weighthost_imports import when_imported
+from weighthost._common._weighthost_imports import when_imported
 from weighthost._share import program
 from weighthost.errors import IncompatibleError
 

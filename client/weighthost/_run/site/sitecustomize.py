@@ -21,12 +21,16 @@ def _install(_: object) -> None:
 
 
 def _start() -> None:
-    from _weighthost_imports import when_imported  # type: ignore[import-not-found]
-
+    here = os.path.dirname(os.path.abspath(__file__))
+    # Importing the weighthost package would cost every Python its time, and may be impossible.
+    sys.path.insert(0, os.path.join(here, os.pardir, os.pardir, "_common"))
+    try:
+        from _weighthost_imports import when_imported  # type: ignore[import-not-found]
+    finally:
+        del sys.path[0]
     if "WEIGHTHOST_RUN" in os.environ:
         when_imported("torch", _install)
     # The program sees the path, and gets the sitecustomize, that it would have had.
-    here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [each for each in sys.path if os.path.abspath(each) != here]
     ours = sys.modules.pop(__name__)
     try:

@@ -6,14 +6,16 @@ switched off meanwhile.
 
 import contextlib
 import dataclasses
+import logging
 import mmap
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from weighthost._common.staying import staying_class
+from weighthost._common.patches import replace
 from weighthost._common.torch import torch
+from weighthost._common.transformers import LAST_STEP, form_of, translate, wanted_dtypes
 from weighthost._protocol.names import FLOAT_DTYPES
 from weighthostd.loader.contents import Bytes, Storage, View
 from weighthostd.loader.copies.copying import read
@@ -43,33 +45,24 @@ def dtypes_for(config: dict[str, Any], views: Sequence[View], dtype: str) -> dic
         kept = {kept} if isinstance(kept, str) else set(kept)
         return {v.name: "float32" if kept & {*v.name.split(".")} else dtype for v in views}
 
-    from unittest import mock
-
-    class EnoughError(Exception):
-        pass
-
     with _asking():
         cls, settings = _class_of(config)
-        if not hasattr(cls, "_finalize_model_loading"):
+        if not hasattr(cls, LAST_STEP):
             return _dtypes_before_5(cls, settings, views, dtype)
         tensors = {v.name: torch.empty(v.shape, dtype=_dtype(v), device="meta") for v in views}
-        given = {name: each.as_subclass(staying_class(torch)) for name, each in tensors.items()}
-        # Relies on the step of this name, which would allocate every tensor that was not given.
-        stop = mock.patch.object(cls, "_finalize_model_loading", side_effect=EnoughError)
-        with stop, contextlib.suppress(EnoughError):
-            cls.from_pretrained(
-                None, config=settings, state_dict=given, dtype=getattr(torch, dtype)
-            )
-    asked = {name: each.wanted for name, each in given.items()}
-    return {name: _name(each) for name, each in asked.items() if each and each.is_floating_point}
+        wanted = wanted_dtypes(cls, settings, tensors, getattr(torch, dtype))
+    return {name: _name(each) for name, each in wanted.items() if each.is_floating_point}
 
 
 def _dtypes_before_5(cls: Any, settings: Any, views: Sequence[View], dtype: str) -> dict[str, str]:
     """transformers 4 cannot be stopped before it allocates, so this reads the model's two lists."""
     with torch.device("meta"):
         model = cls._from_config(settings, dtype=getattr(torch, dtype))
-    kept = [*(model._keep_in_fp32_modules or ())] * (dtype == "float16")
-    kept += [*(model._keep_in_fp32_modules_strict or ())] * (dtype != "float64")
+    kept: list[str] = []
+    if dtype == "float16":
+        kept += model._keep_in_fp32_modules or ()
+    if dtype != "float64":
+        kept += model._keep_in_fp32_modules_strict or ()
     built = {name: _name(each.dtype) for name, each in model.state_dict().items()}
     return {
         view.name: "float32"
@@ -91,46 +84,38 @@ def as_loaded(
     """
     with _asking():
         cls, settings = _class_of(config)
-        if not hasattr(cls, "_finalize_model_loading"):
+        if not hasattr(cls, LAST_STEP):
             raise LookupError("that takes its version 5")
-        tensors = {view: _mapped(view) for view in views}
-        given = {
-            view.name: each.as_subclass(staying_class(torch)) for view, each in tensors.items()
-        }
-        model, report = cls.from_pretrained(
-            None, config=settings, state_dict=given, dtype=torch.float32, output_loading_info=True
-        )
-    saved = {k: v for k, v in model.state_dict().items() if k not in report["missing_keys"]}
-    persistent = model.state_dict().keys()
-    computed = {k: v for k, v in model.named_buffers(remove_duplicate=False) if k not in persistent}
-    known = {_form(tensor): view for view, tensor in tensors.items()}
-    found: tuple[list[View], list[View]] = [], []
-    for name, tensor in (saved | computed).items():
-        short = name.removeprefix(f"{model.base_model_prefix}.")
-        shown = short if short in wanted and name not in wanted else name
-        if name in saved or shown in wanted:
-            if _form(tensor) not in known:
-                known[_form(tensor)] = _in_memory(tensor.detach().contiguous())
-            found[name in computed].append(dataclasses.replace(known[_form(tensor)], name=shown))
-    return found
+        checkpoint = {view.name: _mapped(view) for view in views}
+        loaded = translate(cls, settings, checkpoint, torch.float32)
+    known = {form_of(checkpoint[view.name]): view for view in views}
+
+    def shown(name: str) -> str:
+        short = name.removeprefix(f"{cls.base_model_prefix}.")
+        return short if short in wanted and name not in wanted else name
+
+    def view_of(name: str, tensor: Any) -> View:
+        if form_of(tensor) not in known:
+            known[form_of(tensor)] = _in_memory(tensor.detach().contiguous())
+        return dataclasses.replace(known[form_of(tensor)], name=shown(name))
+
+    saved = [view_of(name, tensor) for name, tensor in loaded.saved.items()]
+    computed = [view_of(n, tensor) for n, tensor in loaded.computed.items() if shown(n) in wanted]
+    return saved, computed
 
 
 @contextlib.contextmanager
 def _asking() -> Iterator[None]:
-    import logging
-    from unittest import mock
-
+    logging.disable(logging.ERROR)  # The libraries' reports would go to the daemon's log.
     try:
-        with (
-            mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True),
-            warnings.catch_warnings(action="ignore"),
-            contextlib.ExitStack() as quiet,
-        ):
-            logging.disable(logging.ERROR)  # The libraries' reports would go to the daemon's log.
-            quiet.callback(logging.disable, logging.NOTSET)
+        from huggingface_hub import constants
+
+        with replace(constants, "HF_HUB_OFFLINE", True), warnings.catch_warnings(action="ignore"):
             yield
     except Exception as error:
         raise NoAnswerError(" ".join(str(error).split())[:200] or repr(error)) from None
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _class_of(config: dict[str, Any]) -> tuple[Any, Any]:
@@ -163,10 +148,6 @@ def _dtype(view: View) -> Any:
 
 def _name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def _form(tensor: Any) -> object:
-    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _mapped(view: View) -> Any:

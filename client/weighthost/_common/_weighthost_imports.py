@@ -1,4 +1,7 @@
-"""Running a function just after a module has been imported."""
+"""Running a function just after a module has been imported.
+
+The sitecustomize of `weightctl run` imports this file without its package, hence the file's name.
+"""
 
 import sys
 
@@ -12,7 +15,7 @@ if TYPE_CHECKING:
 
 class _Finder:
     def __init__(self) -> None:
-        self.waiting: dict[str, Callable[[ModuleType], None]] = {}
+        self.waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
         self._finding: set[str] = set()
 
     def find_spec(
@@ -32,7 +35,7 @@ class _Finder:
 
             def exec_module(module: "ModuleType") -> None:
                 execute(module)
-                if action := self.waiting.pop(module.__name__, None):
+                for action in self.waiting.pop(module.__name__, ()):
                     action(module)
 
             spec.loader.exec_module = exec_module
@@ -43,9 +46,10 @@ _finder = _Finder()
 
 
 def when_imported(name: str, action: "Callable[[ModuleType], None]") -> None:
-    if name in sys.modules:
+    # A program keeps a library from being imported by putting None in its place.
+    if sys.modules.get(name) is not None:
         action(sys.modules[name])
         return
-    _finder.waiting[name] = action
+    _finder.waiting.setdefault(name, []).append(action)
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)

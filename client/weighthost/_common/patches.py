@@ -1,0 +1,120 @@
+"""Changing another library's functions, in a way that can be listed and undone.
+
+`patch` wraps one function. An `Adapter` declares the patches of one module, and `adapt` makes them
+all or none, once that module is imported. `weightctl doctor` lists what the adapters declare.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from weighthost._common._weighthost_imports import when_imported
+from weighthost.errors import IncompatibleError
+
+# Gets the original function, and then the call's arguments.
+Wrapper = Callable[..., Any]
+
+
+def replace(owner: Any, name: str, value: object) -> contextlib.ExitStack:
+    """Set an attribute. Closing the result, or leaving it as a `with` block, undoes that."""
+    undo = contextlib.ExitStack()
+    if name in vars(owner):
+        undo.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        undo.callback(delattr, owner, name)  # It was inherited.
+    setattr(owner, name, value)
+    return undo
+
+
+def patch(owner: Any, name: str, wrapper: Wrapper) -> contextlib.ExitStack:
+    """Send the calls of a module's, class's or instance's function through `wrapper`.
+
+    The result undoes the patch, as that of `replace` does. An instance's original comes bound.
+    """
+    found = inspect.getattr_static(owner, name) if isinstance(owner, type) else getattr(owner, name)
+    is_decorated = isinstance(found, classmethod | staticmethod)
+    original = found.__func__ if is_decorated else found
+
+    @functools.wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    return replace(owner, name, type(found)(patched) if is_decorated else patched)
+
+
+def release_of(version: str) -> tuple[int, ...]:
+    """The major and minor numbers of a version such as "2.13.0+cpu"."""
+    return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
+
+
+@dataclass(frozen=True)
+class Library:
+    """A library, and the range of its releases that our patches are written for."""
+
+    name: str
+    oldest: str
+    newest: str
+
+    @property
+    def releases(self) -> str:
+        return self.oldest if self.oldest == self.newest else f"{self.oldest} to {self.newest}"
+
+    def is_too_old(self, version: str) -> bool:
+        return release_of(version) < release_of(self.oldest)
+
+    def covers(self, version: str) -> bool:
+        return release_of(self.oldest) <= release_of(version) <= release_of(self.newest)
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """The wrappers for a library's `module`, by names such as "function" and "Class.method"."""
+
+    library: Library
+    module: str
+    wrappers: Mapping[str, Wrapper]
+
+
+# The registry: each adapter that is in use or waits for its module, and what undoes it.
+adapted: dict[Adapter, contextlib.ExitStack] = {}
+
+
+def adapt(
+    adapter: Adapter,
+    attempt: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+) -> None:
+    """Make the adapter's patches once, as soon as its module has been imported.
+
+    A release outside the library's range is tried too. If it lacks one of the names, it stays
+    unpatched, and an IncompatibleError is raised within `attempt`, which may forgive that.
+    """
+    if adapter in adapted:
+        return
+    undo = adapted[adapter] = contextlib.ExitStack()
+
+    def apply(module: ModuleType) -> None:
+        try:
+            for path, wrapper in adapter.wrappers.items():
+                *owners, name = path.split(".")
+                undo.push(patch(functools.reduce(getattr, owners, module), name, wrapper))
+        except AttributeError as error:
+            undo.close()
+            with attempt():
+                raise IncompatibleError(
+                    f"this release of {adapter.library.name} is not supported ({error}); install "
+                    f"{adapter.library.releases}, upgrade weighthost, or call weighthost.share on "
+                    "the loaded model"
+                ) from None
+
+    try:
+        when_imported(adapter.module, apply)
+    except IncompatibleError:
+        del adapted[adapter]  # The next caller is to get the error too.
+        raise
