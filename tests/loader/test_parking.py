@@ -11,11 +11,11 @@ import pytest
 from weighthost._segments import cuda as driver
 from weighthost._segments import huge_pages
 from weighthost._segments.memfd import Memfd
+from weighthost._segments.spans import Mapped, read
 from weighthost._segments.vmm import Vmm
 from weighthostd.loader.copies import parking
-from weighthostd.loader.copies.copying import Copier, read
+from weighthostd.loader.copies.copying import Copier
 from weighthostd.loader.copies.host_copy import HostCopy
-from weighthostd.loader.copies.mapped import Mapped
 
 MiB = 1 << 20
 SETTING = Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled")

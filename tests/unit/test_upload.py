@@ -3,8 +3,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from weighthost._segments.spans import Span
 from weighthostd.loader.copies.upload import BUFFER_BYTES, batches
-from weighthostd.loader.spans import Span
 
 SIZES = st.one_of(st.integers(0, 200), st.integers(BUFFER_BYTES - 200, 3 * BUFFER_BYTES))
 

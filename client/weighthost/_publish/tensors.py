@@ -18,7 +18,7 @@ from weighthost._protocol import updates
 from weighthost._protocol.manifest import Manifest
 from weighthost._protocol.messages import ConfigurationFile
 from weighthost._protocol.names import bare_keys
-from weighthost._segments import cuda, reuse
+from weighthost._segments import cuda, hashing
 from weighthost._segments.cuda import Gpu
 from weighthost._segments.reusable import ReusableParts
 from weighthost._weights.views import bytes_at
@@ -244,14 +244,14 @@ def prefix_hashes(items: list[Item], gpu: Gpu | None) -> dict[Storage, bytes]:
     starts = _starts_on(gpu, there) if gpu and there else {}
     for each in storages:
         if each not in starts:
-            starts[each] = bytearray(min(each.size, reuse.PREFIX_BYTES))
-            _read(each.contents()[: reuse.PREFIX_BYTES], starts[each])
-    return {each: reuse.prefix_hash(each.size, starts[each]) for each in storages}
+            starts[each] = bytearray(min(each.size, hashing.PREFIX_BYTES))
+            _read(each.contents()[: hashing.PREFIX_BYTES], starts[each])
+    return {each: hashing.prefix_hash(each.size, starts[each]) for each in storages}
 
 
 def _starts_on(gpu: Gpu, storages: list[Storage]) -> dict[Storage, bytearray]:
     """Gathered on the GPU and read in one piece, since each read has to wait for it."""
-    step = reuse.PREFIX_BYTES
+    step = hashing.PREFIX_BYTES
     long = [each for each in storages if each.size >= step]
     short = [each for each in storages if each.size < step]
     rows = torch.empty((len(storages), step), dtype=torch.uint8, device=str(gpu))

@@ -95,6 +95,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuDeviceGetUuid_v2": (POINTER(Uuid), c_int),
     "cuDeviceGetAttribute": (POINTER(c_int), c_int, c_int),
     "cuDevicePrimaryCtxRetain": (POINTER(c_void_p), c_int),
+    "cuDevicePrimaryCtxGetState": (c_int, POINTER(c_uint), POINTER(c_int)),
     "cuCtxSetCurrent": (c_void_p,),
     "cuCtxPushCurrent_v2": (c_void_p,),
     "cuCtxPopCurrent_v2": (POINTER(c_void_p),),
@@ -231,6 +232,13 @@ class Gpu:
     @property
     def compute_mode(self) -> int:
         return self._has(ATTRIBUTE_COMPUTE_MODE)
+
+    @property
+    def has_context(self) -> bool:
+        """Whether this process has the primary context open. Asking does not open it."""
+        active = c_int()
+        failed = _function("cuDevicePrimaryCtxGetState")(self._device, c_uint(), active)
+        return not failed and bool(active.value)
 
     def _has(self, attribute: int) -> int:
         return fetch("cuDeviceGetAttribute", attribute, self._device)

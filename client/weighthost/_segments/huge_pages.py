@@ -4,10 +4,10 @@ import ctypes
 import fcntl
 import mmap
 import os
-import sys
 from typing import Any
 
 from weighthost._common.closing import Closing
+from weighthost._segments import pages
 from weighthost._segments.base import Handle, Read, WritableSegment, address_of, round_up
 from weighthost._segments.memfd import MAP_FIXED, Memfd, code_memfd, libc, map_memory
 
@@ -19,8 +19,6 @@ FIXED_SIZE = fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL
 _MADV_POPULATE_WRITE = 23  # Linux 5.14 and later
 _MADV_COLLAPSE = 25  # Linux 6.1 and later
 _PROT_NONE = 0
-_PAGEMAP_ENTRY_BYTES = 8
-_PAGEMAP_PRESENT = 1 << 63
 
 
 def new_memfd(name: str, size: int) -> int:
@@ -69,10 +67,7 @@ class Mapping(Closing):
             return False
         # Reading a huge page's first byte maps its last one too.
         ctypes.string_at(self.address + self.size - HUGE_BYTES, 1)
-        last = (self.address + self.size - 1) // mmap.PAGESIZE
-        with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
-            entry = os.pread(pagemap.fileno(), _PAGEMAP_ENTRY_BYTES, last * _PAGEMAP_ENTRY_BYTES)
-        return bool(int.from_bytes(entry, sys.byteorder) & _PAGEMAP_PRESENT)
+        return pages.is_present(self.address + self.size - 1)
 
     def close(self) -> None:
         if self._room:

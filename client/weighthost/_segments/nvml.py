@@ -6,6 +6,8 @@ from typing import Any
 
 import pynvml
 
+from weighthost.errors import DeviceError
+
 
 def handle_of(gpu_uuid: str) -> Any:
     """CUDA gives a UUID no prefix, and NVML's prefix tells a GPU from a MIG instance."""
@@ -16,12 +18,23 @@ def handle_of(gpu_uuid: str) -> Any:
         return pynvml.nvmlDeviceGetHandleByUUID(gpu_uuid.replace("GPU-", "MIG-"))
 
 
-def own_bytes(gpu_uuid: str) -> int | None:
-    """This process's memory on the GPU. NVML may not know a process in a container."""
+def free_bytes(gpu_uuid: str) -> int:
+    try:
+        return int(pynvml.nvmlDeviceGetMemoryInfo(handle_of(gpu_uuid)).free)
+    except pynvml.NVMLError as error:
+        raise DeviceError(f"NVML does not tell the free memory of {gpu_uuid} ({error})") from None
+
+
+def used_bytes(gpu_uuid: str, pid: int) -> int | None:
+    """A process's memory on the GPU. NVML may not know a process in another PID namespace."""
     with contextlib.suppress(pynvml.NVMLError):
         processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle_of(gpu_uuid))
-        return next((each.usedGpuMemory for each in processes if each.pid == os.getpid()), None)
+        return next((each.usedGpuMemory for each in processes if each.pid == pid), None)
     return None
+
+
+def own_bytes(gpu_uuid: str) -> int | None:
+    return used_bytes(gpu_uuid, os.getpid())
 
 
 def any_is_exclusive() -> bool:

@@ -10,6 +10,7 @@ from weighthost._protocol.messages import Lent
 from weighthost._segments import KINDS
 from weighthost._segments.base import Handle, SegmentKind
 from weighthost._segments.cuda import Gpu
+from weighthost._segments.spans import Mapped
 from weighthost._transport.channel import close_all
 
 
@@ -38,6 +39,9 @@ class ReusableParts(Closing):
             kind = owned.enter_context(KINDS[name].on(self._gpu))
             self._mapped[index] = kind, kind.map(Handle(part.size, self.fds[index], token))
         return self._mapped[index]
+
+    def mapped(self, index: int) -> Mapped:
+        return Mapped(*self.map(index), self.parts[index].size)
 
     def keep_only(self, indices: Iterable[int]) -> tuple[bytes, ...]:
         """Close the other parts, so that the daemon can free them. Returns the kept parts' ids."""

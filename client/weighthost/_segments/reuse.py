@@ -1,15 +1,11 @@
 """Laying out a new version so that it keeps its name's layout and reuses equal bytes. No I/O."""
 
-import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Protocol, TypeVar
 
-from weighthost._protocol.manifest import HASH_BYTES, HASH_ENTRY, Manifest, Part, Tensor
+from weighthost._protocol.manifest import HASH_ENTRY, Manifest, Part, Tensor
 from weighthost._segments.layout import Placeable, Plan, S, lay_out, places
-
-# How much of a storage's start goes into its prefix hash. Hashes only pick what to compare.
-PREFIX_BYTES = 256
 
 # As many of the largest storages' prefix hashes as fit a request.
 _MOST_ASKED = 4096
@@ -47,10 +43,6 @@ class Item(Protocol[_S_co]):
 
 
 T = TypeVar("T", bound=Item[Placeable])
-
-
-def prefix_hash(size: int, start: bytes | bytearray) -> bytes:
-    return hashlib.blake2b(size.to_bytes(8) + start, digest_size=HASH_BYTES).digest()
 
 
 def wanted(hashes: Mapping[S, bytes]) -> bytes:

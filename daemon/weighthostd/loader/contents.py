@@ -1,22 +1,13 @@
 """What a file format's module finds in a source: where its bytes are, and what they mean."""
 
 import math
-from typing import Protocol
 
 from weighthost._protocol.manifest import Constant, Route, Target
 from weighthost._protocol.record import record
 from weighthost._protocol.reports import RunnerInfo, Unshared
+from weighthost._segments.spans import Bytes as Bytes
+from weighthost._segments.spans import Span
 from weighthostd.loader import dtypes
-from weighthostd.loader.spans import Span
-
-
-class Bytes(Protocol):
-    """Bytes that can be read in parts, from several threads. Equal bytes are held once."""
-
-    @property
-    def size(self) -> int: ...
-    def part(self, offset: int, size: int) -> "Bytes": ...
-    def read_into(self, buffer: memoryview) -> None: ...
 
 
 @record

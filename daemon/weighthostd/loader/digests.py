@@ -1,30 +1,25 @@
 """The jobs that take digests of parts, of a version's content, and of a source."""
 
 import hashlib
-import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from weighthost._protocol.manifest import MANIFEST, Part, Tensor
-from weighthost._segments.base import FILL_BYTES, Handle, SegmentKind
+from weighthost._segments import hashing
+from weighthost._segments.base import Handle, SegmentKind
 from weighthost._segments.ipc import Ipc
 from weighthost._segments.memfd import Memfd
+from weighthost._segments.spans import Bytes, Mapped, Span, read
 from weighthost._segments.vmm import Vmm
 from weighthostd.core import jobs
 from weighthostd.core.history import digest_of_files
 from weighthostd.loader import dtypes
-from weighthostd.loader.contents import Bytes, View
-from weighthostd.loader.copies.copying import THREADS, pieces, read
-from weighthostd.loader.copies.mapped import Mapped
+from weighthostd.loader.contents import View
 from weighthostd.loader.daemon_channel import DaemonChannel
 from weighthostd.loader.placement import find_gpu, start_context
-from weighthostd.loader.spans import Span
 
 _NICENESS = 10
-_PIECE_BYTES = 4 << 20
-assert _PIECE_BYTES <= FILL_BYTES
 
 
 def _sources(
@@ -39,20 +34,6 @@ def _sources(
     ]
 
 
-def _hash(kind: SegmentKind, sources: Sequence[Bytes]) -> list[bytes]:
-    """SHA-256 over each 4 MiB, and then over those digests. Stored records rely on this."""
-
-    def of_piece(piece: Bytes) -> bytes:
-        with kind.staging(piece.size) as buffer:
-            piece.read_into(buffer)
-            return hashlib.sha256(buffer).digest()
-
-    cut = [[piece for _, piece in pieces(source, _PIECE_BYTES)] for source in sources]
-    with ThreadPoolExecutor(THREADS) as pool:
-        done = pool.map(of_piece, itertools.chain.from_iterable(cut))
-        return [hashlib.sha256(b"".join(itertools.islice(done, len(c)))).digest() for c in cut]
-
-
 def _kind(gpu_uuid: str | None, parts: Sequence[Part]) -> SegmentKind:
     kind = next((part.kind for part in parts if part.kind in ("vmm", "ipc")), None)
     if kind is None or gpu_uuid is None:
@@ -64,11 +45,10 @@ def _kind(gpu_uuid: str | None, parts: Sequence[Part]) -> SegmentKind:
 def digest_parts(daemon: DaemonChannel, job: jobs.Digest, fds: Sequence[int]) -> None:
     os.nice(_NICENESS)
     kind = _kind(job.gpu_uuid, job.parts)
-    daemon.send(jobs.Done((*_hash(kind, _sources(kind, job.parts, fds, {})),)))
+    daemon.send(jobs.Done(tuple(hashing.digests(_sources(kind, job.parts, fds, {})))))
 
 
 def _of_content(
-    kind: SegmentKind,
     tensors: Sequence[tuple[Tensor | View, Bytes]],
     codes: Sequence[tuple[str, bytes]],
 ) -> bytes:
@@ -80,7 +60,7 @@ def _of_content(
         start = tensor.storage_offset * dtypes.width(tensor.dtype) if size else 0
         form = "tensor", tensor.name, tensor.dtype, tensor.shape, tensor.strides
         labelled.append((form, storage.part(start, size)))
-    digests = _hash(kind, [source for _, source in labelled])
+    digests = hashing.digests([source for _, source in labelled])
     facts += zip((label for label, _ in labelled), digests, strict=True)
     return hashlib.sha256("\n".join(sorted(map(ascii, facts))).encode()).digest()
 
@@ -98,10 +78,11 @@ def digest_content(daemon: DaemonChannel, job: jobs.DigestContent, fds: Sequence
     tensors = [(t, segments[t.segment].part(t.offset, t.nbytes)) for t in manifest.tensors]
     # A runner with no digest of its code may have weights inside its library.
     codes = [
-        (r.model_name, r.code or _hash(kind, [parts[r.descriptor]])[0]) for r in manifest.runners
+        (r.model_name, r.code or hashing.digests([parts[r.descriptor]])[0])
+        for r in manifest.runners
     ]
     files = [(f.name, parts[f.descriptor].part(f.offset, f.size)) for f in manifest.files]
-    daemon.send(jobs.Done((_of_content(kind, tensors, codes), _of_files(files))))
+    daemon.send(jobs.Done((_of_content(tensors, codes), _of_files(files))))
     kind.close()  # An ipc segment must outlive its mappings.
 
 
@@ -112,7 +93,7 @@ def digest_source(daemon: DaemonChannel, job: jobs.DigestSource, fds: Sequence[i
     tensors = [(view, view.storage.span) for view in contents.views]
     codes = [(code.model_name, code.digest) for code in contents.codes]
     files = _of_files(contents.files + contents.small_files)
-    daemon.send(jobs.Done((_of_content(Memfd(), tensors, codes), files)))
+    daemon.send(jobs.Done((_of_content(tensors, codes), files)))
 
 
 JOBS: dict[type, Callable[[DaemonChannel, Any, Sequence[int]], None]] = {

@@ -13,16 +13,15 @@ from weighthost._segments.layout import Plan
 from weighthost._segments.manifest_builder import ManifestBuilder, code_of
 from weighthost._segments.memfd import Memfd
 from weighthost._segments.reusable import ReusableParts
+from weighthost._segments.spans import Mapped, Span
 from weighthostd.core.jobs import Job, LoadResult
 from weighthostd.loader.contents import Code, Contents, Image, Storage
 from weighthostd.loader.copies.copying import Copier
-from weighthostd.loader.copies.mapped import Mapped
 from weighthostd.loader.daemon_channel import DaemonChannel
 from weighthostd.loader.formats import small_files
 from weighthostd.loader.formats.pt2.external_weights import for_hosted_package
 from weighthostd.loader.placement import start_context
 from weighthostd.loader.prefixes import Hashes, StreamedHashes
-from weighthostd.loader.spans import Span
 
 Files = Sequence[tuple[str, Span]]
 

@@ -7,6 +7,7 @@ from weighthost._protocol.manifest import Manifest, Publication
 from weighthost._protocol.record import record
 from weighthost._protocol.shards import Shard
 from weighthost._segments.layout import ALIGNMENT
+from weighthost._segments.spans import Mapped
 
 # Large enough that a message's own cost vanishes, small enough to be passed on while more arrive.
 CHUNK_BYTES = 16 << 20
@@ -61,6 +62,9 @@ class Chunk:
     @property
     def size(self) -> int:
         return self.spans[-1][1] - self.offset
+
+    def spans_in(self, memory: Mapped) -> list[Mapped]:
+        return [memory.part(start, end - start) for start, end in self.spans]
 
 
 def chunks_of(shard: ShardDescription, manifest: Manifest) -> list[list[Chunk]]:

@@ -9,12 +9,12 @@ from weighthost._protocol.manifest import MANIFEST
 from weighthost._protocol.reports import DaemonStatus
 from weighthost._publish.transfer import placement
 from weighthost._publish.transfer.description import Chunk, Description, chunks_of
-from weighthost._publish.transfer.digests import Original, Threads
-from weighthost._publish.transfer.memory import Memory
+from weighthost._publish.transfer.digests import Original
 from weighthost._publish.transfer.replica import IncomingReplica
 from weighthost._rpc.connection import Connection
 from weighthost._rpc.current import current_replicas
 from weighthost._segments.cuda import Gpu
+from weighthost._segments.hashing import Hasher
 from weighthost._segments.reusable import ReusableParts
 from weighthost._transport.address import StrPath
 
@@ -79,17 +79,15 @@ class Incoming(Closing):
 
     def _copy(self, first: ReusableParts, gpus: Sequence[Gpu | None]) -> None:
         """Further devices get their replicas from the first, so the bytes travel once."""
-        with Threads() as threads:
-            original = Original(
-                threads, first.parts, self.chunks, lambda at: Memory(*first.map(at))
-            )
+        with Hasher() as hasher:
+            original = Original(hasher, first, self.chunks)
             for gpu in gpus:
                 with self._replica_on(gpu) as replica:
                     lacking = replica.reserve(original.digests(replica.may_have))
                     checksums = original.checksums(lacking)
                     for part in lacking:
                         for chunk in self.chunks[part]:
-                            replica.write(chunk, original.memory[part].copy(chunk))
+                            replica.write(chunk, original.read(chunk))
                     self._hand_over(replica, checksums(), last=gpu is gpus[-1])
 
     def _replica_on(self, gpu: Gpu | None) -> IncomingReplica:

@@ -20,9 +20,9 @@ from weighthost._publish.transfer.description import (
     ShardDescription,
     chunks_of,
 )
-from weighthost._publish.transfer.digests import Original, Threads
-from weighthost._publish.transfer.memory import Memory
+from weighthost._publish.transfer.digests import Original
 from weighthost._rpc.connection import Connection
+from weighthost._segments.hashing import Hasher
 from weighthost._segments.reusable import ReusableParts
 from weighthost._transport.address import StrPath
 from weighthost._transport.channel import close_all
@@ -43,7 +43,7 @@ class Outgoing(Closing):
         while True:
             with contextlib.ExitStack() as self._owned:
                 self._connection = self._owned.enter_context(Connection(socket))
-                self._threads = Threads()
+                self._hasher = Hasher()
                 find = messages.Find(bare, version=version, shards=True, retired=retired)
                 rows = self._connection.request(find, messages.Models).models
                 try:
@@ -54,7 +54,7 @@ class Outgoing(Closing):
                         if now[0].version != rows[0].version:
                             continue
                     raise
-                self._owned.enter_context(self._threads)  # Last, so that it is closed first.
+                self._owned.enter_context(self._hasher)  # Last, so that it is closed first.
                 self._owned = self._owned.pop_all()
                 return
 
@@ -89,8 +89,7 @@ class Outgoing(Closing):
         devices = tuple(each.device for each in replicas)
         described = ShardDescription(row.shard, devices, publication, (*_extents(parts, fds),))
         chunks = chunks_of(described, held.current or MANIFEST.unpack(attached.manifest))
-        original = Original(self._threads, parts, chunks, lambda part: Memory(*held.map(part)))
-        self.shards.append(original)
+        self.shards.append(Original(self._hasher, held, chunks))
         return described
 
     def close(self) -> None:

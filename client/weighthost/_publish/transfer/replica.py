@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from weighthost._common.closing import Closing
 from weighthost._protocol import messages
@@ -21,13 +21,14 @@ from weighthost._protocol.manifest import (
 )
 from weighthost._publish.transfer import digests
 from weighthost._publish.transfer.description import Chunk, ShardDescription, size_of
-from weighthost._publish.transfer.memory import Memory
 from weighthost._publish.transfer.outgoing import data_of
 from weighthost._rpc.connection import Connection
 from weighthost._segments import huge_pages
 from weighthost._segments.base import FILL_BYTES, SegmentKind, WritableSegment, writer
 from weighthost._segments.cuda import Gpu
+from weighthost._segments.hashing import Hasher, combined
 from weighthost._segments.reusable import ReusableParts, new_id
+from weighthost._segments.spans import Mapped
 from weighthost._segments.vmm import Vmm
 from weighthost.errors import MismatchError
 
@@ -72,7 +73,9 @@ class IncomingReplica(Closing):
             lent = connection.request(borrow, messages.Lent)
             fds = connection.take_fds(len(lent.parts))
             self._offered = owned.enter_context(ReusableParts(lent, fds, gpu))
-            self._threads = owned.enter_context(digests.Threads())
+            self._hasher = owned.enter_context(Hasher())
+            self._threads = ThreadPoolExecutor(_CHUNKS_AHEAD, "weighthost-transfer")
+            owned.callback(self._threads.shutdown, cancel_futures=True)
             self._candidates = self._find_candidates()
             self._owned = owned.pop_all()
 
@@ -119,10 +122,7 @@ class IncomingReplica(Closing):
         return set(HASH_ENTRY.iter_unpack(part.samples))
 
     def _digest(self, index: int, at: int) -> Callable[[], bytes]:
-        offered = self._offered
-        return self._threads.digest(
-            offered.parts[at], self._chunks[index], lambda: Memory(*offered.map(at))
-        )
+        return digests.start_digest(self._hasher, self._offered, at, self._chunks[index])
 
     @property
     def may_have(self) -> list[int]:
@@ -158,27 +158,27 @@ class IncomingReplica(Closing):
     def _kind_of(self, part: int) -> SegmentKind:
         return self._kind if self._parts[part].kind == "vmm" else self._host
 
-    def memory(self, part: int) -> Memory:
+    def memory(self, part: int) -> Mapped:
         """Where a part is, until the replica is published."""
         if part in self._kept:
-            return Memory(*self._offered.map(self._kept[part]))
+            return self._offered.mapped(self._kept[part])
         new = self._new[part]
         address = new.address or new.host_address
         assert address, "a part without chunks is not mapped"
-        return Memory(self._kind_of(part), address)
+        return Mapped(self._kind_of(part), address, self._parts[part].size)
 
-    def room_for(self, chunk: Chunk) -> Memory:
+    def room_for(self, chunk: Chunk) -> Mapped:
         """The part, for a route that writes the chunks itself, in order, and calls `arrived`."""
         while self._unallocated and len(self._allocating) < _CHUNKS_AHEAD:
             ahead = self._unallocated.popleft()
             fill = self._new[ahead.part].fill, ahead.offset, ahead.size, lambda pages: None
-            self._allocating[ahead] = self._threads.start(*fill)
+            self._allocating[ahead] = self._threads.submit(*fill)
         if allocation := self._allocating.pop(chunk, None):
             allocation.result()
         return self.memory(chunk.part)
 
     def arrived(self, chunk: Chunk) -> None:
-        self._arrived[chunk] = self._threads.checksum(self.memory(chunk.part), chunk)
+        self._arrived[chunk] = digests.start_checksum(self._hasher, self.memory(chunk.part), chunk)
 
     def write(self, chunk: Chunk, data: bytes | bytearray | memoryview) -> None:
         def copy(whole: memoryview) -> None:
@@ -189,7 +189,7 @@ class IncomingReplica(Closing):
         if len(data) != chunk.size:
             raise self._damaged(chunk.part)
         # On a thread of its own, since a copy to a GPU sets the thread's context.
-        self._threads.start(copy, memoryview(data)).result()
+        self._threads.submit(copy, memoryview(data)).result()
         self.arrived(chunk)
 
     def check(self, theirs: Mapping[int, bytes]) -> None:
@@ -197,7 +197,7 @@ class IncomingReplica(Closing):
         for index in self._new:
             chunks = self._chunks[index]
             whole = all(chunk in self._arrived for chunk in chunks)
-            if not whole or digests.of_part(self._arrived[c] for c in chunks) != theirs[index]:
+            if not whole or combined(self._arrived[c] for c in chunks) != theirs[index]:
                 raise self._damaged(index)
 
     def _damaged(self, part: int) -> MismatchError:

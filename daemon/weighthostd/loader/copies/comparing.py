@@ -5,7 +5,7 @@ import threading
 from concurrent.futures import Executor
 
 from weighthost._segments.base import address_of
-from weighthostd.loader.contents import Bytes
+from weighthost._segments.spans import Bytes
 
 # Small enough to stay in a core's cache, and to spread one tensor over many threads.
 _PIECE_BYTES = 1 << 20

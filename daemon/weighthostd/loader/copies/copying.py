@@ -1,17 +1,16 @@
 """Moving and comparing many bytes, with as many threads as it takes to keep a GPU's bus busy."""
 
-import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 
 from weighthost._common.closing import Closing
 from weighthost._segments.base import FILL_BYTES, SegmentKind, WritableSegment, round_up
-from weighthostd.loader.contents import Bytes
+from weighthost._segments.spans import THREADS as THREADS
+from weighthost._segments.spans import Bytes
+from weighthost._segments.spans import pieces as pieces
+from weighthost._segments.spans import read as read
 from weighthostd.loader.copies import comparing, upload
-
-# One thread copies from the page cache at about a sixteenth of a GPU bus's rate.
-THREADS = min(16, len(os.sched_getaffinity(0)))
 
 # A thread that reads a streamed source mostly waits for the network.
 STREAM_THREADS = 32
@@ -23,17 +22,6 @@ _REPORT_SECONDS = 0.05
 
 # Bytes, and the segment and offset that they go to.
 Transfer = tuple[WritableSegment, int, Bytes]
-
-
-def pieces(source: Bytes, size: int) -> Iterator[tuple[int, Bytes]]:
-    for start in range(0, source.size, size):
-        yield start, source.part(start, min(size, source.size - start))
-
-
-def read(source: Bytes) -> bytearray:
-    if data := bytearray(source.size):
-        source.read_into(memoryview(data))
-    return data
 
 
 class Copier(Closing):

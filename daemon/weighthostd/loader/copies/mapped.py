@@ -1,23 +1,10 @@
 """Bytes in a segment that this process has mapped."""
 
 import mmap
-from dataclasses import dataclass
 
-from weighthost._segments.base import Handle, SegmentKind
+from weighthost._segments.base import Handle
 from weighthost._segments.memfd import Memfd, libc
-
-
-@dataclass(frozen=True)
-class Mapped:
-    kind: SegmentKind
-    address: int
-    size: int
-
-    def part(self, offset: int, size: int) -> "Mapped":
-        return Mapped(self.kind, self.address + offset, size)
-
-    def read_into(self, buffer: memoryview) -> None:
-        self.kind.read(self.address, buffer[: self.size])
+from weighthost._segments.spans import Mapped as Mapped
 
 
 def to_read_once(kind: Memfd, memfd: Handle) -> Mapped:

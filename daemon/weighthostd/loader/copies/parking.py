@@ -10,8 +10,9 @@ from contextlib import ExitStack
 from weighthost._segments import cuda, huge_pages
 from weighthost._segments.base import Handle, WritableSegment
 from weighthost._segments.memfd import Memfd
+from weighthost._segments.spans import THREADS
 from weighthost._segments.vmm import Vmm
-from weighthostd.loader.copies.copying import THREADS, Copier
+from weighthostd.loader.copies.copying import Copier
 from weighthostd.loader.copies.host_copy import HostCopy
 from weighthostd.loader.copies.mapped import to_read_once
 

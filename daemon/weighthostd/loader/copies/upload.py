@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from weighthost._segments import cuda
 from weighthost._segments.base import address_of, round_up
-from weighthostd.loader.contents import Bytes
+from weighthost._segments.spans import Bytes
 
 # With larger buffers, all the threads' together leave the processor's cache. With smaller ones,
 # the threads queue for the interpreter.
