@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+import warm
 import weighthost
 from manager import Manager
 
@@ -176,17 +177,21 @@ class Daemon:
 
 
 class Worker:
-    """A separately started Python, which runs what it is sent."""
+    """A process of its own, which runs what it is sent.
 
-    def __init__(self, socket, environment=None, **options):
-        self.process = subprocess.Popen(
-            [sys.executable, TESTS / "worker.py"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            env=os.environ | {"WEIGHTHOST_SOCKET": socket} | (environment or {}),
-            **options,
-        )
+    It is forked from a parent that has done the `imports`. With none, it is a new Python.
+    """
+
+    def __init__(self, socket, environment=None, imports=("torch", "stock"), cwd=None):
+        env = os.environ | {"WEIGHTHOST_SOCKET": socket} | (environment or {})
+        if imports and warm.can_fork(environment or {}):
+            # Some libraries start CUDA as they are imported, which no fork survives.
+            has_gpu = os.path.exists("/dev/nvidiactl")
+            self.process = warm.Forked(("torch", "stock") if has_gpu else imports, env, cwd)
+        else:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            command = [sys.executable, TESTS / "worker.py"]
+            self.process = subprocess.Popen(command, env=env, cwd=cwd, **pipes)
         self.pid = self.process.pid
 
     def send(self, code):
