@@ -1,4 +1,4 @@
-"""`state_dict()`: the right values, never freed under a reader, and not writable."""
+"""`state_dict()`: the right values, never freed under a reader, and a write harms nobody."""
 
 import gc
 import io
@@ -90,11 +90,15 @@ def test_saving_a_view_takes_its_own_bytes_only(daemon, host, kind):
     assert torch.equal(torch.load(io.BytesIO(file.getvalue())), bias)
 
 
-def test_a_writer_faults_and_harms_nobody(daemon, host, new_worker, kind):
+def test_a_writer_harms_nobody(daemon, host, new_worker, kind):
     if kind.name == "ipc":
         pytest.skip("ipc memory is always writable")
     expected = stock.expected(host("relu", kind), "relu", kind.device)
-    with pytest.raises(WorkerError, match=r"status -11|illegal memory access"):
-        new_worker()("float(weighthost.attach('relu').state_dict()['first.weight'].zero_().sum())")
+    write = "float(weighthost.attach('relu').state_dict()['first.weight'].zero_().sum())"
+    if kind.device == "cpu":
+        assert new_worker()(write) == 0
+    else:
+        with pytest.raises(WorkerError, match="illegal memory access"):
+            new_worker()(write)
     with daemon.attach("relu") as model:
         assert stock.answers(model, "relu", kind.device) == expected

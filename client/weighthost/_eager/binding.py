@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import mmap
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +17,6 @@ from weighthost._protocol.keys import spellings
 from weighthost._protocol.manifest import Tensor
 from weighthost._protocol.names import bare_keys, is_compilers
 from weighthost._rpc.lease import Lease
-from weighthost._segments.memfd import libc
 from weighthost._weights.views import PrivateTensors, Weights
 from weighthost.errors import MismatchError
 
@@ -171,7 +168,8 @@ class Binding:
                     tally.shared[name] = storage.nbytes()
                 if not link.own:
                     figures.Mark(name, address, tally, read_only=True).put_on(storage)
-                    _survive_writes(storage)
+                    if tensor.is_cuda:
+                        writes.explain_faults()
         if self._links:
             writes.watch()
             tally.report()
@@ -300,19 +298,6 @@ class Binding:
 def _size(tensor: torch.Tensor) -> int:
     is_lazy = torch.nn.parameter.is_lazy(tensor)
     return 0 if is_lazy else tensor.numel() * tensor.itemsize
-
-
-def _survive_writes(storage: torch.UntypedStorage) -> None:
-    """For the writes that are not seen. The host's mapping is private, so it copies the page."""
-    if storage.device.type != "cpu":
-        writes.explain_faults()
-    elif size := storage.nbytes():
-        start = storage.data_ptr() % mmap.PAGESIZE
-        libc.mprotect(
-            ctypes.c_void_p(storage.data_ptr() - start),
-            ctypes.c_size_t(start + size),
-            mmap.PROT_READ | mmap.PROT_WRITE,
-        )
 
 
 def _form(tensor: torch.Tensor) -> object:

@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from weighthost._common.torch import pytree, torch
-from weighthost._eager.awake import stay_awake
 from weighthost._eager.figures import FLATTENED, mark_of
 from weighthost._eager.tensors import inner, point
+from weighthost._weights.awake import stay_awake
 
 _OPERATORS = "add sub mul truediv div floordiv mod pow and or xor lshift rshift"
 _WRITING_OPERATORS = {"__setitem__", *(f"__i{each}__" for each in _OPERATORS.split())}

@@ -12,7 +12,7 @@ from weighthost._eager import hooks
 from weighthost._eager.adopt import Leaf, all_leaves_of
 from weighthost._eager.figures import mark_of
 from weighthost._eager.tensors import inner, is_dense
-from weighthost._share.pages import MappedFiles
+from weighthost._segments.pages import MappedFiles
 from weighthost.errors import UsageError
 
 _GIVEN = "_weighthost_given"
@@ -55,7 +55,7 @@ def aliased(modules: Iterable[torch.nn.Module], leaves: Mapping[str, Leaf]) -> l
     if not found:
         return []
     # The aliases of a mapped checkpoint are what the module was loaded from.
-    files = MappedFiles(clean=False)
+    files = MappedFiles()
     return [
         name
         for name, each in found.items()

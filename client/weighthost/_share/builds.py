@@ -12,7 +12,6 @@ import os
 import re
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 from weighthost._common import fork, heap
 from weighthost._common.torch import torch
@@ -30,7 +29,7 @@ from weighthost._rpc.connection import Connection, Deadline
 from weighthost._rpc.lease import default_label
 from weighthost._segments.cuda import Gpu
 from weighthost._share.options import Options
-from weighthost._weights.views import StorageKey, bytes_at
+from weighthost._weights.views import StorageKey
 
 # 128 bits of the key go into a name.
 _DIGEST_DIGITS = 32
@@ -123,7 +122,6 @@ class Adoption:
         adoptions.add(self)
         self.kept: list[Adoption] = []
         self._options = options
-        self._writable: dict[int, torch.UntypedStorage] = {}
         self._storages: weakref.WeakValueDictionary[StorageKey, torch.UntypedStorage] = (
             weakref.WeakValueDictionary()
         )
@@ -134,7 +132,7 @@ class Adoption:
         with torch.inference_mode(False):
             if (storage := self._storages.get(key := weights.storage_key(index))) is None:
                 on_gpu = weights.device_of(index).type == "cuda"
-                storage = weights.storage(index) if on_gpu else self._on_host(*key)
+                storage = weights.storage(index)
                 self._storages[key] = storage
                 part = weights.lease.parts[weights.manifest.segments[key[0]].descriptor]
                 figures.Mark(
@@ -145,13 +143,6 @@ class Adoption:
                 ).put_on(storage)
                 self.figures.shared[name] = storage.nbytes()
             return weights.view(index, storage)
-
-    def _on_host(self, index: int, offset: int, size: int) -> torch.UntypedStorage:
-        if index not in self._writable:
-            copy = self.weights.copy_on_write(index)
-            self._writable[index] = bytes_at(copy.address, copy.size, None, copy).untyped_storage()
-        storage: Any = self._writable[index][offset : offset + size]
-        return storage  # type: ignore[no-any-return]
 
     def take(self, leaves: Mapping[str, Leaf]) -> None:
         """Put the hosted tensors in the place of these, which keep their identity."""

@@ -9,16 +9,16 @@ from typing import TypeVar
 from weighthost._common import arguments
 from weighthost._common.torch import torch
 from weighthost._eager.adopt import Leaf, all_leaves_of
-from weighthost._eager.awake import stay_awake
 from weighthost._eager.figures import Mark, mark_of
 from weighthost._eager.slots import fully_sharded
 from weighthost._publish import tensors
 from weighthost._publish.tensors import Item
 from weighthost._segments.cuda import Gpu
+from weighthost._segments.pages import MappedFiles
 from weighthost._share import builds
 from weighthost._share.options import Options
-from weighthost._share.pages import MappedFiles
 from weighthost._transport.address import StrPath
+from weighthost._weights.awake import stay_awake
 from weighthost._weights.devices import gpu_named
 from weighthost.errors import ModelNotFoundError, NameConflictError, UsageError
 
@@ -81,10 +81,10 @@ def intact_marks(leaves: Mapping[str, Leaf]) -> dict[str, Mark]:
     marks = {name: mark_of(leaf.tensor) for name, leaf in leaves.items()}
     found = {name: mark for name, mark in marks.items() if mark and not mark.written}
     writable = [name for name, mark in found.items() if not mark.read_only]
-    pages = MappedFiles(clean=True) if writable else None
+    pages = MappedFiles() if writable else None
     for name in writable:
         storage = leaves[name].tensor.untyped_storage()
-        if pages and not pages.hold(storage.data_ptr(), storage.nbytes()):
+        if pages and not pages.hold_unwritten(storage.data_ptr(), storage.nbytes()):
             del found[name]
     return found
 

@@ -17,9 +17,9 @@ from weighthost._eager.adopt import Description, Leaf, Rebuilder, all_leaves_of
 from weighthost._eager.figures import Mark
 from weighthost._protocol.messages import ConfigurationFile
 from weighthost._segments.cuda import Gpu
+from weighthost._segments.pages import MappedFiles
 from weighthost._share import builds, content
 from weighthost._share.options import Options
-from weighthost._share.pages import MappedFiles
 from weighthost._weights.devices import gpu_named
 from weighthost.errors import AccessDeniedError, IncompatibleError, ModelNotFoundError
 
@@ -240,7 +240,7 @@ def _digest(path: str) -> str:
 
 def _mark_mapped(leaves: Mapping[str, Leaf], origin: str) -> bool:
     """If the leaves lie in mapped files, which the page cache shares, only note their origin."""
-    pages = MappedFiles(clean=False)
+    pages = MappedFiles()
     storages = {name: leaf.tensor.untyped_storage() for name, leaf in leaves.items()}
     mapped = [name for name, each in storages.items() if pages.hold(each.data_ptr(), each.nbytes())]
     sizes = {name: leaf.tensor.nbytes for name, leaf in leaves.items()}

@@ -1,1 +1,10 @@
-"""Presenting mapped segments as torch tensors."""
+"""Presenting mapped segments as torch tensors.
+
+A `Mapping` owns a lease and its mapped segments, and keeps their addresses through an update and
+through sleep. `Weights` makes tensors that look into a mapping. Each tensor's storage refers to the
+mapping's anchor, so the memory and the lease last until the last tensor has gone; `release` then
+gives them back, once the GPU is done with them. A GPU's segments are read-only. The host's are
+mapped private and writable, so the kernel copies a page for the process that writes it.
+
+`devices` chooses the GPU. `awake` is the lock that keeps the process from sleeping during a use.
+"""

@@ -1,7 +1,8 @@
 """Keeping this process from falling asleep while it uses its models, and waking it if it has."""
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from weighthost._common.read_write_lock import Entry, ReadWriteLock
 
@@ -25,6 +26,14 @@ def enter(entry: Entry) -> None:
     lock.enter(entry)
     if waker := wake:
         waker()
+
+
+@contextlib.contextmanager
+def stay_awake() -> Iterator[None]:
+    """Keep the process awake for a block that uses its tensors outside a model's call."""
+    with Entry() as entry:
+        enter(entry)
+        yield
 
 
 os.register_at_fork(after_in_child=lock.after_fork)

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Sequence
 
 from weighthost._common import arguments
-from weighthost._common.read_write_lock import Entry
 from weighthost._common.torch import torch
 from weighthost._protocol.reports import ModelInfo
 from weighthost._segments import cuda
@@ -49,8 +48,7 @@ def shrink_context(device_index: int = -1) -> None:
     print may be lost. The driver grows the stack again for a kernel that needs one.
     """
     arguments.check(device_index=device_index)
-    with Entry() as entry:
-        awake.enter(entry)
+    with awake.stay_awake():
         wanted_gpu("shrink_context", device_index).shrink_context()
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import weakref
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 
 from weighthost._protocol.manifest import Kind, Manifest, Segment
 from weighthost._rpc.lease import Lease
 from weighthost._rpc.pieces import gpu_uuid_of
-from weighthost._segments import KINDS, cuda, written_pages
+from weighthost._segments import KINDS, cuda, pages
 from weighthost._segments.base import Handle, SegmentKind
 from weighthost._segments.cuda import Gpu
 from weighthost._segments.memfd import Memfd
@@ -20,6 +21,29 @@ class Anchor:
     """Every view refers to an anchor, by way of its storage. The mapping goes with the anchor."""
 
 
+class _CopyOnWrite(Memfd):
+    """Host segments, mapped so that a page which this process writes becomes its own."""
+
+    def map(self, handle: Handle) -> int:
+        return self.copy_on_write(handle)
+
+    def map_at(self, address: int, handle: Handle) -> None:
+        self.copy_on_write(handle, address)
+
+    def remap(self, address: int, old: Handle, new: Handle) -> None:
+        self.copy_on_write(new, address)
+
+
+@dataclass(eq=False)
+class Region:
+    """The addresses at which the manifest's segment number `segment` is mapped."""
+
+    segment: int
+    address: int
+    # While the process sleeps: the pages of a host segment that it had written.
+    written: pages.Pages = field(default_factory=list)
+
+
 class Mapping:
     """Owns the lease and the mapped segments, until nothing refers to `anchor`.
 
@@ -28,14 +52,12 @@ class Mapping:
 
     def __init__(self, lease: Lease, gpu: Gpu | None, anchor: Anchor) -> None:
         self.lease, self.gpu = lease, gpu
-        further = {piece.gpu_uuid for piece in lease.pieces} - {None, gpu and gpu.uuid}
         self.gpus = [gpu] if gpu else []
-        self.gpus += [each for each in cuda.gpus() if each.uuid in further] if further else []
-        self.addresses: list[int] = []
+        if further := {piece.gpu_uuid for piece in lease.pieces} - {None, gpu and gpu.uuid}:
+            self.gpus += [each for each in cuda.gpus() if each.uuid in further]
+        self.regions: list[Region] = []
         self.asleep = False
-        self.copies_on_write: weakref.WeakSet[CopyOnWrite] = weakref.WeakSet()
-        # While it sleeps: what this process had written into the host's segments.
-        self._written: written_pages.Pages = []
+        self._further: weakref.WeakSet[Region] = weakref.WeakSet()
         self._pid = os.getpid()
         self._kinds: dict[tuple[Kind, str | None], SegmentKind] = {}
         self._owned = ExitStack()
@@ -58,15 +80,34 @@ class Mapping:
         _, uuid = key = segment.kind, gpu_uuid_of(self.lease.manifest, segment)
         if key not in self._kinds:
             gpu = next((each for each in self.gpus if each.uuid == uuid), self.gpu)
-            self._kinds[key] = self._owned.enter_context(KINDS[segment.kind].on(gpu))
+            kind = _CopyOnWrite if segment.kind == "memfd" else KINDS[segment.kind]
+            self._kinds[key] = self._owned.enter_context(kind.on(gpu))
         return self._kinds[key]
 
     def _map_rest(self, lease: Lease) -> None:
-        with ExitStack() as undo:
-            undo.callback(self.addresses.__delitem__, slice(len(self.addresses), None))
-            for segment in lease.manifest.segments[len(self.addresses) :]:
-                self.addresses.append(self.kind(segment).map(handle_of(lease, segment)))
-            undo.pop_all()
+        """Map the segments that have no region yet."""
+        self.regions += [
+            Region(index, self.kind(segment).map(_handle(lease, segment)))
+            for index, segment in enumerate(lease.manifest.segments)
+            if index >= len(self.regions)
+        ]
+
+    def map_again(self, index: int) -> Region:
+        """A further region of a host segment, for writes that the other views must not see.
+
+        It sleeps and wakes with the rest, and is unmapped once nothing refers to the result.
+        """
+        kind, segment = _CopyOnWrite(), self.lease.manifest.segments[index]
+        region = Region(index, kind.map(_handle(self.lease, segment)))
+        release.when_unreachable(region, None, kind.close)
+        self._further.add(region)
+        return region
+
+    def reset_further_regions(self) -> None:
+        """Have each further region show the lease's version, with no page written."""
+        for region in list(self._further):
+            segment = self.lease.manifest.segments[region.segment]
+            self.kind(segment).map_at(region.address, _handle(self.lease, segment))
 
     def check(self) -> None:
         for kind in self._kinds.values():
@@ -93,74 +134,57 @@ class Mapping:
     def show(self, new: Lease) -> None:
         """Map a version that `fits` at the same addresses. After a failure, nothing has changed.
 
-        The old lease is then the caller's to close.
+        The old lease stays open.
         """
         old = self.lease
+        regions = [*self.regions, *self._further] if self.asleep else self.regions
         with ExitStack() as undo:
-            rows = zip(self.addresses, old.manifest.segments, new.manifest.segments, strict=False)
-            for address, before, after in rows:
-                kind, theirs = self.kind(before), handle_of(new, after)
+            for region in regions:
+                before = old.manifest.segments[region.segment]
+                after = new.manifest.segments[region.segment]
+                kind, theirs = self.kind(before), _handle(new, after)
                 if self.asleep:
-                    kind.map_at(address, theirs)
-                    undo.callback(kind.unmap, address, after.size)
+                    kind.map_at(region.address, theirs)
+                    undo.callback(kind.unmap, region.address, after.size)
+                    if new.model.version == old.model.version:
+                        pages.restore(region.written)
                 elif old.parts[before.descriptor] != new.parts[after.descriptor]:
-                    kind.remap(address, handle_of(old, before), theirs)
-                    undo.callback(kind.remap, address, theirs, handle_of(old, before))
+                    kind.remap(region.address, _handle(old, before), theirs)
+                    undo.callback(kind.remap, region.address, theirs, _handle(old, before))
             self._map_rest(new)
-            if self.asleep:
-                self._wake_written_pages(new)
             undo.pop_all()
-        self.lease, self.asleep, self._written = new, False, []
+        self.lease, self.asleep = new, False
+        for region in regions:
+            region.written = []
 
-    def _wake_written_pages(self, new: Lease) -> None:
-        is_same_version = new.model.version == self.lease.model.version
-        written_pages.restore(self._written if is_same_version else [])
-        for copy in list(self.copies_on_write):
-            copy.reset(new)
-            written_pages.restore(copy.written if is_same_version else [])
-        for copy in list(self.copies_on_write):
-            copy.written = []
-
-    def unmap(self) -> None:
-        """Let go of the memory, and keep the addresses. Nothing may be using the weights."""
-        rows = [*zip(self.addresses, self.lease.manifest.segments, strict=True)]
-        on_host = [(address, segment.size) for address, segment in rows if segment.kind == "memfd"]
-        written = [run for each in on_host for run in written_pages.save(*each)]
-        copies = list(self.copies_on_write)
-        for copy in copies:
-            copy.written = written_pages.save(copy.address, copy.size)
+    def sleep(self) -> None:
+        """Give the memory back, and keep the addresses. Nothing may be using the weights."""
+        if self.asleep:
+            return
         with ExitStack() as undo:
-            undo.callback(written_pages.restore, written)
-            for address, segment in rows:
+            for region in (*self.regions, *self._further):
+                segment = self.lease.manifest.segments[region.segment]
                 kind = self.kind(segment)
-                kind.unmap(address, segment.size)
-                undo.callback(kind.map_at, address, handle_of(self.lease, segment))
+                if segment.kind == "memfd":
+                    region.written = pages.save(region.address, segment.size)
+                kind.unmap(region.address, segment.size)
+                undo.callback(pages.restore, region.written)
+                undo.callback(kind.map_at, region.address, _handle(self.lease, segment))
             undo.pop_all()
-        self.asleep, self._written = True, written
-        for copy in copies:
-            copy.memfd.unmap(copy.address, copy.size)
+        self.asleep = True
+        self.lease.sleep()
+
+    unmap = sleep
+
+    def wake(self, new: Lease) -> None:
+        """Map the weights again, from a new lease on them, which takes the old one's place."""
+        old = self.lease
+        self.show(new)
+        new.inherit_notices(old)
+        old.close()
 
 
-class CopyOnWrite:
-    """A further, writable mapping of a memfd, whose written pages are this process's own.
-
-    It is the anchor of its views, and keeps the `anchor` of the shared mapping alive.
-    """
-
-    def __init__(self, lease: Lease, segment: int, anchor: Anchor) -> None:
-        self.memfd, self._segment, self._anchor = Memfd(), segment, anchor
-        handle = handle_of(lease, lease.manifest.segments[segment])
-        self.address, self.size = self.memfd.copy_on_write(handle), handle.size
-        self.written: written_pages.Pages = []
-        release.when_unreachable(self, None, self.memfd.close)
-
-    def reset(self, lease: Lease) -> None:
-        """Show the lease's version, with no page written."""
-        handle = handle_of(lease, lease.manifest.segments[self._segment])
-        self.memfd.copy_on_write(handle, self.address)
-
-
-def handle_of(lease: Lease, segment: Segment) -> Handle:
+def _handle(lease: Lease, segment: Segment) -> Handle:
     return Handle(segment.size, lease.fds[segment.descriptor], segment.handle)
 
 
@@ -169,5 +193,7 @@ _all: weakref.WeakKeyDictionary[Anchor, Mapping] = weakref.WeakKeyDictionary()
 
 def in_use() -> list[Mapping]:
     """The mappings that this process can still read. A forked child cannot read a GPU's."""
-    alive = (_all.get(anchor) for each in _all.keyrefs() if (anchor := each()))
-    return [each for each in alive if each and (each.gpu is None or each._pid == os.getpid())]
+    # Unlike the dictionary's own iterators, `keyrefs` allows another thread to attach meanwhile.
+    anchors = filter(None, (reference() for reference in _all.keyrefs()))
+    mappings = (_all[anchor] for anchor in anchors)
+    return [each for each in mappings if each.gpu is None or each._pid == os.getpid()]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import fnmatch
+import operator
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from weighthost._common import render
@@ -13,8 +14,8 @@ from weighthost._common.torch import torch
 from weighthost._protocol.manifest import Manifest, Tensor
 from weighthost._rpc.lease import Lease
 from weighthost._segments.cuda import Gpu
-from weighthost._weights.mapping import Anchor, CopyOnWrite, Mapping
-from weighthost.errors import IncompatibleError, UsageError
+from weighthost._weights.mapping import Anchor, Mapping
+from weighthost.errors import IncompatibleError, UsageError, WeightHostError
 
 
 class _DeviceMemory:
@@ -69,11 +70,15 @@ class Weights:
     def manifest(self) -> Manifest:
         return self._mapping.lease.manifest
 
+    @property
+    def asleep(self) -> bool:
+        return self._mapping.asleep
+
     def _wrap_rest(self) -> None:
-        rows = zip(self._mapping.addresses, self.manifest.segments, strict=True)
-        for address, segment in [*rows][len(self._mapped) :]:
+        for region in self._mapping.regions[len(self._mapped) :]:
+            segment = self.manifest.segments[region.segment]
             gpu = self._mapping.kind(segment).gpu
-            whole = bytes_at(address, segment.size, gpu, self._anchor)
+            whole = bytes_at(region.address, segment.size, gpu, self._anchor)
             self._mapped.append(whole.untyped_storage())
 
     def check(self) -> None:
@@ -82,16 +87,43 @@ class Weights:
     def fits(self, new: Manifest) -> bool:
         return self._mapping.fits(new)
 
-    def swap_in_place(self, new: Lease) -> None:
-        """Show a version that `fits` at the same addresses. The caller closes the old lease.
+    def swap(
+        self, new: Lease, together: Callable[[Callable[[], None]], object] = operator.call
+    ) -> None:
+        """Move to a version that `fits`, at the same addresses, and close the old lease.
 
-        No other thread may use the weights meanwhile. After a failure, the old version is there.
+        Private copies get the new values too. No other thread may use the weights meanwhile.
+        `together` runs a step on all ranks, and raises if it has failed on any. After a failure
+        the old version is there, and `new` is still the caller's to close.
         """
+        old = self.lease
+        try:
+            together(lambda: self.swap_in_place(new))
+        except WeightHostError:
+            if self.lease is new:
+                self.swap_in_place(old)
+            raise
+        new.inherit_notices(old)
+        old.close()
+
+    def swap_in_place(self, new: Lease) -> None:
         self.synchronize()
         self._mapping.show(new)
         self._wrap_rest()
-        if any([copies.reset() for copies in self._copies]):  # noqa: C419
+        self._mapping.reset_further_regions()
+        clones = [each for copies in self._copies for each in copies.clones]
+        for index, clone in clones:
+            clone.copy_(self.storage(index))
+        if clones:
             self.synchronize()  # The next call may come on another stream.
+
+    def sleep(self) -> None:
+        """Give the memory back, and keep the addresses. Nothing may be using the weights."""
+        self._mapping.sleep()
+
+    def wake(self, new: Lease) -> None:
+        """Map the weights again from `new`, which `fits`. Private copies keep their values."""
+        self._mapping.wake(new)
 
     def synchronize(self) -> None:
         for gpu in self.gpus:
@@ -155,10 +187,10 @@ class Weights:
             empty = self._empties[key] = torch.empty(0, dtype=_dtype(entry), device=storage.device)
         return empty.new_empty(0).set_(storage, entry.storage_offset, entry.shape, entry.strides)
 
-    def copy_on_write(self, segment: int) -> CopyOnWrite:
-        copy = CopyOnWrite(self.lease, segment, self._anchor)
-        self._mapping.copies_on_write.add(copy)
-        return copy
+    def map_again(self, segment: int) -> torch.UntypedStorage:
+        """A host segment at further addresses, where a write reaches no other view."""
+        region, size = self._mapping.map_again(segment), self.manifest.segments[segment].size
+        return bytes_at(region.address, size, None, (region, self._anchor)).untyped_storage()
 
     def copies(self) -> PrivateTensors:
         self._copies.add(copies := PrivateTensors(self))
@@ -182,19 +214,15 @@ class PrivateTensors:
     """
 
     def __init__(self, weights: Weights) -> None:
-        self.copied_bytes = 0
+        # Each whole copy, with the index of a tensor whose storage it is a copy of.
+        self.clones: list[tuple[int, torch.UntypedStorage]] = []
         self._weights = weights
-        self._lazy: dict[int, tuple[CopyOnWrite, Any]] = {}
+        self._segments: dict[int, Any] = {}
         self._storages: dict[StorageKey, torch.UntypedStorage] = {}
-        self._clones: list[tuple[int, torch.UntypedStorage]] = []
 
-    def reset(self) -> bool:
-        """Give each copy the hosted values again. Returns whether that queued any work."""
-        for lazy, _ in self._lazy.values():
-            lazy.reset(self._weights.lease)
-        for index, clone in self._clones:
-            clone.copy_(self._weights.storage(index))
-        return bool(self._clones)
+    @property
+    def copied_bytes(self) -> int:
+        return sum(clone.nbytes() for _, clone in self.clones)
 
     def apart(self, index: int) -> torch.Tensor:
         """A copy whose storage no other view shares."""
@@ -202,8 +230,7 @@ class PrivateTensors:
 
     def _clone(self, index: int) -> torch.UntypedStorage:
         clone: torch.UntypedStorage = self._weights.storage(index).clone()
-        self.copied_bytes += clone.nbytes()
-        self._clones.append((index, clone))
+        self.clones.append((index, clone))
         return clone
 
     def view(self, index: int) -> torch.Tensor:
@@ -221,8 +248,6 @@ class PrivateTensors:
             return self._storages[key]
         if self._weights.manifest.segments[segment].kind != "memfd":
             return self._storages.setdefault(key, self._clone(index))
-        if segment not in self._lazy:
-            lazy = self._weights.copy_on_write(segment)
-            whole = bytes_at(lazy.address, lazy.size, None, lazy)
-            self._lazy[segment] = lazy, whole.untyped_storage()
-        return self._storages.setdefault(key, self._lazy[segment][1][offset : offset + size])
+        if segment not in self._segments:
+            self._segments[segment] = self._weights.map_again(segment)
+        return self._storages.setdefault(key, self._segments[segment][offset : offset + size])
