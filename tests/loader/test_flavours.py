@@ -14,9 +14,9 @@ import weighthost
 import zoo
 from processes import assert_fails, weightctl
 from weighthost._protocol import FEATURES
+from weighthost._segments.spans import read
 from weighthost._source.request import load_request
 from weighthostd.loader import formats
-from weighthostd.loader.copies.copying import read
 from weighthostd.loader.formats.pt2 import ExternalWeights, exported
 from weighthostd.loader.formats.pt2.table import Entry
 

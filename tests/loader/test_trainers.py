@@ -21,9 +21,9 @@ from torch.distributed.checkpoint.filesystem import SerializationFormat
 
 import fuzz
 import weighthost
+from weighthost._segments.spans import pieces, read
 from weighthost._source.request import load_request
 from weighthostd.loader import formats
-from weighthostd.loader.copies.copying import pieces, read
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from weighthost._common import render
 from weighthost._protocol.loading import CONFIGURATION
 from weighthost._protocol.messages import Load, Origin
+from weighthost._segments.spans import Span
 from weighthost._source.folders import DISTRIBUTED_INDEX, PIPELINE_INDEX
 from weighthost.errors import MismatchError, SourceError, UsageError
 from weighthostd.loader.contents import Contents, View
 from weighthostd.loader.formats import precision, pt2, small_files
 from weighthostd.loader.formats.checkpoints import distributed, pickled, safetensors, shards
 from weighthostd.loader.formats.zips import Archive
-from weighthostd.loader.spans import Span
 from weighthostd.loader.streams import Report, spans_of
 
 _BLANK = b"\xef\xbb\xbf \t\r\n"

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from weighthost._common.torch import torch
+from weighthost._segments.spans import Bytes, read
 from weighthostd.loader import dtypes
-from weighthostd.loader.contents import Bytes, Storage, View
-from weighthostd.loader.copies.copying import read
+from weighthostd.loader.contents import Storage, View
 
 Numbers = tuple[int, ...]
 

@@ -10,9 +10,10 @@ from weighthost._common import render
 from weighthost._common.torch import torch
 from weighthost._protocol.names import FLOAT_DTYPES
 from weighthost._segments.base import FILL_BYTES
+from weighthost._segments.spans import Bytes
 from weighthost.errors import MismatchError
 from weighthostd.loader import dtypes
-from weighthostd.loader.contents import Bytes, Storage, View
+from weighthostd.loader.contents import Storage, View
 
 # A tensor is rearranged whole, in the loader's own memory, which has to stay small.
 MAX_REARRANGED_BYTES = 512 << 20

@@ -7,11 +7,11 @@ from weighthost._common import render
 from weighthost._protocol import MAX_CONFIGURATION_BYTES
 from weighthost._protocol.loading import CONFIGURATION, MAX_SMALL_BYTES, MAX_SMALL_FILES
 from weighthost._segments.reusable import ReusableParts
+from weighthost._segments.spans import Span
 from weighthost._source.folders import is_inside
 from weighthost.errors import SourceError
 from weighthostd.loader.contents import Contents
 from weighthostd.loader.formats.checkpoints.shards import parse_json
-from weighthostd.loader.spans import Span
 
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 

@@ -13,8 +13,8 @@ from typing import Any
 
 from weighthost._common import render
 from weighthost._protocol import MAX_HEADER_BYTES, MAX_TENSORS
+from weighthost._segments.spans import Span
 from weighthost.errors import SourceError
-from weighthostd.loader.spans import Span
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _ANY_DAMAGE = EOFError, ValueError, RuntimeError, OverflowError

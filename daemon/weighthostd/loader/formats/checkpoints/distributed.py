@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from weighthost._segments.spans import Span
 from weighthost.errors import SourceError
 from weighthostd.loader import dtypes
 from weighthostd.loader.contents import Contents, View
@@ -20,7 +21,6 @@ from weighthostd.loader.formats.checkpoints.inert import first_pickle, unpickle
 from weighthostd.loader.formats.checkpoints.nests import Leaf
 from weighthostd.loader.formats.checkpoints.pickled import MAX_DEPTH, Pickle
 from weighthostd.loader.formats.zips import Archive
-from weighthostd.loader.spans import Span
 
 _DAMAGE = ValueError, TypeError, LookupError, AttributeError
 _CONVERT = "convert it with torch.distributed.checkpoint.format_utils.dcp_to_torch_save"

@@ -8,8 +8,8 @@ from typing import Any, Self
 
 from weighthost._common import render
 from weighthost._protocol import MAX_HEADER_BYTES
+from weighthost._segments.spans import Span
 from weighthost.errors import SourceError
-from weighthostd.loader.spans import Span
 
 
 class Inert:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self
 
 from weighthost._common import render
 from weighthost._protocol import MAX_HEADER_BYTES
+from weighthost._segments.spans import Span
 from weighthost.errors import SourceError
 from weighthostd.loader import dtypes
 from weighthostd.loader.contents import Contents, Storage, View
@@ -20,7 +21,6 @@ from weighthostd.loader.formats.checkpoints import nests
 from weighthostd.loader.formats.checkpoints.inert import Inert, first_pickle, name_of, unpickle
 from weighthostd.loader.formats.checkpoints.nests import Leaf, Path
 from weighthostd.loader.formats.zips import Archive
-from weighthostd.loader.spans import Span
 
 # By the name of a storage's class, without "Storage". A quantised tensor is refused later.
 STORAGES = {

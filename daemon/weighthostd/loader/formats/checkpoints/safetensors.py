@@ -10,11 +10,11 @@ from typing import Any
 
 from weighthost._common import render
 from weighthost._protocol import MAX_HEADER_BYTES, MAX_TENSORS
+from weighthost._segments.spans import Span
 from weighthost._source.folders import ONE_RANK
 from weighthost.errors import SourceError
 from weighthostd.loader import dtypes
 from weighthostd.loader.contents import Contents, Storage, View
-from weighthostd.loader.spans import Span
 
 _LENGTH_BYTES = 8
 # Keys of the metadata whose values, "pt" and "1.0", only look like a tensor's name.

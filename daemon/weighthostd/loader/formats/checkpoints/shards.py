@@ -9,10 +9,10 @@ from typing import Any
 from weighthost._common import render
 from weighthost._protocol import MAX_TENSORS
 from weighthost._protocol.names import bare_keys
+from weighthost._segments.spans import Span
 from weighthost.errors import SourceError
 from weighthostd.loader.contents import Contents, View
 from weighthostd.loader.formats.checkpoints.nests import Leaf, pick
-from weighthostd.loader.spans import Span
 
 
 def parse_json(file: Span, what: str = "it") -> Any:

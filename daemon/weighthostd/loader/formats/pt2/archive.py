@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from weighthost._common import render
 from weighthost._protocol.manifest import Target
+from weighthost._segments.spans import Span
 from weighthost.errors import SourceError
 from weighthostd.loader.formats.zips import Archive
-from weighthostd.loader.spans import Span
 
 _MEMBER = re.compile(r"(?:[^/]*/)?data/aotinductor/([^/]+)/(?:.*/)?([^/]+)")
 

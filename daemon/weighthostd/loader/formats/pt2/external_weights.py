@@ -12,18 +12,16 @@ from weighthost._protocol.manifest import Manifest
 from weighthost._protocol.names import CPU, FLOAT_DTYPES, bare_keys, is_compilers
 from weighthost._segments.memfd import Memfd
 from weighthost._segments.reusable import ReusableParts
+from weighthost._segments.spans import Span, read
 from weighthost.errors import MismatchError, SourceError
 from weighthostd.loader import dtypes
 from weighthostd.loader.contents import Contents, Storage, View
-from weighthostd.loader.copies.copying import read
-from weighthostd.loader.copies.mapped import Mapped
 from weighthostd.loader.formats import libraries
 from weighthostd.loader.formats.checkpoints.pickled import Pickle
 from weighthostd.loader.formats.pt2.inlined import Literals, Verdict, may_be_inlined
 from weighthostd.loader.formats.pt2.table import Entry
 from weighthostd.loader.formats.rewritten import converted, rearranged
 from weighthostd.loader.formats.zips import Archive
-from weighthostd.loader.spans import Span
 
 # Kernels are compiled to rely on this, for a constant that was so aligned at compile time.
 _KERNEL_ALIGNMENT = 16
@@ -172,7 +170,7 @@ def for_hosted_package(
             views.append(_laid_out(given[key], entry.name, entry.strides, on_host))
             continue
         # Copied out, since the tensor's segment may be released before the new one is filled.
-        whole = Mapped(*reusable.map(segment.descriptor), segment.size)
+        whole = reusable.mapped(segment.descriptor)
         kept = host.sealed(bytes(read(whole.part(entry.offset, entry.nbytes))))
         storage = Storage(Span(kept.fd, 0, kept.size), on_host)
         views.append(

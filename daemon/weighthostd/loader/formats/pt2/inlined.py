@@ -6,9 +6,9 @@ import re
 import struct
 from collections.abc import Iterable
 
+from weighthost._segments.spans import read
 from weighthostd.loader import dtypes
 from weighthostd.loader.contents import View
-from weighthostd.loader.copies.copying import read
 
 # A scalar, or a vector of up to this many elements.
 _MOST_INLINED = 8

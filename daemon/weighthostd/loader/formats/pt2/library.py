@@ -4,9 +4,9 @@ import struct
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from weighthost._segments.spans import Span
 from weighthost.errors import SourceError
 from weighthostd.loader.contents import Image
-from weighthostd.loader.spans import Span
 
 if TYPE_CHECKING:
     from elftools.elf.elffile import ELFFile

@@ -10,6 +10,7 @@ from typing import Any
 from weighthost._protocol.manifest import Constant, Route
 from weighthost._protocol.names import CPU
 from weighthost._protocol.reports import Unshared
+from weighthost._segments.spans import Span
 from weighthost.errors import SourceError, UsageError
 from weighthostd.loader.contents import Code, Contents, Image, Storage, View
 from weighthostd.loader.formats.duplicates import Duplicates
@@ -19,7 +20,6 @@ from weighthostd.loader.formats.pt2.library import Library
 from weighthostd.loader.formats.pt2.table import Entry, Table, UnrecognisedError, read_table
 from weighthostd.loader.formats.pt2.writes import find_writes
 from weighthostd.loader.formats.zips import Archive
-from weighthostd.loader.spans import Span
 
 # A storage is padded to this in the library, unless every constant is on a GPU.
 _PADDING = 64
