@@ -7,7 +7,6 @@ import os
 import signal
 import sys
 import threading
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,9 +14,10 @@ import torch
 
 import weighthost
 from processes import eventually
-from weighthost._model import attached_model, fetch
+from weighthost._model import attached_model, fetch, follower
 from weighthost._protocol import messages
 from weighthost._rpc import connection
+from weighthost._rpc.deadline import Deadline
 
 
 class Twice(torch.nn.Module):
@@ -112,42 +112,63 @@ def test_one_generate_sees_one_version(model, publish, x):
     assert values(module.generate(x, lambda: None)) == {3}
 
 
-@pytest.mark.parametrize("asynchronous", [True, False])
-def test_overlapping_coroutines_update_and_keep_their_versions(
-    model, publish, x, asynchronous, monkeypatch
-):
-    monkeypatch.setattr(attached_model, "_STARVED_SECONDS", 0.05)
-    module, finished = model.bind(Twice()), []
-
-    async def block():
-        seen = values(module(x)) | {model.version}
-        await asyncio.sleep(0.02)
-        finished.append(seen | values(module(x)) | held(model) | {model.version})
-
-    async def request():
-        if asynchronous:
-            async with model.hold():
-                await block()
-        else:
-            with model.hold():
-                await block()
+def serve_overlapping(request, until):
+    """Keep starting requests, so that one's block is always open."""
 
     async def serve():
         async with asyncio.timeout(60), asyncio.TaskGroup() as requests:
-            for version in (2, 3):
+            while True:
                 requests.create_task(request())
                 await asyncio.sleep(0)
-                publish(version)
-                while {version} not in finished:
-                    requests.create_task(request())
-                    await asyncio.sleep(0)
+                if until():
+                    return
 
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        asyncio.run(serve())
+    asyncio.run(serve())
+
+
+@pytest.mark.filterwarnings("error::weighthost.UpdateWarning")
+def test_overlapping_coroutines_update_and_keep_their_versions(model, publish, x):
+    module, finished, published = model.bind(Twice()), [], [1]
+
+    async def request():
+        async with model.hold():
+            seen = values(module(x)) | {model.version}
+            await asyncio.sleep(0.02)
+            finished.append(seen | values(module(x)) | held(model) | {model.version})
+
+    def has_served_three_versions():
+        if {published[-1]} in finished and len(published) < 3:
+            published.append(publish(len(published) + 1).version)
+        return {3} in finished
+
+    serve_overlapping(request, has_served_three_versions)
     assert all(len(seen) == 1 for seen in finished)
-    assert model.rebuilds == sum("async with" in str(each.message) for each in caught)
-    assert model.rebuilds == (0 if asynchronous else 2)
+    assert model.rebuilds == 0
     assert values(module(x)) == {3}
+
+
+def test_plain_holds_that_always_overlap_keep_a_follower_behind(
+    daemon, model, publish, x, monkeypatch
+):
+    monkeypatch.setattr(follower, "_STARVED_SECONDS", 0.05)
+    module, seen, blocks = model.bind(Twice()), set(), []
+
+    async def request():
+        with model.hold():
+            blocks.append(None)
+            if (count := len(blocks)) == 1:
+                publish(2)
+            while len(blocks) == count and not caught:  # noqa: ASYNC110
+                await asyncio.sleep(0)
+            seen.update(values(module(x)), held(model), {model.version})
+
+    with pytest.warns(
+        weighthost.UpdateWarning, match="always overlap; write `async with"
+    ) as caught:
+        serve_overlapping(request, lambda: len(caught))
+    assert seen == {1} and len(caught) == 1
+    eventually(lambda: "always overlap" in "".join(behind(daemon)))
+    assert values(module(x)) == {2} and model.rebuilds == 0
 
 
 @contextlib.contextmanager
@@ -207,9 +228,7 @@ def test_a_newer_version_ends_the_wait_for_one_that_cannot_come(model, publish, 
 
     def stuck_once(to, name, deadline):
         asked.append(name)
-        return find(
-            to, *(("never", connection.Deadline(600)) if len(asked) == 1 else (name, deadline))
-        )
+        return find(to, *(("never", Deadline(600)) if len(asked) == 1 else (name, deadline)))
 
     monkeypatch.setattr(fetch, "find", stuck_once)
     publish(2)
@@ -316,7 +335,7 @@ def test_a_timeout_covers_the_wait_for_room(new_daemon, checkpoint):
 def test_a_timeout_covers_a_daemon_that_stops_after_its_greeting(daemon):
     gives_up = pytest.raises(weighthost.WaitTimeoutError, match="gave up after 0 s")
     with connection.Connection(daemon.socket) as session, stopped(daemon.process), gives_up:
-        session.request(messages.List(), messages.Models, deadline=connection.Deadline(0))
+        session.request(messages.List(), messages.Models, deadline=Deadline(0))
 
 
 def test_few_descriptors_a_suspension_and_a_fork(daemon, new_worker):

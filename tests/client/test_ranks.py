@@ -142,10 +142,10 @@ def test_if_one_rank_cannot_update_none_does(daemon, group, publish):
     eventually(lambda: sum("rank 1" in (c.behind or "") for c in clients(daemon)) == 2)
 
     publish(3)
-    group[1]("weights = model._open().mapped.weights; weights.swap_in_place = lambda new: 1 / 0")
+    group[1]("weights = model._attached.mapped.weights; weights.swap = lambda new: 1 / 0")
     assert all("ZeroDivisionError" in error for error in failures(group, "model.refresh()"))
     assert marks(group) == [(1, 1)] * 2
-    group[1]("del weights.swap_in_place")
+    group[1]("del weights.swap")
     assert together(group, "model.refresh()") == [True] * 2
     assert together(group, "int(layer()[0])") == [3, 3]
     assert all("different versions" in e for e in failures(group, "model.refresh(3 + rank)"))

@@ -12,6 +12,10 @@ R = TypeVar("R")
 _LOOK_SECONDS = 0.05
 
 
+class NoThreadError(RuntimeError):
+    """The process has as many threads as it may, or is exiting."""
+
+
 class Background(Generic[R]):
     """The first `wait` starts the work. A waiter may be interrupted at any point."""
 
@@ -39,8 +43,11 @@ class Background(Generic[R]):
     def wait(self, seconds: float = math.inf) -> bool:
         """Returns whether the work is done."""
         if not self._started:
-            # Unlike Thread.start, this is one step, which an exception cannot split.
-            _thread.start_new_thread(self._run, ())
+            try:
+                # Unlike Thread.start, this is one step, which an exception cannot split.
+                _thread.start_new_thread(self._run, ())
+            except RuntimeError as error:
+                raise NoThreadError(str(error)) from None
             self._started = True
         end = time.monotonic() + seconds
         while not self.done and (left := end - time.monotonic()) > 0:

@@ -46,8 +46,7 @@ class ReadWriteLock:
 
     def _reset(self) -> None:
         self._gate = threading.RLock()
-        # While a writer has the gate: which entries the writer waits for.
-        self._awaited: Callable[[Entry], bool] | None = None
+        self._has_writer = False
 
     def after_fork(self) -> None:
         self._entries.intersection_update([*map(weakref.ref, self.of_this_thread())])
@@ -58,16 +57,12 @@ class ReadWriteLock:
         entry.thread = threading.get_ident()
         reference = weakref.ref(entry, self._entries.discard)
         self._entries.add(reference)
-        if awaited := self._awaited:
+        if self._has_writer:
             ours = (*self.of_this_thread(), self.hold_of_this_task())
-            if not any(each is not None and each is not entry and awaited(each) for each in ours):
+            if all(each is None or each is entry for each in ours):
                 self._entries.discard(reference)
                 with self._gate:
                     self._entries.add(reference)
-
-    def leave(self, entry: Entry) -> None:
-        """Take back an entry that is to enter again."""
-        self._entries.discard(weakref.ref(entry))
 
     def hold_of_this_task(self) -> Entry | None:
         for reference in reversed(_holds.get()):
@@ -93,29 +88,25 @@ class ReadWriteLock:
     def entered(self) -> bool:
         return bool(self.of_this_thread() or self.hold_of_this_task())
 
-    def exclusively(self, work: Callable[[], None], timeout: float, *, holds: bool = True) -> bool:
+    def exclusively(self, work: Callable[[], None], timeout: float) -> bool:
         """Keep new entries out, and do `work` if the running ones end within `timeout`.
 
-        One of them may be waiting for a thread that is being kept out, hence the limit. Without
-        `holds`, only calls are waited for.
+        One of them may be waiting for a thread that is being kept out, hence the limit.
         """
-
-        def awaited(entry: Entry) -> bool:
-            return holds or not entry.is_hold
-
         end, pause = time.monotonic() + timeout, _FIRST_LOOK_SECONDS
         with self._gate:
-            self._awaited = awaited
+            self._has_writer = True
             try:
                 # Twice, since an entry may let another in and then end during one look.
-                while any(map(awaited, self.running())) or any(map(awaited, self.running())):
+                while self.running() or self.running():
                     if time.monotonic() >= end:
                         return False
-                    time.sleep(pause := min(2 * pause, _LONGEST_LOOK_SECONDS))
+                    pause = min(2 * pause, _LONGEST_LOOK_SECONDS)
+                    time.sleep(pause)
                 work()
                 return True
             finally:
-                self._awaited = None
+                self._has_writer = False
 
 
 def _is_running(entry: Entry) -> bool:

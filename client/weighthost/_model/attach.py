@@ -3,27 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import re
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from weighthost._common import arguments
-from weighthost._common.read_write_lock import Entry
 from weighthost._common.torch import torch
+from weighthost._model import in_step
 from weighthost._model.attached_model import AttachedModel
 from weighthost._model.group import Group
-from weighthost._model.model import Model
+from weighthost._model.mapped_version import MappedVersion
+from weighthost._model.model import Model, attached_of
 from weighthost._protocol import messages
 from weighthost._protocol.names import split_version
 from weighthost._protocol.reports import ModelInfo
 from weighthost._rpc.admin import Admin, find
-from weighthost._rpc.connection import Connection, Deadline, explain
+from weighthost._rpc.connection import Connection, explain
+from weighthost._rpc.contact import Contact
+from weighthost._rpc.current import use_current
+from weighthost._rpc.deadline import Deadline
 from weighthost._rpc.lease import Lease, Target
 from weighthost._rpc.pieces import Piece
 from weighthost._runner.options import Options
 from weighthost._segments.cuda import Gpu
-from weighthost._source import Source, StreamedSource, open_source
+from weighthost._source import Source, open_source
 from weighthost._transport.address import StrPath
 from weighthost._weights import awake, release
 from weighthost._weights.devices import choose_pieces, likely_device, wanted_gpu
@@ -73,26 +75,30 @@ def attach(
     model's `refresh` are collectives, which keep the group's ranks on one version.
     """
     options = Options(model_name, run_single_threaded, num_runners, device_index)
-    arguments.check(follow=follow, label=label, rank=rank)
-    deadline, private = Deadline(timeout), arguments.patterns("private", private)
+    arguments.check(follow=follow, rank=rank)
+    contact = Contact(socket, label, timeout)
+    private = arguments.patterns("private", private)
     pinned = split_version(name)[1] is not None
     if pinned and follow:
         raise UsageError(f"{name} is one version, so it cannot be followed; leave one of them out")
     if follow and group is not None:
         raise _cannot_follow(name)
 
-    def locate(to: Connection) -> Sequence[ModelInfo]:
+    def locate(to: Connection, deadline: Deadline) -> Sequence[ModelInfo]:
         replicas = find(to, name, deadline)
         if follow and replicas[0].world_size > 1:
             raise _cannot_follow(name)
         return _of_rank(replicas, rank)
 
-    newest = None if pinned or rank else name
-    start = functools.partial(_attach, socket, deadline, label, options, private, locate, newest)
-    if group is None:
-        return start(follow, pinned)
-    ranks = Group(group)
-    return _attach_together(ranks, functools.partial(start, not pinned, pinned, ranks))
+    def start(ranks: Group | None) -> Model:
+        # A group's ranks are told of new versions too, but only move together.
+        is_told = follow or (ranks is not None and not pinned)
+        newest = None if pinned or rank else name
+        with _attaching(name):
+            mapped = _map(contact, options, private, locate, newest, follow=is_told)
+            return Model(AttachedModel(mapped, pinned=pinned, follows=follow), ranks)
+
+    return start(None) if group is None else _attach_together(group, start)
 
 
 def _cannot_follow(name: str) -> UsageError:
@@ -114,12 +120,20 @@ def _of_rank(replicas: Sequence[ModelInfo], rank: int | None) -> list[ModelInfo]
     return own
 
 
-def _attach_together(group: Group, attach_alone: Callable[[], Model]) -> Model:
+def _attach_together(processes: object, attach_alone: Callable[[Group], Model]) -> Model:
+    if not (
+        torch.distributed.is_available() and isinstance(processes, torch.distributed.ProcessGroup)
+    ):
+        raise UsageError(
+            "group must be a process group that this process is in, such as "
+            f"torch.distributed.group.WORLD, not {type(processes).__name__}"
+        )
+    group = Group.of(processes)
     models: list[Model] = []
 
     def start() -> str | None:
-        models.append(model := attach_alone())
-        return Admin(model._open().lease.socket).status().instance
+        models.append(attach_alone(group))
+        return Admin(attached_of(models[0]).lease.socket).status().instance
 
     try:
         if len(set(group.together(start))) > 1:
@@ -127,7 +141,7 @@ def _attach_together(group: Group, attach_alone: Callable[[], Model]) -> Model:
                 "this group's ranks use different daemons, whose version numbers mean different "
                 "things; make a group of the ranks on one machine"
             )
-        group.align(models[0]._open())
+        in_step.align(group, attached_of(models[0]))
     except BaseException:
         for model in models:
             model.close()
@@ -155,10 +169,9 @@ def load_package(
     `timeout` is how long to wait for the daemon to appear; a load takes as long as it takes.
     """
     options = Options(model_name, run_single_threaded, num_runners, device_index)
-    arguments.check(label=label)
-    deadline, private = Deadline(timeout), arguments.patterns("private", private)
-    with open_source(path) as source, Entry() as entry:
-        awake.enter(entry)
+    contact = Contact(socket, label, timeout)
+    private = arguments.patterns("private", private)
+    with open_source(path) as source, _attaching("the model"):
         origin = source.origin
         request = messages.Load(
             name=source.default_name[:_STEM_LENGTH],
@@ -167,7 +180,7 @@ def load_package(
             devices=(wanted_gpu(origin.path, device_index).uuid,) if _is_for_cuda(source) else (),
         )
 
-        def load(to: Connection) -> Sequence[ModelInfo]:
+        def load(to: Connection, _: Deadline) -> Sequence[ModelInfo]:
             replicas = to.request(request, messages.Loaded, fds=source.fds).models
             if not replicas[0].runners:
                 raise SourceError(
@@ -175,10 +188,11 @@ def load_package(
                 )
             return replicas
 
-        return _attach(socket, deadline, label, options, private, load)
+        mapped = _map(contact, options, private, load)
+        return Model(AttachedModel(mapped, pinned=False, follows=False))
 
 
-def _is_for_cuda(source: Source | StreamedSource) -> bool:
+def _is_for_cuda(source: Source) -> bool:
     """A quick check, so that a CPU package never starts CUDA. The loader validates the file."""
     import zipfile
 
@@ -193,72 +207,65 @@ def _is_for_cuda(source: Source | StreamedSource) -> bool:
         return False
 
 
-def _attach(
-    socket: StrPath | None,
-    deadline: Deadline,
-    label: str | None,
+@contextlib.contextmanager
+def _attaching(what: str) -> Iterator[None]:
+    """Keep the process awake for the block, and explain an error of the system's."""
+    with awake.stay_awake():
+        release.catch_up()
+        try:
+            yield
+        except OSError as error:
+            if isinstance(error, WeightHostError):
+                raise
+            raise WeightHostError(f"cannot attach {what}: {explain(error)}") from error
+
+
+def _map(
+    contact: Contact,
     options: Options,
     private: Sequence[str],
-    locate: Callable[[Connection], Sequence[ModelInfo]],
-    name: str | None = None,
+    locate: Callable[[Connection, Deadline], Sequence[ModelInfo]],
+    newest: str | None = None,
     follow: bool = False,
-    pinned: bool = False,
-    group: Group | None = None,
-) -> Model:
+) -> MappedVersion:
+    """Lease and map a replica that `locate` finds. `newest` is its name, if any version will do."""
+    deadline = contact.deadline()
+
     def lease_of(connection: Connection, target: Target, pieces: Sequence[Piece] = ()) -> Lease:
-        while True:
-            try:
-                return Lease(connection, target, label, follow, deadline=deadline, pieces=pieces)
-            except WaitTimeoutError as error:
-                raise WaitTimeoutError(
-                    f"{error}: {target.name} is not back on its device; `weightctl list` shows "
-                    "whether it is parked, and what takes the room"
-                ) from None
-            except OutOfMemoryError as error:
-                if deadline.seconds is None:
-                    raise
-                if deadline.passed:
-                    raise OutOfMemoryError(
-                        f"gave up after {deadline.seconds:g} s: {error}"
-                    ) from None
-            time.sleep(min(_ROOM_RETRY_SECONDS, deadline.left()))
+        def ask() -> Lease:
+            return Lease(
+                connection, target, contact.label, follow, deadline=deadline, pieces=pieces
+            )
+
+        try:
+            return deadline.retry(ask, on=OutOfMemoryError, pause=_ROOM_RETRY_SECONDS)
+        except WaitTimeoutError as error:
+            raise WaitTimeoutError(
+                f"{error}: {target.name} is not back on its device; `weightctl list` shows "
+                "whether it is parked, and what takes the room"
+            ) from None
 
     def take_lease(connection: Connection) -> tuple[Lease, Gpu | None]:
-        # The device is usually known beforehand, which saves a request.
-        if name is not None and (guess := likely_device(options.device_index)):
-            with contextlib.suppress(ModelNotFoundError):
-                target = Target(name, 0, guess[0].uuid if guess[0] else None)
-                return lease_of(connection, target), guess[0]
-        while True:
-            replicas, gpu = choose_pieces(locate(connection), options.device_index)
-            # The version may be replaced between the two requests.
-            with contextlib.suppress(ModelNotFoundError):
-                target = Target(replicas[0].name, replicas[0].version, replicas[0].gpu_uuid)
-                return lease_of(connection, target, [*map(Piece.of, replicas)]), gpu
+        def use(found: Sequence[ModelInfo]) -> tuple[Lease, Gpu | None]:
+            replicas, gpu = choose_pieces(found, options.device_index)
+            target = Target(replicas[0].name, replicas[0].version, replicas[0].gpu_uuid)
+            return lease_of(connection, target, [Piece.of(each) for each in replicas]), gpu
 
-    def start(connection: Connection) -> Model:
-        lease, gpu = take_lease(connection)
-        try:
+        # The device is usually known beforehand, which saves a request.
+        if newest is not None and (guess := likely_device(options.device_index)):
+            with contextlib.suppress(ModelNotFoundError):
+                target = Target(newest, 0, guess[0].uuid if guess[0] else None)
+                return lease_of(connection, target), guess[0]
+        return use_current(lambda: locate(connection, deadline), use)
+
+    def attempt() -> MappedVersion:
+        with contextlib.ExitStack() as undo:
+            lease, gpu = take_lease(undo.enter_context(Connection(contact.socket, deadline)))
+            undo.enter_context(lease)
             # Tensors made in inference mode could not be reset at close.
             with torch.inference_mode(False):
-                attached = AttachedModel(lease, gpu, options, private, pinned, group is not None)
-                return Model(attached, group)
-        except BaseException:
-            lease.close()
-            raise
+                mapped = MappedVersion(lease, gpu, options, private)
+            undo.pop_all()
+            return mapped
 
-    def attempt() -> Model:
-        connection = Connection(socket, deadline)
-        try:
-            return start(connection)
-        except BaseException as error:
-            connection.close()
-            if isinstance(error, OSError) and not isinstance(error, WeightHostError):
-                what = name or "the model"
-                raise WeightHostError(f"cannot attach {what}: {explain(error)}") from error
-            raise
-
-    with Entry() as entry:
-        awake.enter(entry)
-        release.catch_up()
-        return deadline.retry(attempt)
+    return deadline.retry(attempt)

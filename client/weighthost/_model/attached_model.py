@@ -8,106 +8,97 @@ import functools
 import os
 import threading
 import time
+import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator
 from types import FrameType
 
 from weighthost import errors
 from weighthost._common import fork, render
-from weighthost._common.background import Background, uninterrupted
-from weighthost._common.read_write_lock import Entry, ReadWriteLock
+from weighthost._common.background import Background, NoThreadError, uninterrupted
+from weighthost._common.read_write_lock import Entry, ReadWriteLock, give_to_this_task
 from weighthost._common.torch import torch
+from weighthost._eager import hooks
+from weighthost._eager.binding import Binding
 from weighthost._model.bound_modules import BoundModules
-from weighthost._model.fetch import Fetch
-from weighthost._model.follower import WAIT_SECONDS, Follower, warn
+from weighthost._model.fetch import Fetch, lease_current
+from weighthost._model.follower import WAIT_SECONDS, Follower, State
 from weighthost._model.mapped_version import MappedVersion
-from weighthost._model.overtaking import Overtaken
 from weighthost._protocol import messages
 from weighthost._rpc import lease_monitor
 from weighthost._rpc.lease import Lease
-from weighthost._runner.options import Options
-from weighthost._segments.cuda import Gpu
 from weighthost._weights import awake, release
 from weighthost._weights.devices import fork_error
+from weighthost._weights.views import Weights
 
 # How long an update first waits for running calls. It doubles, so long calls cannot starve it.
 _DRAIN_SECONDS = 0.25
-
-# After calls or holds have kept an update out for this long, the follower says so or works around.
-_STARVED_SECONDS = 1.0
 
 # After this long without a call, a follower tells the daemon why it is behind.
 _IDLE_SECONDS = 2.0
 
 
 class AttachedModel:
-    def __init__(
-        self,
-        lease: Lease,
-        gpu: Gpu | None,
-        options: Options,
-        private: Sequence[str],
-        pinned: bool,
-        in_group: bool = False,
-    ) -> None:
-        self.mapped = MappedVersion(lease, gpu, options, private)
-        # A group's ranks are told of new versions too, but only move together.
-        self.follows = lease.follow and not in_group
+    """With `pinned`, `refresh` needs a version's number. With `follows`, calls update the model."""
+
+    def __init__(self, mapped: MappedVersion, *, pinned: bool, follows: bool) -> None:
+        self.mapped, self.follows, self._pinned = mapped, follows, pinned
         # Why the model may no longer be used.
         self.refusal: str | None = None
         self.rebuilds = 0
-        self.modules = BoundModules(self.mapped)
+        self.modules = BoundModules()
         self.lock = ReadWriteLock()
         # By the id of its frame: each running call of a bound module.
         self.calls: dict[int, object] = {}
         # Whether the library has seen a call or a hold since a module was last bound.
-        self.called = False
-        self._gpu, self._options, self._private, self._pinned = gpu, options, private, pinned
+        self._called = False
+        self._gpu = mapped.weights.gpu
         self._updating = threading.Lock()
         self._generation = fork.generation
         self._renewal: Background[None] | None = None
         self._drain_seconds, self._draining_since = _DRAIN_SECONDS, 0.0
         self._kept_for_compiled: list[object] = []
+        # Warnings wait for a caller's thread, whose filters may turn them into errors.
         self._unsaid: collections.deque[str] = collections.deque()
-        self._overtaken = Overtaken(self.lock, self.modules)
-        self._called_outside_holds = False
-        # In a list, since the finalizer must find the latest without referring to this object.
-        self._followers: list[Follower] = []
-        self._start_following(lease)
-        weakref.finalize(self, _close_all, self._followers).atexit = False
+        # A group's ranks are told of new versions too, but get an error in place of a warning.
+        say = functools.partial(_say_stays, self._unsaid) if follows else lambda *_: None
+        self.follower = Follower(self.lease, say)
+        self._follow_from_here()
+        weakref.finalize(self, self.follower.close).atexit = False
         _all.add(weakref.ref(self, _all.discard))
 
     @property
     def lease(self) -> Lease:
         return self.mapped.weights.lease
 
-    def _start_following(self, lease: Lease) -> None:
-        self._followers[:] = [Follower(lease, self._unsaid)]
-        check = functools.partial(_check_idle, weakref.ref(self))
-        lease.on_replaced = functools.partial(lease_monitor.call_later, _IDLE_SECONDS, check)
-        if lease.replaced:
-            lease.on_replaced()
+    def _follow_from_here(self) -> None:
+        self.follower.moved_to(self.lease)
+        self.lease.on_replaced = functools.partial(check_idle_later, self.lease)
+        if self.lease.replaced:
+            check_idle_later(self.lease)
 
     def enter(self, entry: Entry) -> MappedVersion:
         """The version to use. It stays mapped, and unchanged, until `entry` ends."""
         if self.refusal:
             raise errors.WeightHostError(self.refusal)
-        self.called = True
+        self._called = True
         awake.enter(entry)
-        most_seconds = WAIT_SECONDS if self._generation == fork.generation else self._adopt()
+        most_seconds = WAIT_SECONDS if self._generation == fork.generation else self._inherit()
         if self.follows:
-            self.lease.poll()  # The lease monitor may not have come round to it yet.
-            if self._followers[0].is_stale:
-                self._follow(entry, most_seconds)
+            if self.follower.is_behind:
+                self._follow(most_seconds)
             if self._unsaid:
-                warn(self._unsaid)
+                self.give_warnings()
         self.lock.enter(entry)
-        mapped = self._enter_overtaken(entry) if self._overtaken.is_in_use else self.mapped
+        mapped = self.mapped
         if self._gpu is not None:
             mapped.weights.check()
             if self._is_capturing():
-                for kept in self._memory(mapped):
+                for kept in self._memory():
                     release.keep_for_graph(kept, self._gpu)
+        if entry.is_hold:
+            give_to_this_task(entry)
+            release.catch_up()
         return mapped
 
     def begin_call(self, frame: FrameType) -> None:
@@ -124,6 +115,23 @@ class AttachedModel:
         forget = functools.partial(self.calls.pop, entry.frame)
         self.calls[entry.frame] = weakref.ref(entry, forget)
 
+    @contextlib.contextmanager
+    def weights_to_bind(self) -> Iterator[tuple[Weights, dict[str, int]]]:
+        """Hold one version for the block. Gives its weights, and each tensor's index by name."""
+        with Entry() as hold:
+            hold.is_hold = True
+            mapped = self.enter(hold)
+            # Tensors made in inference mode could not be written, or compiled with, outside it.
+            with torch.inference_mode(False):
+                yield mapped.weights, mapped.hosted()
+
+    def add_module(self, module: torch.nn.Module, binding: Binding) -> None:
+        """From now on, see the module's calls and update it. It keeps this object alive."""
+        self.modules.bindings.add(binding)
+        self._called = False
+        hooks.guard(module, self, binding)
+        binding.report()
+
     def note_compiled(self) -> None:
         """torch.compile is tracing a bound module, so the hooks will not see these calls."""
         if self.follows and not self.lock.entered:
@@ -131,15 +139,23 @@ class AttachedModel:
                 f"{self.lease.model.name} cannot update inside this compiled code; compile the "
                 "bound module itself with torch.compile(module), or call inside model.hold()"
             )
-            warn(self._unsaid)
+            self.give_warnings()
+
+    def give_warnings(self) -> None:
+        while self._unsaid:
+            try:
+                message = self._unsaid.popleft()
+            except IndexError:  # Another thread has taken it.
+                return
+            warnings.warn(message, errors.UpdateWarning, stacklevel=4)
 
     def _is_capturing(self) -> bool:
         return self._gpu is not None and torch.cuda.is_current_stream_capturing()
 
-    def _memory(self, mapped: MappedVersion) -> list[object]:
-        return [mapped, *(binding.copies for binding in self.modules.bindings)]
+    def _memory(self) -> list[object]:
+        return [self.mapped, *(binding.copies for binding in self.modules.bindings)]
 
-    def _adopt(self) -> float:
+    def _inherit(self) -> float:
         """Make the model this forked child's own. Returns how much longer the call may wait."""
         if self._gpu is not None:
             raise fork_error(self.lease.model.name)
@@ -152,69 +168,52 @@ class AttachedModel:
     def _after_fork(self) -> None:
         self.lock.after_fork()
         self._updating, self._renewal = threading.Lock(), None
-        if fetch := self._followers[0].fetch:
-            fetch.after_fork()
-        self._followers[:] = [Follower(self.lease, self._unsaid)]
-
-    def stop_fetching(self) -> None:
-        self._followers[0].close()
+        self.follower.after_fork()
 
     def update_asleep(self, fetch: Fetch) -> None:
         """Wake on a version that `can_swap` or `can_rebuild_asleep`. No call can be running."""
         assert fetch.lease is not None
-        self.modules.use_device()
+        self._use_device()
         self._rebuild_if_needed(fetch, fetch.lease)
         self._commit(fetch, fetch.lease)
 
     def note_awake(self) -> None:
-        if self._followers[0].lease is not self.lease:
-            self._start_following(self.lease)
+        if self.follower.lease is not self.lease:
+            self._follow_from_here()
             for binding in self.modules.bindings:
                 binding.report()
 
-    def refresh(self, version: int | None = None) -> bool:
-        """The caller keeps the process awake."""
-        self.check_may_refresh()
-        if self._pinned and version is None:
-            return False
-        first = self.lease
-        while True:
-            with contextlib.closing(Fetch(self.lease, asked=True, version=version)) as fetch:
-                fetch.job.result()
-                if fetch.lease is None:
-                    return self.lease is not first
-                if self.update(fetch):  # Or another thread has updated meanwhile.
-                    return True
-
-    def give_warnings(self) -> None:
-        warn(self._unsaid)
-
     def check_may_refresh(self) -> None:
         if self._generation != fork.generation:
-            self._adopt()
+            self._inherit()
         if self.lock.entered or self._is_capturing():
             raise errors.UsageError(
                 "refresh() cannot be used inside hold(), a call or a graph's capture"
             )
 
-    @property
-    def has_news(self) -> bool:
-        """Whether the daemon has told of another version, since the last `settle`."""
-        self.lease.poll()
-        return self._followers[0].is_stale
+    def fetch(self, version: int | None) -> Fetch:
+        """For an update that the program has asked for, which may also go to older weights."""
+        choose = functools.partial(lease_current, version=version, may_go_back=True)
+        return Fetch(self.lease, choose)
 
-    def settle(self, replaced: int, behind: str | None = None) -> None:
-        self._followers[0].settle(replaced)
-        if behind:
-            self.lease.notify(messages.Behind(behind))
-        else:
-            self.lease.retract(messages.Behind)
+    def refresh(self, version: int | None = None) -> bool:
+        """Update, and return whether the lease has changed. The caller keeps the process awake."""
+        self.check_may_refresh()
+        if self._pinned and version is None:
+            return False
+        first = self.lease
+        while True:
+            with self.fetch(version) as fetch:
+                if fetch.result() is None:
+                    return self.lease is not first
+                if self.update(fetch):  # If not, another thread has updated meanwhile.
+                    return True
 
     def prepare(self, fetch: Fetch) -> None:
         """Raise now for whatever can be known to keep the model from the fetched version."""
 
         def check() -> None:
-            self.modules.use_device()
+            self._use_device()
             with self._updating:
                 if fetch.lease:
                     self._rebuild_if_needed(fetch, fetch.lease)
@@ -227,36 +226,56 @@ class AttachedModel:
         """Wait for running calls, and update. Returns whether the fetched version was taken."""
         if fetch.lease is None:
             return False
-        while not uninterrupted(functools.partial(self._update, fetch)):
+        while not uninterrupted(functools.partial(self._try_update, fetch)):
             time.sleep(_DRAIN_SECONDS)
         return fetch.lease is None
 
-    def _follow(self, entry: Entry, most_seconds: float) -> None:
-        ours = self.lock.of_this_thread()
-        if self._is_capturing() or not all(each.is_hold for each in ours):
+    def _follow(self, most_seconds: float) -> None:
+        """Update as a call or a hold begins. The caller goes on, whatever fails."""
+        if self._is_capturing() or self._is_inside_call_or_own_hold():
             return
-        if self.lock.hold_of_this_task() is not None:
+        has_other_holds = bool(self.lock.of_this_thread())
+        try:
+            if self.follower.has_offer(most_seconds):
+                uninterrupted(functools.partial(self._take_offer, has_other_holds))
+        except NoThreadError as error:
+            self.follower.stay(str(error))
+
+    def _is_inside_call_or_own_hold(self) -> bool:
+        """If not, whatever this thread has entered is other coroutines' holds."""
+        in_call = not all(each.is_hold for each in self.lock.of_this_thread())
+        return in_call or self.lock.hold_of_this_task() is not None
+
+    def _take_offer(self, has_other_holds: bool) -> None:
+        follower = self.follower
+        fetch = follower.claim()
+        if fetch is None:
             return
-        follower = self._followers[0]
-        if follower.blocked_since is None:
-            self._called_outside_holds = False
-        elif not entry.is_hold and not ours:
-            self._called_outside_holds = True
-        # Other coroutines' holds on this thread cannot end while this one waits.
-        follower.follow(self._overtake if ours else self._update_or_defer, most_seconds)
+        if has_other_holds:  # Those coroutines cannot leave their blocks while their thread waits.
+            why = "coroutines' hold() blocks always overlap; write `async with model.hold()`"
+            return follower.postpone(fetch, 0, "" if self._draining_since else why)
+        try:
+            is_done = self._try_update(fetch)
+        except Exception as error:
+            return follower.fail(fetch, error)
+        if is_done:
+            fetch.close()
+        else:
+            why = "a call or a hold() is still running; a later call will update"
+            follower.postpone(fetch, self._drain_seconds, why)
 
     def should_wait_for_holds(self) -> bool:
         """Whether an `async with` block should let other coroutines' blocks end, for an update."""
         if not self.follows or self._generation != fork.generation:
             return False
-        self.lease.poll()
-        follower, now = self._followers[0], time.monotonic()
-        ours = self.lock.of_this_thread()
-        if not (follower.is_stale and ours and (follower.fetch or follower.has_not_tried)):
+        may_update = State.NOTIFIED, State.FETCHING, State.BLOCKED
+        is_near = self.follower.is_behind and self.follower.state in may_update
+        if not (is_near and self.lock.of_this_thread()):
             self._draining_since = 0.0
             return False
-        if self.lock.hold_of_this_task() is not None or not all(each.is_hold for each in ours):
+        if self._is_inside_call_or_own_hold():
             return False
+        now = time.monotonic()
         self._draining_since = self._draining_since or now
         if now > self._draining_since + self._drain_seconds:
             # One of the blocks may be waiting for this one. Let blocks in for a while.
@@ -264,35 +283,9 @@ class AttachedModel:
             self._drain_seconds *= 2
         return now >= self._draining_since
 
-    def _is_starved(self) -> bool:
-        since = self._followers[0].blocked_since
-        return since is not None and time.monotonic() - since > _STARVED_SECONDS
-
-    def _update_or_defer(self, fetch: Fetch) -> bool:
-        if self._update(fetch):
-            return True
-        follower = self._followers[0]
-        follower.not_before = time.monotonic() + self._drain_seconds
-        if self._is_starved():
-            follower.stay("a call or a hold() is still running; a later call will update")
-        return False
-
-    def _overtake(self, fetch: Fetch) -> bool:
-        """Update at new addresses, and leave the holds that are open on the old version."""
-        if not self._is_starved() or self._draining_since:
-            return False
-        # A call on another thread may be working for any of the holds.
-        if self._called_outside_holds or self._may_be_in_a_graph():
-            self._followers[0].stay(
-                "coroutines' hold() blocks always overlap; write `async with model.hold()`"
-            )
-            return False
-        return self._update(fetch, overtake=True)
-
     def can_swap(self, new: Lease) -> bool:
         """Whether `new` can take the same addresses. Raises if a bound module refuses it."""
-        model_name = self._options.model_name
-        return self.modules.can_stay_on(new) and self.mapped.can_swap(new, model_name)
+        return self.modules.can_stay_on(new) and self.mapped.can_swap(new)
 
     def can_rebuild_asleep(self, new: Lease) -> bool:
         """Whether the model can move to `new` at new addresses, and never read its old version."""
@@ -305,56 +298,58 @@ class AttachedModel:
         is_plain = ours <= theirs and not has_views and self.modules.can_stay_on(new)
         return is_plain and not self._may_be_in_a_graph()
 
-    def _update(self, fetch: Fetch, *, overtake: bool = False) -> bool:
+    def _use_device(self) -> None:
+        """On a new thread, torch would otherwise open a context on the first GPU."""
+        if self._gpu is not None:
+            torch.cuda.set_device(self._gpu.index)
+
+    def _try_update(self, fetch: Fetch) -> bool:
         """Returns false if running calls were in the way. Must not be interrupted."""
-        self.modules.use_device()
+        self._use_device()
         with self._updating:
-            if fetch.old is not self.lease or (new := fetch.lease) is None:
+            new = fetch.lease
+            if new is None or fetch.old is not self.lease:
                 return True
-            self._rebuild_if_needed(fetch, new, overtake=overtake)
+            self._rebuild_if_needed(fetch, new)
             commit = functools.partial(self._commit, fetch, new)
-            done = self.lock.exclusively(commit, self._drain_seconds, holds=not overtake)
+            done = self.lock.exclusively(commit, self._drain_seconds)
             self._drain_seconds = _DRAIN_SECONDS if done else 2 * self._drain_seconds
             release.catch_up()
             return done
 
-    def _rebuild_if_needed(self, fetch: Fetch, new: Lease, *, overtake: bool = False) -> None:
-        if not ((self.can_swap(new) and not overtake) or fetch.rebuilt):
-            fetch.rebuilt = MappedVersion(new, self._gpu, self._options, self._private)
-            if self.mapped.is_callable and not fetch.rebuilt.is_callable:
-                raise errors.MismatchError(
-                    f"{new.model.name}@{new.model.version} is weights without code"
-                )
+    def _rebuild_if_needed(self, fetch: Fetch, new: Lease) -> None:
+        if not self.can_swap(new) and not fetch.rebuilt:
+            fetch.rebuilt = self.mapped.rebuilt_on(new)
 
     def _commit(self, fetch: Fetch, new: Lease) -> None:
-        old, follower = self.lease, self._followers[0]
-        if rebuilt := fetch.rebuilt:
-            self._replace(rebuilt)
+        if fetch.rebuilt:
+            old = self.lease
+            self._replace(fetch.rebuilt)
+            new.inherit_notices(old)
         else:
-            self.modules.show(self.mapped)
-            self.mapped.weights.swap_in_place(new)
+            self.mapped.weights.swap(new)
         fetch.take()
-        new.inherit_notices(old)
-        self._start_following(new)
-        follower.close()
-        if not rebuilt:
-            old.close()
-        self.modules.catch_up()
+        self._follow_from_here()
+        self.modules.catch_up(self.mapped)
         if added := [name for each in self.modules.bindings for name in each.take_added()]:
             self._unsaid.append(
                 f"{new.model.name} has updated, but not {render.some(added, 4)}, which the module "
                 "got after it was bound; if those were made from its weights, bind it afresh"
             )
 
+    def _has_compiled_modules(self) -> bool:
+        """Whether compiled code on a GPU was captured cannot be seen, nor when its graph goes."""
+        return self._gpu is not None and any(each.compiled for each in self.modules.bindings)
+
     def _may_be_in_a_graph(self) -> bool:
-        return self.modules.may_have_graphs or release.is_in_a_graph(self.mapped)
+        return self._has_compiled_modules() or release.is_in_a_graph(self.mapped)
 
     def _replace(self, rebuilt: MappedVersion) -> None:
         """Put everything at new addresses."""
-        old, memory, in_graph = self.mapped, self._memory(self.mapped), self._may_be_in_a_graph()
+        memory, in_graph = self._memory(), self._may_be_in_a_graph()
         name, version, _ = self.lease.model
         self.modules.rebind(rebuilt)
-        if self.modules.may_have_graphs:
+        if self._has_compiled_modules():
             self._kept_for_compiled += memory
         self.mapped = rebuilt
         self.rebuilds += 1
@@ -363,45 +358,38 @@ class AttachedModel:
                 f"{name} has moved to new addresses, so CUDA graphs captured before still run "
                 f"version {version}, and keep its memory; capture them again"
             )
-        if holds := [entry for entry in self.lock.running() if entry.is_hold]:
-            self._overtaken.add(holds, old)
-            self._unsaid.append(
-                f"{name} has moved to new addresses, since coroutines' hold() blocks always "
-                f"overlap. Calls in the open blocks, and earlier views, keep version {version}; "
-                "write `async with model.hold()` to update in place"
+
+    def _check_idle(self) -> None:
+        """Tell the daemon if no call has acted on the news, and warn if no call is ever seen."""
+        lease = self.lease
+        if self.follower.state is not State.NOTIFIED or lease.asleep:
+            return
+        if not self.follows:
+            return lease.notify(messages.Behind("its group has not called refresh() since"))
+        lease.notify(messages.Behind("it has begun no call or hold() since the version changed"))
+        if self.modules.bindings and not self._called and not lease.orphaned:
+            why = (
+                "no call of its bound module has been seen. If the program uses the weights in "
+                "another way, do that inside model.hold()"
             )
-
-    def held(self) -> MappedVersion:
-        """The version that the current task's calls get."""
-        return self._overtaken.held() or self.mapped
-
-    def _enter_overtaken(self, entry: Entry) -> MappedVersion:
-        while (mapped := self._overtaken.enter(entry, self.mapped)) is None:
-            self.lock.enter(entry)
-        return mapped
+            _say_stays(self._unsaid, lease, why)
+            self.give_warnings()
 
 
-def _check_idle(reference: weakref.ref[AttachedModel]) -> None:
-    if (attached := reference()) is None or not attached._followers[0].has_not_tried:
-        return
-    if attached.lease.asleep:
-        return
-    if not attached.follows:
-        return attached.lease.notify(messages.Behind("its group has not called refresh() since"))
-    name, version, _ = attached.lease.model
-    reason = "it has begun no call or hold() since the version changed"
-    attached.lease.notify(messages.Behind(reason))
-    if attached.modules.bindings and not attached.called and not attached.lease.orphaned:
-        attached._unsaid.append(
-            f"{name} stays at version {version}: no call of its bound module has been seen. If "
-            "the program uses the weights in another way, do that inside model.hold()"
-        )
-        warn(attached._unsaid)
+def _say_stays(unsaid: collections.deque[str], lease: Lease | None, reason: str) -> None:
+    assert lease is not None
+    unsaid.append(f"{lease.model.name} stays at version {lease.model.version}: {reason}")
 
 
-def _close_all(followers: list[Follower]) -> None:
-    for follower in followers:
-        follower.close()
+def check_idle_later(lease: Lease) -> None:
+    """What a model's lease calls when the daemon tells it of another version."""
+
+    def check() -> None:
+        for attached in everyone():
+            if attached.lease is lease:
+                attached._check_idle()
+
+    lease_monitor.call_later(_IDLE_SECONDS, check)
 
 
 # Unlike a WeakSet, this can be copied while another thread adds to it.
@@ -409,14 +397,15 @@ _all: set[weakref.ref[AttachedModel]] = set()
 
 
 def everyone() -> list[AttachedModel]:
-    return [attached for each in _all.copy() if (attached := each())]
+    alive = (reference() for reference in _all.copy())
+    return [attached for attached in alive if attached is not None]
 
 
 def adopt_inherited() -> None:
     """In a forked child, take the leases now, since the parent may leave its versions."""
     for attached in everyone():
         if attached._generation != fork.generation and attached._gpu is None:
-            attached._adopt()
+            attached._inherit()
 
 
 def _after_fork() -> None:

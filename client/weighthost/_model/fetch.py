@@ -1,90 +1,97 @@
-"""Getting a lease on a name's current version, on a thread that no call has to wait for."""
+"""Getting a lease on another version, on a thread that no call has to wait for."""
 
+from __future__ import annotations
+
+import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from weighthost import errors
 from weighthost._common.background import Background
-from weighthost._model.mapped_version import MappedVersion
+from weighthost._common.closing import Closing
 from weighthost._protocol.reports import ModelInfo
 from weighthost._rpc.admin import find
-from weighthost._rpc.connection import Connection, Deadline
-from weighthost._rpc.lease import Lease, Target
+from weighthost._rpc.connection import Connection
+from weighthost._rpc.deadline import Deadline
+from weighthost._rpc.lease import Lease
 from weighthost._rpc.pieces import Piece
+from weighthost._transport.address import StrPath
+
+# Opens a connection, which the fetch closes unless the new lease has taken it over.
+Connect = Callable[[StrPath | None, Deadline | None], Connection]
+
+# Given the old lease, if there is one, returns the lease to move to, or None to stay.
+Choose = Callable[[Any, Connect], Lease | None]
 
 
-class Fetch:
-    """Once `job` is done, `lease` is the new lease, or None if `old` is on the current version.
+class Fetch(Closing):
+    """One run of `choose`, which the first wait for `job` starts and `close` cuts short.
 
-    Owns that lease until `take` is called. With `asked`, any current version will do. With
-    `version`, that one stands for the current one.
+    Once `job` is done, `lease` or `error` is the outcome. The fetch owns that lease until `take`.
     """
 
-    def __init__(
-        self,
-        old: Lease,
-        *,
-        asked: bool,
-        instead_of: "Fetch | None" = None,
-        version: int | None = None,
-    ) -> None:
-        self.old, self.replaced = old, old.replaced
+    def __init__(self, old: Lease | None, choose: Choose, instead_of: Fetch | None = None) -> None:
+        """`instead_of` is closed on this fetch's thread, where no interrupt can split that."""
+        self.old = old
+        # How often the daemon had told `old` of another version when this fetch was made.
+        self.news = old.replaced if old else 0
         self.lease: Lease | None = None
-        # The version at new addresses, kept for the next try if calls were in the way.
-        self.rebuilt: MappedVersion | None = None
-        self._asked, self._instead_of, self._version = asked, instead_of, version
+        self.error: Exception | None = None
+        # What has been built on `lease`, kept for the next try if calls were in the way.
+        self.rebuilt: Any = None
+        self._instead_of = instead_of
         self._connection: Connection | None = None
         self._closed = False
         self._lock = threading.RLock()
-        self.job = Background(self._run)
+        self.job = Background(functools.partial(self._run, choose))
 
-    @property
-    def is_outdated(self) -> bool:
-        if (lease := self.lease) and lease.poll() and lease.replaced:
-            return True
-        return self.replaced != self.old.replaced
-
-    def _run(self) -> None:
+    def _run(self, choose: Choose) -> None:
         if self._instead_of:
             self._instead_of.close()
             self._instead_of = None
-        connection = Connection(self.old.socket)
+        lease = None
         try:
-            with self._lock:
-                self._connection = connection
-            lease = None if self._closed else self._lease_current(connection)
-        except BaseException:
-            connection.close()
-            raise
+            lease = choose(self.old, self._connect)
+        except Exception as error:
+            self.error = error
         with self._lock:
+            if self._connection and lease is None:
+                self._connection.close()
             self.lease, self._connection = lease, None
-            if lease is None:
-                connection.close()
-            elif self._closed:
+            if self._closed:
                 self.close()
 
-    def _lease_current(self, connection: Connection) -> Lease | None:
-        old = self.old
-        name, version, gpu_uuid = old.model
-        wanted = name if self._version is None else f"{name}@{self._version}"
-        while True:
-            replica = _counterpart(old, find(connection, wanted, Deadline()))
-            if replica.version == version and not old.orphaned:
-                return None
-            if not self._asked:
-                refuse_to_go_back(old, replica)
-            try:
-                target = Target(name, replica.version, gpu_uuid)
-                return Lease(connection, target, old.label, old.follow, old)
-            except errors.ModelNotFoundError:
-                continue  # The version was replaced between the two requests.
+    def _connect(self, socket: StrPath | None, deadline: Deadline | None) -> Connection:
+        connection = Connection(socket, deadline)
+        with self._lock:
+            if self._connection:
+                self._connection.close()
+            self._connection = connection
+            if self._closed:
+                connection.abort()
+        return connection
+
+    def result(self) -> Lease | None:
+        """Wait for the job, and return its lease or raise its error."""
+        self.job.wait()
+        if self.error:
+            raise self.error
+        return self.lease
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the fetched version has itself been replaced."""
+        lease = self.lease
+        return lease is not None and lease.poll() and lease.replaced > 0
+
+    def take(self) -> None:
+        """The new lease is the caller's from now on."""
+        self.lease = self.rebuilt = None
 
     def after_fork(self) -> None:
         self._lock, self._instead_of = threading.RLock(), None
         self.close()
-
-    def take(self) -> None:
-        self.lease = self.rebuilt = None
 
     def close(self) -> None:
         with self._lock:
@@ -95,13 +102,32 @@ class Fetch:
             if self._connection:
                 self._connection.abort()
             self.take()
+            self.error = None  # Its traceback may refer to a whole model.
 
 
-def _counterpart(old: Lease, replicas: Sequence[ModelInfo]) -> ModelInfo:
-    """The replica that takes the place of the lease's first piece. Raises if a piece has none."""
+def lease_current(
+    old: Lease, connect: Connect, *, version: int | None = None, may_go_back: bool = False
+) -> Lease | None:
+    """Lease `version`, or else the current one, in the pieces of `old`. None if `old` is on it."""
+    connection = connect(old.socket, None)
+    wanted = old.model.name if version is None else f"{old.model.name}@{version}"
+
+    def choose() -> Sequence[ModelInfo]:
+        replicas = _counterparts(old, find(connection, wanted, Deadline()))
+        if replicas[0].version == old.model.version and not old.orphaned:
+            return ()
+        if not may_go_back:
+            refuse_to_go_back(old, replicas[0])
+        return replicas
+
+    return Lease.current(connection, choose, old.label, old.follow, old)
+
+
+def _counterparts(old: Lease, replicas: Sequence[ModelInfo]) -> list[ModelInfo]:
+    """The replicas that take the place of the lease's pieces. Raises if a piece has none."""
     by_piece, first = {Piece.of(each): each for each in replicas}, replicas[0]
     if all(piece in by_piece for piece in old.pieces):
-        return by_piece[old.pieces[0]]
+        return [by_piece[piece] for piece in old.pieces]
     if first.shard.is_whole and old.pieces[0].shard.is_whole:
         why = f"is on {first.device} only; load it with --device {old.model.gpu_uuid or 'cpu'} too"
     else:
@@ -110,7 +136,7 @@ def _counterpart(old: Lease, replicas: Sequence[ModelInfo]) -> ModelInfo:
 
 
 def refuse_to_go_back(old: Lease, current: ModelInfo) -> None:
-    """Nobody has rolled back, so a follower must not get older weights than its own."""
+    """Raise if `current` is older than the follower's weights, although nobody has rolled back."""
     advice = "load or publish the newer weights again, or call refresh() to go back"
     if current.fell_back:
         raise errors.WeightHostError(

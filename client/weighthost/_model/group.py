@@ -1,128 +1,89 @@
-"""Moving the ranks of a process group from version to version in step."""
+"""Steps that the ranks of a process group take together, and that fail on all ranks or on none."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from weighthost import errors
-from weighthost._common.read_write_lock import Entry
+from weighthost._common import render
 from weighthost._common.torch import torch
-from weighthost._model.attached_model import AttachedModel
-from weighthost._model.fetch import Fetch
-from weighthost._protocol import messages
-from weighthost._weights import awake
+from weighthost._protocol.messages import Failure
+from weighthost.errors import WeightHostError
 
 T = TypeVar("T")
 
+# A rank's error, as its code and its text.
+_Failed = tuple[str, str]
+
 
 class Group:
-    """Every method is a collective, and returns or raises alike on all ranks."""
+    """Every method is a collective, and returns or raises alike on all ranks.
 
-    def __init__(self, processes: Any) -> None:
-        if not isinstance(processes, getattr(torch.distributed, "ProcessGroup", ())):
-            raise errors.UsageError(
-                "group must be a process group that this process is in, such as "
-                f"torch.distributed.group.WORLD, not {type(processes).__name__}"
-            )
-        self._processes: Any = processes
+    `gather` takes this rank's value, and returns every rank's. `numbers` are what errors call the
+    ranks, if not 0, 1 and so on.
+    """
 
-    def together(self, step: Callable[[], T]) -> list[T]:
-        """Each rank's result of `step`. If it fails on any rank, that error is raised on all."""
-        result = failure = None
+    def __init__(self, gather: Callable[[Any], list[Any]], numbers: Sequence[int] = ()) -> None:
+        self.gather, self._numbers = gather, numbers
+
+    @classmethod
+    def of(cls, *axes: torch.distributed.ProcessGroup) -> Group:
+        """The ranks of a process group, or of a grid whose first axis counts fastest.
+
+        Values travel as pickles, so the ranks must trust each other.
+        """
+        return cls(functools.partial(_gather_objects, axes))
+
+    def together(self, step: Callable[[], T], heading: str = "") -> list[T]:
+        """Run `step`, and return every rank's result. `heading` begins an error's text."""
+        results: list[T] = self._agree(step, heading, share=True)[1]
+        return results
+
+    def each(self, step: Callable[[], T], heading: str = "") -> T:
+        """Run `step`, and return this rank's result, which the other ranks do not get."""
+        result: T = self._agree(step, heading, share=False)[0]
+        return result
+
+    def _agree(self, step: Callable[[], Any], heading: str, share: bool) -> tuple[Any, list[Any]]:
+        result = failed = None
         cause: Exception | None = None
         try:
             result = step()
-        except errors.WeightHostError as error:
-            failure, cause = (error.code, str(error)), error
-        except Exception as error:
-            failure, cause = (errors.WeightHostError.code, repr(error)), error
-        outcomes: list[Any] = [None] * self._processes.size()
-        # The backend's own thread could not write tensors that were made in inference mode.
-        with torch.inference_mode(False):
-            torch.distributed.all_gather_object(outcomes, (result, failure), self._processes)
+        except WeightHostError as error:
+            failed, cause = (error.code, str(error)), error
+        except Exception as error:  # The other ranks would otherwise wait until they time out.
+            failed, cause = (WeightHostError.code, repr(error)), error
         try:
-            for rank, (_, failure) in enumerate(outcomes):
-                if failure:
-                    message = f"on rank {rank} of the group: {failure[1]}"
-                    raise messages.Failure(failure[0], message).error() from cause
+            results, failures = zip(*self.gather((result if share else None, failed)), strict=True)
+            if any(failures):
+                raise self._error(failures, heading) from cause
         finally:
-            del cause  # Its traceback refers to this frame, and may keep a lease.
-        return [result for result, _ in outcomes]
+            del cause  # Its traceback refers to this frame, and may keep a lease or a whole model.
+        return result, list(results)
 
-    def align(self, attached: AttachedModel) -> None:
-        """After each rank has attached by itself, perhaps on either side of an update."""
-        if len(versions := set(self.together(lambda: attached.lease.model.version))) > 1:
-            with Entry() as entry:
-                self.refresh(attached, max(versions), entry)
+    def _error(self, failures: Sequence[_Failed | None], heading: str) -> WeightHostError:
+        """An error of the first failure's class. With a heading, it lists all the failures."""
+        ranks: dict[_Failed, list[str]] = {}
+        for number, failed in zip(self._numbers or range(len(failures)), failures, strict=True):
+            if failed:
+                ranks.setdefault(failed, []).append(f"rank {number}")
+        code, text = first = next(iter(ranks))
+        if heading:
+            lines = [f"{render.some(who)}: {render.plain(why)}" for (_, why), who in ranks.items()]
+            text = "\n  ".join([f"{heading}:", *lines])
+        elif len(failures) > 1:
+            text = f"on {ranks[first][0]} of the group: {text}"
+        return Failure(code, text).error()
 
-    def refresh(self, attached: AttachedModel, version: int | None, entry: Entry) -> bool:
-        """The process is awake until `entry` ends."""
 
-        def ask() -> tuple[int | None, bool]:
-            awake.enter(entry)
-            attached.check_may_refresh()
-            return version, attached.has_news
-
-        asked = self.together(ask)
-        if len({each for each, _ in asked}) > 1:
-            raise errors.UsageError("the group's ranks ask refresh() for different versions")
-        if version is None and not any(has_news for _, has_news in asked):
-            return False
-        before, told = attached.lease, attached.lease.replaced
-        with contextlib.ExitStack() as fetches:
-            try:
-                fetch, is_current = self._fetch(attached, version, fetches)
-                self.together(lambda: attached.prepare(fetch))
-            except (errors.DaemonUnavailableError, errors.ModelNotFoundError):
-                if version is None:
-                    return False  # There is no version to be behind.
-                raise
-            except (errors.MismatchError, errors.IncompatibleError) as error:
-                if version is None:
-                    attached.settle(told, behind=str(error))
-                raise
-            moved = self._move(attached, fetch)
-        if is_current and attached.lease is before:
-            attached.settle(told)
-        return moved
-
-    def _fetch(
-        self, attached: AttachedModel, version: int | None, fetches: contextlib.ExitStack
-    ) -> tuple[Fetch, bool]:
-        """Leases on one version for all ranks, and whether all found that to be the current one."""
-        made: list[Fetch] = []
-
-        def fetch() -> tuple[int, bool]:
-            made.append(own := Fetch(attached.lease, asked=True, version=version))
-            fetches.callback(own.close)
-            own.job.result()
-            return (own.lease or own.old).model.version, own.old.orphaned
-
-        found = self.together(fetch)
-        if len({number for number, _ in found}) > 1:
-            # A version appeared meanwhile. One rank's lease keeps all its shards for the others.
-            version, _ = max(found)
-            found = self.together(fetch)
-        if len(set(found)) > 1:
-            raise errors.DaemonUnavailableError("a rank has not reconnected to the daemon yet")
-        return made[-1], version is None
-
-    def _move(self, attached: AttachedModel, fetch: Fetch) -> bool:
-        before = attached.lease
-
-        def go_back() -> None:
-            if attached.lease is not before:  # The rank that failed still holds that version.
-                attached.refresh(before.model.version)
-
-        try:
-            return any(self.together(lambda: attached.update(fetch)))
-        except errors.WeightHostError:
-            attached.refusal = (
-                f"the ranks of {before.model.name} may be on different versions, since an update "
-                "failed and could not be undone; attach it again on all ranks"
-            )
-            self.together(go_back)
-            attached.refusal = None
-            raise
+def _gather_objects(axes: Sequence[torch.distributed.ProcessGroup], value: Any) -> list[Any]:
+    values = [value]
+    for axis in axes:
+        if axis.size() > 1:
+            rows: list[Any] = [None] * axis.size()
+            # The backend's own thread could not write tensors that were made in inference mode.
+            with torch.inference_mode(False):
+                torch.distributed.all_gather_object(rows, values, axis)
+            values = [each for row in rows for each in row]
+    return values

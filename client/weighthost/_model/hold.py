@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from weighthost._common.read_write_lock import Entry, give_to_this_task
+from weighthost._common.read_write_lock import Entry
 from weighthost._model.attached_model import AttachedModel
-from weighthost._weights import awake, release
+from weighthost._weights import awake
 
 M = TypeVar("M")
 
@@ -29,8 +29,6 @@ class Hold(Entry, contextlib.ContextDecorator, Generic[M]):
             # Kept, so that the weights stay mapped if the model is closed inside the block.
             self._attached = attached = self._open()
             attached.enter(self)
-            give_to_this_task(self)
-            release.catch_up()
             return self._model
         except BaseException:
             self.close()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from weighthost._common.torch import torch
@@ -13,14 +13,15 @@ from weighthost._runner.options import Options
 from weighthost._runner.program import Program
 from weighthost._segments.cuda import Gpu
 from weighthost._weights.views import Weights
-from weighthost.errors import IncompatibleError, ModelNotFoundError, UsageError
+from weighthost.errors import IncompatibleError, MismatchError, ModelNotFoundError, UsageError
 
 
 class MappedVersion:
     def __init__(
-        self, lease: Lease, gpu: Gpu | None, options: Options, private: Iterable[str]
+        self, lease: Lease, gpu: Gpu | None, options: Options, private: Sequence[str]
     ) -> None:
         self._name = name = lease.model.name
+        self._options, self._private = options, private
         self._runner = runner = _pick(name, lease.manifest.runners, options.model_name)
         self.weights = weights = Weights(lease, gpu, private)
         self._copies = weights.copies()
@@ -38,10 +39,10 @@ class MappedVersion:
             )
         return self._program.run(args, kwargs)
 
-    def can_swap(self, new: Lease, model_name: str | None) -> bool:
+    def can_swap(self, new: Lease) -> bool:
         """Whether `new` has this version's code and layout, so that only the weights differ."""
         old, ours = self.weights.lease, self._runner
-        theirs = _pick(self._name, new.manifest.runners, model_name)
+        theirs = _pick(self._name, new.manifest.runners, self._options.model_name)
         if ours is None or theirs is None:
             return ours is theirs and self.weights.fits(new.manifest)
         same_code = old.parts[ours.descriptor] == new.parts[theirs.descriptor] or (
@@ -49,9 +50,12 @@ class MappedVersion:
         )
         return same_code and not ours.folded and self.weights.fits(new.manifest)
 
-    @property
-    def is_callable(self) -> bool:
-        return self._runner is not None
+    def rebuilt_on(self, new: Lease) -> MappedVersion:
+        """The version of `new`, at new addresses and with the same options."""
+        rebuilt = MappedVersion(new, self.weights.gpu, self._options, self._private)
+        if self._runner and not rebuilt._runner:
+            raise MismatchError(f"{new.model.name}@{new.model.version} is weights without code")
+        return rebuilt
 
     def hosted(self) -> dict[str, int]:
         """The model's tensors by name, as indices into the manifest."""

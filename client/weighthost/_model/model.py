@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn, Self, TypeVar
 
 from weighthost._common import arguments, heap
 from weighthost._common.closing import Closing
 from weighthost._common.read_write_lock import Entry
 from weighthost._common.torch import torch
-from weighthost._eager import hooks
 from weighthost._eager.bind import bind
 from weighthost._eager.binding import Binding
 from weighthost._eager.slots import fully_sharded
+from weighthost._model import in_step
 from weighthost._model.attached_model import AttachedModel
 from weighthost._model.group import Group
 from weighthost._model.hold import Hold
@@ -41,7 +41,7 @@ class Model(Closing):
     def version(self) -> int:
         """The version that this process is on or, inside `hold()`, the version that is held."""
         attached = self._attached
-        return (attached.held().weights.lease.model if attached else self._last).version
+        return (attached.lease.model if attached else self._last).version
 
     @property
     def device(self) -> torch.device:
@@ -72,7 +72,7 @@ class Model(Closing):
         with Entry() as entry:
             before = attached.lease.model.version
             if self._group:
-                moved = self._group.refresh(attached, version, entry)
+                moved = in_step.refresh(self._group, attached, version, entry)
             else:
                 awake.enter(entry)
                 moved = attached.refresh(version)
@@ -98,7 +98,7 @@ class Model(Closing):
         version, and after a rebuild the old one.
         """
         with self.hold():
-            return self._open().held().state_dict()
+            return self._open().mapped.state_dict()
 
     def bind(self, module: M, *, shared: Sequence[str] = (), strict: bool = True) -> M:
         """Give `module` the shared views as its parameters, and return it.
@@ -120,27 +120,19 @@ class Model(Closing):
         arguments.check(strict=strict)
         shared = arguments.patterns("shared", shared)
         has_own_weights = any(each.is_cpu for each in module.parameters())
-        with self._binding() as (weights, hosted):
-            self._adopt(
-                module, bind(self.name, module, weights, hosted, shared=shared, strict=strict)
-            )
+        attached = self._open()
+        with attached.weights_to_bind() as (weights, hosted):
+            binding = bind(self.name, module, weights, hosted, shared=shared, strict=strict)
+            attached.add_module(module, binding)
         if has_own_weights:
             heap.trim()
         return module
 
-    @contextlib.contextmanager
-    def _binding(self) -> Iterator[tuple[Weights, dict[str, int]]]:
-        # Tensors made in inference mode could not be written, or compiled with, outside it.
-        with self.hold(), torch.inference_mode(False):
-            mapped = self._open().held()
-            yield mapped.weights, mapped.hosted()
+    def _binding(self) -> contextlib.AbstractContextManager[tuple[Weights, dict[str, int]]]:
+        return self._open().weights_to_bind()
 
     def _adopt(self, module: torch.nn.Module, binding: Binding) -> None:
-        attached = self._open()
-        attached.modules.bindings.add(binding)
-        attached.called = False
-        hooks.guard(module, attached, binding)
-        binding.report()
+        self._open().add_module(module, binding)
 
     def close(self) -> None:
         """Close the model. Running calls finish first, and views stay valid."""
@@ -167,3 +159,8 @@ class Model(Closing):
     def __repr__(self) -> str:
         state = ", closed" if self._attached is None else ""
         return f"<weighthost.Model {self.name}@{self.version} on {self._device}{state}>"
+
+
+def attached_of(model: Model) -> AttachedModel:
+    """What lies behind a model, for the library's other folders. Raises if the model is closed."""
+    return model._open()

@@ -14,11 +14,11 @@ from collections.abc import Callable
 
 from weighthost import errors
 from weighthost._common.background import Background
-from weighthost._common.read_write_lock import Entry
 from weighthost._eager import hooks
 from weighthost._model import attached_model
 from weighthost._protocol import messages
-from weighthost._rpc.connection import Connection, Deadline, explain
+from weighthost._rpc.connection import Connection, explain
+from weighthost._rpc.deadline import PASSING, Deadline
 from weighthost._segments.cuda import Gpu
 from weighthost._sleep import blocked, dormant, tripwires
 from weighthost._sleep.context import Context, open_gpus
@@ -41,8 +41,6 @@ _SETTLE_SECONDS = 0.01
 # to make its segments first. Its copy then runs beside the restore.
 _HEAD_START_SECONDS = 0.04
 
-_PASSING = errors.OutOfMemoryError, errors.DaemonUnavailableError, errors.WaitTimeoutError
-
 _context = Context()
 _changing = threading.Lock()
 # Marks the threads that put the process to sleep or wake it, which no tripwire may stop.
@@ -61,7 +59,7 @@ def fall_asleep(drain_seconds: float, is_idle: Callable[[], bool] = lambda: True
 
 def _sleep(is_idle: Callable[[], bool]) -> None:
     for attached in attached_model.everyone():
-        attached.stop_fetching()
+        attached.follower.close()
     release.catch_up()
     gpus, mappings = open_gpus(), mapping.in_use()
     sleepers = [each for each in mappings if each.keeps_addresses]
@@ -78,9 +76,7 @@ def _sleep(is_idle: Callable[[], bool]) -> None:
         for gpu in gpus:
             gpu.synchronize()
         for each in sleepers:
-            each.unmap()
-            # Before the context goes, so that the daemon can use the room meanwhile.
-            each.lease.sleep()
+            each.sleep()  # Before the context goes, so that the daemon can use the room meanwhile.
     except BaseException as error:
         if not any(each.asleep for each in sleepers):
             _be_awake()
@@ -124,8 +120,8 @@ def _warn_once(message: str) -> None:
 def _on_trip() -> None:
     if getattr(_changer, "here", False):  # Such as an update during the waking.
         return
-    with Entry() as entry:
-        awake.enter(entry)
+    with awake.stay_awake():
+        pass
 
 
 def _be_awake() -> None:
@@ -141,18 +137,14 @@ def wake(seconds: float = WAKE_SECONDS) -> None:
 
 def _wake(deadline: Deadline, began: float) -> None:
     _changer.here = True
+    attempt = functools.partial(_try_to_wake, deadline)
+    gave_up = (
+        f"this process could not wake within {deadline.seconds:g} s, and sleeps on; try again later"
+    )
     with _changing:
         while awake.wake is not None:
             try:
-                _try_to_wake(deadline)
-            except _PASSING as error:
-                if not deadline.passed:
-                    time.sleep(min(_RETRY_SECONDS, deadline.left()))
-                    continue
-                raise type(error)(
-                    f"this process could not wake within {deadline.seconds:g} s, and sleeps on; "
-                    f"try again later: {error}"
-                ) from None
+                deadline.retry(attempt, on=PASSING, pause=_RETRY_SECONDS, gave_up=gave_up)
             except OSError as error:
                 if isinstance(error, errors.WeightHostError):
                     raise
@@ -177,18 +169,19 @@ def _try_to_wake(deadline: Deadline) -> None:
             if each.asleep
         ]
         del followers
-        head_start = Deadline(_HEAD_START_SECONDS * awake.context_is_suspended)
+        head_start = Deadline(_HEAD_START_SECONDS if awake.context_is_suspended else 0)
         for each in returns:
-            each.job.wait(head_start.left())
+            each.fetch.job.wait(head_start.left())
         if awake.context_is_suspended:
             _restore_beside(returns, deadline)
         release.catch_up()  # Frees the models that were closed during the sleep.
         wanted = [each for each in returns if each.mapping in mapping.in_use()]
         try:
             for each in wanted:
-                each.job.result()
+                each.wait()
+                each.fetch.result()
         except errors.WeightHostError as error:
-            is_last_try = deadline.passed or not isinstance(error, _PASSING)
+            is_last_try = deadline.passed or not isinstance(error, PASSING)
             if is_last_try and (gpus := open_gpus()):
                 _suspend_context(gpus)
             raise
@@ -204,7 +197,7 @@ def _restore_beside(returns: list[Return], deadline: Deadline) -> None:
             arriving[gpu.uuid] += sum(s.size for s in each.mapping.lease.manifest.segments)
     if not _context.has_room_beside(arriving):
         for each in returns:
-            each.job.wait()
+            each.wait()
     sockets = (each.mapping.lease.socket for each in returns)
     with _context.room(next(sockets, None), deadline):
         _context.restore()

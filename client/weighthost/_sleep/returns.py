@@ -1,17 +1,21 @@
 """Getting a sleeping mapping's weights back from the daemon."""
 
+import contextlib
 from collections.abc import Callable
 
 from weighthost import errors
-from weighthost._common.background import Background
 from weighthost._common.closing import Closing
 from weighthost._model.attached_model import AttachedModel
-from weighthost._model.fetch import Fetch
+from weighthost._model.fetch import Connect, Fetch, lease_current
 from weighthost._protocol import messages
 from weighthost._protocol.reports import ModelInfo
-from weighthost._rpc.connection import Connection, Deadline
+from weighthost._rpc.connection import Connection
+from weighthost._rpc.deadline import PASSING, Deadline
 from weighthost._rpc.lease import Lease
 from weighthost._weights.mapping import Mapping
+
+# Even at the deadline, the daemon gets this long to hand the weights over.
+_GRACE_SECONDS = 1.0
 
 
 def look_up(connection: Connection, lease: Lease, deadline: Deadline) -> ModelInfo:
@@ -25,7 +29,7 @@ def look_up(connection: Connection, lease: Lease, deadline: Deadline) -> ModelIn
 
 
 class Return(Closing):
-    """`job` takes a new lease, and needs no CUDA. `finish` then maps the weights.
+    """`fetch` takes a new lease, and needs no CUDA. `finish` then maps the weights.
 
     `follower` is the attached model, if that follows and is on this mapping.
     """
@@ -34,50 +38,44 @@ class Return(Closing):
         self, mapping: Mapping, follower: AttachedModel | None, deadline: Deadline
     ) -> None:
         self.mapping, self._follower, self._deadline = mapping, follower, deadline
-        self._newer: Fetch | None = None
-        self._same: Lease | None = None
-        self.job = Background(self._lease)
+        self._is_newer = False
+        self.fetch = Fetch(mapping.lease, self._choose)
 
-    def _lease(self) -> None:
+    def _choose(self, old: Lease, connect: Connect) -> Lease:
         """A version that needs other addresses is left to the next update, unless ours is lost."""
-        old, follower = self.mapping.lease, self._follower
-        if follower and self._lease_newer(follower.can_swap):
-            return
+        follower = self._follower
+        if follower and (new := self._lease_newer(old, connect, follower.can_swap)):
+            return new
         try:
-            self._same = self._lease_same(old)
+            return self._lease_same(old, connect(old.socket, self._deadline))
         except errors.ModelNotFoundError as error:
-            if not (follower and self._lease_newer(follower.can_rebuild_asleep)):
-                raise errors.ModelNotFoundError(
-                    f"{old.model.name}@{old.model.version} was lost while this process slept "
-                    f"({error}); drop that model with its modules and views and load it again, "
-                    "or restart the process"
-                ) from None
+            if follower and (new := self._lease_newer(old, connect, follower.can_rebuild_asleep)):
+                return new
+            raise errors.ModelNotFoundError(
+                f"{old.model.name}@{old.model.version} was lost while this process slept "
+                f"({error}); drop that model with its modules and views and load it again, "
+                "or restart the process"
+            ) from None
 
-    def _lease_newer(self, will_do: Callable[[Lease], bool]) -> bool:
-        fetch = Fetch(self.mapping.lease, asked=False)
-        try:
-            if not fetch.job.wait(max(self._deadline.left(), 1.0)):
-                raise errors.WaitTimeoutError(f"{fetch.old.model.name} is not back on its device")
-            fetch.job.result()
-            if fetch.lease and will_do(fetch.lease):
-                self._newer = fetch
-        except (errors.OutOfMemoryError, errors.WaitTimeoutError, errors.DaemonUnavailableError):
-            raise
-        except errors.WeightHostError:
-            pass  # The follower will meet the same error once it is awake, and warn.
-        finally:
-            if self._newer is None:
-                fetch.close()
-        return self._newer is not None
+    def _lease_newer(
+        self, old: Lease, connect: Connect, will_do: Callable[[Lease], bool]
+    ) -> Lease | None:
+        with contextlib.ExitStack() as undo:
+            try:
+                new = lease_current(old, connect)
+                if new and will_do(undo.enter_context(new)):
+                    self._is_newer = True
+                    undo.pop_all()
+                    return new
+            except PASSING:
+                raise
+            except errors.WeightHostError:
+                pass  # The follower will meet the same error once it is awake, and warn.
+        return None
 
-    def _lease_same(self, old: Lease) -> Lease:
-        connection = Connection(old.socket, self._deadline)
-        try:
-            digest = look_up(connection, old, self._deadline).digest
-            new = Lease(connection, old.model, old.label, old.follow, old, self._deadline)
-        except BaseException:
-            connection.close()
-            raise
+    def _lease_same(self, old: Lease, connection: Connection) -> Lease:
+        digest = look_up(connection, old, self._deadline).digest
+        new = Lease(connection, old.model, old.label, old.follow, old, self._deadline)
         # A daemon that has lost its state may have given the number to other weights.
         if new.lineage != old.lineage and not (digest and digest == old.digest):
             new.close()
@@ -87,18 +85,18 @@ class Return(Closing):
             raise errors.ModelNotFoundError("it has come back with another layout")
         return new
 
+    def wait(self) -> None:
+        """Wait for the fetch to end, whether with a lease or with an error."""
+        if not self.fetch.job.wait(max(self._deadline.left(), _GRACE_SECONDS)):
+            name = self.mapping.lease.model.name
+            raise errors.WaitTimeoutError(f"{name} is not back on its device")
+
     def finish(self) -> None:
-        old = self.mapping.lease
-        if self._newer and self._follower:
-            self._follower.update_asleep(self._newer)
-        elif new := self._same:
-            self.mapping.show(new)
-            self._same = None
-            new.inherit_notices(old)
-            old.close()
+        if self._follower and self._is_newer:
+            self._follower.update_asleep(self.fetch)
+        elif self.fetch.lease:
+            self.mapping.wake(self.fetch.lease)
+            self.fetch.take()
 
     def close(self) -> None:
-        self.job.wait()
-        for unused in (self._newer, self._same):
-            if unused:
-                unused.close()
+        self.fetch.close()

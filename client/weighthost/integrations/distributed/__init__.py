@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from weighthost._common import arguments
 from weighthost._common.torch import torch
-from weighthost._eager.awake import stay_awake
 from weighthost._protocol.names import CPU, check_device, split_version
 from weighthost._protocol.reports import ModelDetails
 from weighthost._publish.transfer import placement
@@ -20,6 +19,7 @@ from weighthost._publish.transfer.outgoing import Outgoing
 from weighthost._rpc.admin import Admin
 from weighthost._rpc.lease import default_label
 from weighthost._transport.address import StrPath
+from weighthost._weights.awake import stay_awake
 from weighthost.errors import ModelNotFoundError, UsageError, WeightHostError
 from weighthost.integrations.distributed._ranks import Hop, Ranks
 
@@ -89,7 +89,10 @@ class _Broadcast:
         self._lacked_tensors = False
 
     def _all(self, work: Callable[[], T], outcome: str = _UNCHANGED) -> list[T]:
-        return self._ranks.agree(work, f"cannot broadcast {self._name}".strip(), outcome)
+        return self._ranks.group.together(work, self._heading(outcome))
+
+    def _heading(self, outcome: str = _UNCHANGED) -> str:
+        return f"cannot broadcast {self._name}".strip() + f"; {outcome}"
 
     def meet(self, name: str, device: Any, stage: bool) -> None:
         """Find out who shares a daemon, and describe the version to the leaders."""
@@ -139,8 +142,7 @@ class _Broadcast:
             return self._incoming.begin(shard)
 
         def from_source(take: Callable[[], Mapping[int, bytes]]) -> dict[int, bytes]:
-            task = f"cannot broadcast {self._name}"
-            return dict(ranks.agree_on_source(lambda: [*take().items()], task, _UNCHANGED))
+            return dict(ranks.from_source([*ranks.group.each(take, self._heading()).items()]))
 
         asked = {part for each in self._all(begin) for part in each}
         incoming = self._incoming

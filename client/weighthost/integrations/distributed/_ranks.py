@@ -1,25 +1,26 @@
-"""A process group's ranks: agreeing on a step's outcome, and passing chunks along."""
+"""A process group's ranks: exchanging small values, and passing chunks along.
+
+Values travel as msgpack, since the ranks may be on other machines, and a pickle could run code.
+"""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgpack
 
 from weighthost._common import render
 from weighthost._common.torch import torch
-from weighthost._protocol.messages import Failure
+from weighthost._model.group import Group
 from weighthost._publish.transfer.description import Chunk
 from weighthost._publish.transfer.memory import Memory
 from weighthost._weights.views import bytes_at
-from weighthost.errors import UsageError, WeightHostError
+from weighthost.errors import UsageError
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
-
-T = TypeVar("T")
 
 # Keeps gloo from matching a chunk with a message of the program's own.
 _TAG = 0x7768
@@ -60,40 +61,16 @@ class Ranks:
         # NCCL moves only a GPU's memory, and gloo sends only the host's.
         on_gpu = "cuda:nccl" in dist.get_backend_config(group)
         self._device = torch.device(f"cuda:{torch.cuda.current_device()}" if on_gpu else "cpu")
+        self.group = Group(self._gather, self._members)
 
     def name(self, rank: int) -> str:
         return f"rank {self._members[rank]}"
 
-    def agree(self, work: Callable[[], T], task: str, outcome: str) -> list[T]:
-        """Every rank's result, as msgpack gives it back. If any rank fails, all raise."""
-        answer, error = _attempt(work)
-        answers = [msgpack.unpackb(each, use_list=False) for each in self._gather(answer)]
-        self._raise_failures(dict(enumerate(answers)), task, outcome, error)
-        return [value for _, value in answers]
-
-    def agree_on_source(self, work: Callable[[], T], task: str, outcome: str) -> T:
-        """The same for work that only the source does."""
-        answer, error = _attempt(work) if self.is_source else (None, None)
-        code, value = msgpack.unpackb(self.from_source(answer), use_list=False)
-        self._raise_failures({self.source: (code, value)}, task, outcome, error)
-        result: T = value
-        return result
-
-    def _raise_failures(
-        self, answers: dict[int, Any], task: str, outcome: str, own: Exception | None
-    ) -> None:
-        failed: dict[tuple[str, str], list[str]] = {}
-        for rank, (code, value) in answers.items():
-            if code:
-                failed.setdefault((code, value), []).append(self.name(rank))
-        if failed:
-            lines = "".join(f"\n  {render.some(who)}: {why}" for (_, why), who in failed.items())
-            raise Failure(next(iter(failed))[0], f"{task}; {outcome}:{lines}").error() from own
-
     def _tensor(self, data: bytes, size: int) -> torch.Tensor:
         return torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8).to(self._device)
 
-    def _gather(self, data: bytes) -> list[bytes]:
+    def _gather(self, value: object) -> list[Any]:
+        data = _pack(value)
         data, size = len(data).to_bytes(_LENGTH_BYTES) + data, _SHORT_BYTES
         while True:
             rows = torch.empty(len(self._members), size, dtype=torch.uint8, device=self._device)
@@ -102,18 +79,21 @@ class Ranks:
             whole = [flat[at : at + size] for at in range(0, len(flat), size)]
             ends = [_LENGTH_BYTES + int.from_bytes(row[:_LENGTH_BYTES]) for row in whole]
             if max(ends) <= size:
-                return [row[_LENGTH_BYTES:end] for row, end in zip(whole, ends, strict=True)]
+                answers = zip(whole, ends, strict=True)
+                return [_unpack(row[_LENGTH_BYTES:end]) for row, end in answers]
             size = max(ends)
 
-    def from_source(self, data: bytes | None) -> bytes:
+    def from_source(self, value: object) -> Any:
+        """The source's `value`, on every rank."""
+
         def send(data: bytes, size: int) -> bytes:
             tensor = self._tensor(data, size)
             torch.distributed.broadcast(tensor, group=self._group, group_src=self.source)
             return _bytes_of(tensor)
 
-        data = data or b""
+        data = _pack(value)
         size = int.from_bytes(send(len(data).to_bytes(_LENGTH_BYTES), _LENGTH_BYTES))
-        return send(data, size)
+        return _unpack(send(data, size))
 
     def relay(self, hops: Iterable[Hop]) -> None:
         """Receive each chunk while the one before it goes on, so that every link is busy.
@@ -160,13 +140,13 @@ class Ranks:
                 waits.callback(work.wait)
 
 
-def _attempt(work: Callable[[], object]) -> tuple[bytes, Exception | None]:
-    try:
-        return msgpack.packb(("", work())), None
-    except WeightHostError as error:
-        return msgpack.packb((error.code, render.plain(str(error)))), error
-    except Exception as error:  # The other ranks would otherwise wait until the group times out.
-        return msgpack.packb((WeightHostError.code, render.plain(repr(error)))), error
+def _pack(value: object) -> bytes:
+    packed: bytes = msgpack.packb(value, unicode_errors="backslashreplace")
+    return packed
+
+
+def _unpack(data: bytes) -> Any:
+    return msgpack.unpackb(data, use_list=False)
 
 
 def _bytes_of(tensor: torch.Tensor) -> bytes:
