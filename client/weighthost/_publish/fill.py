@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from weighthost._common.torch import torch
 from weighthost._publish import tensors
 from weighthost._publish.tensors import Storage
-from weighthost._segments.base import FILL_BYTES, SegmentKind, WritableSegment
+from weighthost._segments.base import FILL_BYTES, WritableSegment
+from weighthost._segments.cuda import Gpu
 from weighthost._segments.layout import Plan
 
 
 def fill(
-    kind: SegmentKind, host: SegmentKind, plans: Sequence[Plan[Storage]]
+    gpu: Gpu | None, plans: Sequence[Plan[Storage]], writables: Iterable[WritableSegment]
 ) -> list[WritableSegment]:
-    """On a GPU the copies are only queued."""
-    writables = []
-    for plan in plans:
-        writables.append(writable := (host if plan.on_host else kind).create(plan.size))
-        if writable.address is None:
+    """On a GPU the copies are only queued, and run while the next of `writables` is made."""
+    filled = []
+    for plan, writable in zip(plans, writables, strict=True):
+        if gpu and writable.address:
+            pieces = ((offset, each, each.size) for each, offset in plan.storages.items())
+            tensors.gather(gpu, writable.address, plan.size, pieces)
+        else:
             for storage, offset in plan.storages.items():
                 _stage(writable, offset, storage.contents())
-        elif kind.gpu:
-            pieces = ((offset, each, each.size) for each, offset in plan.storages.items())
-            tensors.gather(kind.gpu, writable.address, plan.size, pieces)
-    return writables
+        filled.append(writable)
+    return filled
 
 
 def _stage(writable: WritableSegment, offset: int, contents: torch.Tensor) -> None:

@@ -6,8 +6,6 @@ the tensors are whole at whatever point the publishing fails.
 
 from __future__ import annotations
 
-import contextlib
-import os
 from collections.abc import Iterator, Sequence
 
 from weighthost._common import heap
@@ -27,22 +25,10 @@ from weighthost._weights.views import bytes_at
 _MOST_UNFREED_BYTES = 768 << 20
 
 
-@contextlib.contextmanager
-def fill_in_steps(gpu: Gpu | None, plans: Sequence[Plan[Storage]]) -> Iterator[Iterator[Handle]]:
-    """A handle for each plan. Those that the caller takes are the caller's to close."""
-    handles: list[Handle] = []
-    try:
-        if gpu is None:
-            handles.extend(_step(None, plan) for plan in plans)
-        else:
-            handles.extend(_steps_on(gpu, plans))
-        yield (handles.pop(0) for _ in plans)
-    finally:
-        for handle in handles:
-            os.close(handle.fd)
-
-
-def _steps_on(gpu: Gpu, plans: Sequence[Plan[Storage]]) -> Iterator[Handle]:
+def fill_in_steps(gpu: Gpu | None, plans: Sequence[Plan[Storage]]) -> Iterator[Handle]:
+    if gpu is None:
+        yield from (_step(None, plan) for plan in plans)
+        return
     gpu.synchronize()  # Another stream may still be writing the tensors, or reading them.
     torch.cuda.empty_cache()
     limit = torch.cuda.memory_reserved(gpu.index) + _MOST_UNFREED_BYTES
@@ -58,7 +44,7 @@ def _steps_on(gpu: Gpu, plans: Sequence[Plan[Storage]]) -> Iterator[Handle]:
                         storage.move_to(storage.contents().cpu().untyped_storage())
                 torch.cuda.empty_cache()
             yield _step(gpu, plan)
-            done += sum(bool(storage.size) for storage in plan.storages)
+            done += sum(1 for storage in plan.storages if storage.size)
             limit -= plan.size
             torch.cuda.empty_cache()
     finally:
@@ -71,9 +57,9 @@ def _step(gpu: Gpu | None, plan: Plan[Storage]) -> Handle:
     kind, anchor = Vmm(gpu) if gpu else Memfd(), Anchor()
     try:
         # A GPU refuses what it cannot give. The host would kill something instead.
-        if not gpu and plan.size > kind.free_bytes():
-            raise kind.no_room("a segment", plan.size)
-        (writable,) = fill(kind, kind, [plan])
+        if not gpu:
+            kind.check_room("a segment", plan.size)
+        (writable,) = fill(gpu, [plan], [kind.create(plan.size)])
         if gpu:
             torch.cuda.current_stream(gpu.index).synchronize()
         handle = writable.export()

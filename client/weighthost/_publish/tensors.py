@@ -21,6 +21,7 @@ from weighthost._protocol.names import bare_keys
 from weighthost._segments import cuda, hashing
 from weighthost._segments.cuda import Gpu
 from weighthost._segments.reusable import ReusableParts
+from weighthost._segments.spans import Mapped
 from weighthost._weights.views import bytes_at
 from weighthost.errors import UsageError
 
@@ -217,7 +218,7 @@ def for_package(
     fitted = []
     for entry, key in zip(package.tensors, updates.match(name, package, offered), strict=True):
         if key is None:
-            whole = reusable_bytes(reusable, package.segments[entry.segment].descriptor)
+            whole = as_tensor(reusable.mapped(package.segments[entry.segment].descriptor))
             own = whole[entry.offset : entry.offset + entry.nbytes].clone()
             if own.is_cuda:
                 torch.cuda.current_stream(own.device).synchronize()  # Before it is unmapped.
@@ -233,9 +234,8 @@ def for_package(
     return items_of(fitted, frozenset(at for at, kind in enumerate(kinds) if kind == "memfd"))
 
 
-def reusable_bytes(reusable: ReusableParts, index: int) -> torch.Tensor:
-    kind, address = reusable.map(index)
-    return bytes_at(address, reusable.parts[index].size, kind.gpu, None)
+def as_tensor(mapped: Mapped) -> torch.Tensor:
+    return bytes_at(mapped.address, mapped.size, mapped.kind.gpu, None)
 
 
 def prefix_hashes(items: list[Item], gpu: Gpu | None) -> dict[Storage, bytes]:

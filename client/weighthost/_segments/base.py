@@ -111,6 +111,10 @@ class SegmentKind(Closing):
             "model, or stop what else is using that memory"
         )
 
+    def check_room(self, name: str, needed: int) -> None:
+        if needed and needed > self.free_bytes():
+            raise self.no_room(name, needed)
+
     @contextmanager
     def explaining_no_room(self, name: str, needed: int) -> Iterator[None]:
         """If the block runs out of memory, free this kind's segments and raise `no_room`."""
@@ -133,10 +137,3 @@ def round_up(size: int, multiple: int) -> int:
 
 def address_of(buffer: memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
-
-
-def writer(data: bytes | memoryview) -> Read:
-    def write(buffer: memoryview) -> None:
-        buffer[:] = data
-
-    return write

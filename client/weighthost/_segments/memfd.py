@@ -11,6 +11,7 @@ from weighthost._common import host_memory
 from weighthost._segments import base
 from weighthost._segments.base import Handle, Read, SegmentKind, WritableSegment
 from weighthost._segments.cuda import Gpu
+from weighthost._segments.spans import InMemory
 
 _SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL
 MAP_FIXED = 0x10
@@ -58,7 +59,7 @@ class Memfd(SegmentKind):
 
     def sealed(self, data: bytes) -> Handle:
         writable = self._writable(_memfd("weighthost-file"), len(data))
-        writable.fill(0, len(data), base.writer(data))
+        writable.fill(0, len(data), InMemory(data).read_into)
         return writable.export()
 
     def _writable(self, fd: int, size: int) -> WritableSegment:

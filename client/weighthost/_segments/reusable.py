@@ -1,54 +1,47 @@
-"""The parts that the daemon offers for reuse to the process that makes a new version."""
+"""The parts that the daemon lends to a process that makes a new version, or copies one."""
 
 import contextlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from weighthost._common.closing import Closing
-from weighthost._protocol.manifest import PART_ID_BYTES, Kind, Part, read_manifest
+from weighthost._protocol.manifest import read_manifest
 from weighthost._protocol.messages import Lent
 from weighthost._segments import KINDS
-from weighthost._segments.base import Handle, SegmentKind
+from weighthost._segments.base import Handle
 from weighthost._segments.cuda import Gpu
 from weighthost._segments.spans import Mapped
-from weighthost._transport.channel import close_all
-
-
-def new_id() -> bytes:
-    return os.urandom(PART_ID_BYTES)
 
 
 class ReusableParts(Closing):
     """Owns the parts' file descriptors, and maps each part on first use."""
 
-    def __init__(self, offered: Lent, fds: Sequence[int], gpu: Gpu | None) -> None:
-        self.parts, self.configuration = offered.parts, offered.configuration
+    def __init__(self, lent: Lent, fds: Iterable[int], gpu: Gpu | None) -> None:
+        self.lent, self.parts, self.configuration = lent, lent.parts, lent.configuration
         self.fds = dict(enumerate(fds))
-        self.current = None if offered.current is None else read_manifest(offered.current)
+        self.current = None if lent.current is None else read_manifest(lent.current)
         self._gpu = gpu
-        self._mapped: dict[int, tuple[SegmentKind, int]] = {}
-        self._mappings: dict[int, contextlib.ExitStack] = {}
-
-    def map(self, index: int) -> tuple[SegmentKind, int]:
-        if index not in self._mapped:
-            part: Part = self.parts[index]
-            name: Kind = "memfd" if part.kind == "file" else part.kind
-            segments = self.current.segments if self.current else ()
-            token = next((each.handle for each in segments if each.descriptor == index), b"")
-            owned = self._mappings[index] = contextlib.ExitStack()
-            kind = owned.enter_context(KINDS[name].on(self._gpu))
-            self._mapped[index] = kind, kind.map(Handle(part.size, self.fds[index], token))
-        return self._mapped[index]
+        self._mapped: dict[int, Mapped] = {}
 
     def mapped(self, index: int) -> Mapped:
-        return Mapped(*self.map(index), self.parts[index].size)
+        if index not in self._mapped:
+            part = self.parts[index]
+            segments = self.current.segments if self.current else ()
+            token = next((each.handle for each in segments if each.descriptor == index), b"")
+            kind = KINDS["memfd" if part.kind == "file" else part.kind].on(self._gpu)
+            with contextlib.ExitStack() as on_failure:
+                on_failure.enter_context(kind)
+                address = kind.map(Handle(part.size, self.fds[index], token))
+                on_failure.pop_all()
+            self._mapped[index] = Mapped(kind, address, part.size)
+        return self._mapped[index]
 
     def keep_only(self, indices: Iterable[int]) -> tuple[bytes, ...]:
         """Close the other parts, so that the daemon can free them. Returns the kept parts' ids."""
         for index in self.fds.keys() - set(indices):
-            self._mapped.pop(index, None)
-            self._mappings.pop(index, contextlib.ExitStack()).close()
-            close_all([self.fds.pop(index)])
+            if index in self._mapped:
+                self._mapped.pop(index).kind.close()
+            os.close(self.fds.pop(index))
         return tuple(self.parts[index].id for index in self.fds)
 
     def close(self) -> None:

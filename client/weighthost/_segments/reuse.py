@@ -8,7 +8,7 @@ from weighthost._protocol.manifest import HASH_ENTRY, Manifest, Part, Tensor
 from weighthost._segments.layout import Placeable, Plan, S, lay_out, places
 
 # As many of the largest storages' prefix hashes as fit a request.
-_MOST_ASKED = 4096
+MOST_ASKED = 4096
 
 # A reused segment stays in memory whole, so at least this share of it must be wanted.
 _WORTHWHILE = 1 / 32
@@ -46,7 +46,7 @@ T = TypeVar("T", bound=Item[Placeable])
 
 
 def wanted(hashes: Mapping[S, bytes]) -> bytes:
-    largest = sorted(hashes, key=lambda storage: -storage.size)[:_MOST_ASKED]
+    largest = sorted(hashes, key=lambda storage: -storage.size)[:MOST_ASKED]
     return b"".join(hashes[storage] for storage in largest)
 
 
@@ -58,7 +58,7 @@ def _entries(part: Part) -> Iterator[tuple[bytes, int]]:
     return HASH_ENTRY.iter_unpack(part.samples)
 
 
-def in_order_of(current: Manifest | None, items: Sequence[T]) -> Sequence[T]:
+def in_order_of(current: Manifest | None, items: Sequence[T]) -> list[T]:
     """The current version's tensors first, so that a client's indices stay right."""
     order = {tensor.name: at for at, tensor in enumerate(current.tensors if current else ())}
     return sorted(items, key=lambda item: order.get(item.name, len(order)))

@@ -37,6 +37,21 @@ def read(source: Bytes) -> bytearray:
 
 
 @dataclass(frozen=True)
+class InMemory:
+    data: bytes | bytearray | memoryview
+
+    @property
+    def size(self) -> int:
+        return len(self.data)
+
+    def part(self, offset: int, size: int) -> "InMemory":
+        return InMemory(memoryview(self.data)[offset : offset + size])
+
+    def read_into(self, buffer: memoryview) -> None:
+        buffer[: self.size] = self.data
+
+
+@dataclass(frozen=True)
 class Mapped:
     """Bytes in a segment that this process has mapped. `kind` owns the mapping."""
 

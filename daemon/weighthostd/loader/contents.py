@@ -43,10 +43,6 @@ class Image:
     size: int
     pieces: tuple[tuple[int, Span | bytes], ...]
 
-    @property
-    def filled_bytes(self) -> int:
-        return sum(piece.size for _, piece in self.pieces if isinstance(piece, Span))
-
 
 @record
 class Code:
@@ -96,6 +92,11 @@ class Contents:
     @property
     def weight_bytes(self) -> int:
         return sum(storage.size for storage in {view.storage for view in self.views})
+
+    @property
+    def code_bytes(self) -> int:
+        pieces = (piece for code in self.codes for _, piece in code.library.pieces)
+        return sum(piece.size for piece in pieces if isinstance(piece, Span))
 
     @property
     def shared_bytes(self) -> int:

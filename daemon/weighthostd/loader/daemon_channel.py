@@ -5,8 +5,6 @@ from typing import TypeVar
 
 from weighthost._protocol import messages
 from weighthost._segments.base import Handle
-from weighthost._segments.cuda import Gpu
-from weighthost._segments.reusable import ReusableParts
 from weighthost._transport.channel import Channel, batches
 from weighthostd.common.job_channel import Message
 from weighthostd.core import jobs
@@ -45,6 +43,3 @@ class DaemonChannel:
     def allocate(self, gpu_uuid: str, size: int) -> Handle:
         answer, (fd,) = self.ask(jobs.Allocate(gpu_uuid, size), jobs.Allocated)
         return Handle(size, fd, answer.token)
-
-    def find_reusable(self, request: messages.Borrow, gpu: Gpu | None) -> ReusableParts:
-        return ReusableParts(*self.ask(request, messages.Lent), gpu)

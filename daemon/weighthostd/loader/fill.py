@@ -1,21 +1,22 @@
 """Making a source's replica on each device: reusing equal segments, and filling the rest."""
 
+import dataclasses
 import hashlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
-from weighthost._protocol import manifest, messages
+from weighthost._protocol.manifest import MANIFEST, File, Runner, Target, used_bytes
+from weighthost._protocol.messages import ConfigurationFile
 from weighthost._protocol.names import CPU
 from weighthost._segments import reuse
-from weighthost._segments.base import Handle, SegmentKind, writer
+from weighthost._segments.base import Handle, SegmentKind
 from weighthost._segments.huge_pages import HugeMemfd
 from weighthost._segments.layout import Plan
-from weighthost._segments.manifest_builder import ManifestBuilder, code_of
-from weighthost._segments.memfd import Memfd
 from weighthost._segments.reusable import ReusableParts
-from weighthost._segments.spans import Mapped, Span
+from weighthost._segments.spans import InMemory, Mapped, Span
+from weighthost._segments.writer import ReplicaWriter
 from weighthostd.core.jobs import Job, LoadResult
-from weighthostd.loader.contents import Code, Contents, Image, Storage
+from weighthostd.loader.contents import Code, Contents, Image, Storage, View
 from weighthostd.loader.copies.copying import Copier
 from weighthostd.loader.daemon_channel import DaemonChannel
 from weighthostd.loader.formats import small_files
@@ -23,178 +24,127 @@ from weighthostd.loader.formats.pt2.external_weights import for_hosted_package
 from weighthostd.loader.placement import start_context
 from weighthostd.loader.prefixes import Hashes, StreamedHashes
 
-Files = Sequence[tuple[str, Span]]
-
 
 def fill(daemon: DaemonChannel, job: Job, contents: Contents, kinds: Sequence[SegmentKind]) -> None:
-    code = sum(each.library.filled_bytes for each in contents.codes)
-    total = len(kinds) * (contents.weight_bytes + code)
+    total = len(kinds) * (contents.weight_bytes + contents.code_bytes)
     with Copier(total, daemon.report, streamed=job.request.is_streamed) as copier:
         for kind in kinds:
-            with HugeMemfd() as host:
-                _Filler(daemon, job, kind, host, copier).make(contents)
+            with HugeMemfd() as host, ReplicaWriter(daemon, job.request.name, kind, host) as writer:
+                daemon.send(_write(writer, copier, job, contents), writer.fds)
 
 
-class _Filler:
-    def __init__(
-        self, daemon: DaemonChannel, job: Job, kind: SegmentKind, host: Memfd, copier: Copier
-    ) -> None:
-        self._daemon, self._job, self._copier = daemon, job, copier
-        self._kind, self._host = kind, host
-        self._name = job.request.name
-        self._uuid = kind.gpu.uuid if kind.gpu else None
+def _write(writer: ReplicaWriter, copier: Copier, job: Job, contents: Contents) -> LoadResult:
+    kind = writer.kind
+    hashes_of = StreamedHashes if job.request.is_streamed else Hashes
+    hashes = hashes_of(contents)
+    update = job.update and not contents.codes
+    offered = _borrow(writer, hashes, update)
+    current = offered.current
+    package = current if update and current and current.runners else None
+    if package:
+        contents = for_hosted_package(writer.name, contents, package, offered, writer.host)
+        hashes = hashes_of(contents)
+    views: Sequence[View] = contents.views
+    if not (package or contents.codes):  # A runner knows its constants by their indices.
+        views = reuse.in_order_of(current, views)
 
-    def make(self, contents: Contents) -> None:
-        hashes_of = StreamedHashes if self._job.request.is_streamed else Hashes
-        kind, hashes = self._kind, hashes_of(contents)
-        update = self._job.update and not contents.codes
-        with (
-            self._borrow(hashes, update) as reusable,
-            ManifestBuilder(kind, reusable) as builder,
-        ):
-            current = reusable.current
-            package = current if update and current and current.runners else None
-            if package:
-                contents = for_hosted_package(self._name, contents, package, reusable, self._host)
-                hashes = hashes_of(contents)
-            # A runner knows its constants by their indices, so their order has to stay.
-            views = contents.views
-            views = views if package or contents.codes else (*reuse.in_order_of(current, views),)
+    def equal(storage: Storage, theirs: Mapped) -> bool:
+        return copier.equal(storage.span, theirs)
 
-            def equal(storage: Storage, index: int, offset: int) -> bool:
-                theirs = Mapped(*reusable.map(index), reusable.parts[index].size)
-                return self._copier.equal(storage.span, theirs.part(offset, storage.size))
-
-            # Before `_reserve`, which closes the current version's files.
-            small = self._files(small_files.for_version(contents, reusable), builder)
-            likely = (
-                hashes if reusable.parts else {}
-            )  # With nothing to compare, none is needed yet.
-            plans, tensors = reuse.arrange(views, current, reusable.parts, kind.name, likely, equal)
-            self._reserve(contents, plans, reusable, code_of(package) if package else set())
-            for plan, made in zip(plans, self._fill(plans, hashes), strict=True):
-                builder.add_segment(plan, hashes, made)
-            runners = builder.current_runners() if package else ()
-            configuration = tuple(
-                messages.ConfigurationFile(name, span.read()) for name, span in contents.files
-            ) or (() if contents.codes else reusable.configuration)
-            described = manifest.Manifest(
-                self._uuid,
-                tuple(builder.segments),
-                tensors,
-                runners + tuple(self._runner(c, contents.target, builder) for c in contents.codes),
-                # A released client writes files by base name, so the top config.json comes last.
-                small + builder.add_configuration(configuration),
-            )
-            loaded = LoadResult(
-                device=str(kind.gpu or CPU),
-                device_bytes=kind.total_bytes(),
-                gpu_uuid=self._uuid,
-                handles=kind.name,
-                manifest=manifest.MANIFEST.pack(described),
-                starts=hashlib.sha256(b"".join(sorted(hashes.values()))).digest(),
-                parts=tuple(builder.parts),
-                used=manifest.used_bytes(described, len(builder.parts)),
-                bytes=contents.weight_bytes + contents.private_bytes,
-                shared_bytes=contents.shared_bytes,
-                private_bytes=contents.private_bytes,
-                tensors=len(tensors),
-                segments=len(plans),
-                keeps_code=bool(package),
-                runners=contents.runners,
-                unshared=contents.unshared,
-                notes=contents.notes,
-                configuration=configuration,
-            )
-            self._daemon.send(loaded, builder.fds)
-
-    def _borrow(self, hashes: Hashes, update: bool) -> ReusableParts:
-        """With a sample first. Only if that finds another model's segments are all hashes sent."""
-
-        def ask(some: Mapping[Storage, bytes]) -> ReusableParts:
-            wanted = reuse.wanted(some)
-            request = messages.Borrow(self._name, self._uuid, self._kind.name, wanted, update)
-            return self._daemon.find_reusable(request, self._kind.gpu)
-
-        reusable = ask(sample := hashes.sample())
-        own = {each.descriptor for each in reusable.current.segments} if reusable.current else ()
-        others = (part.kind != "file" and at not in own for at, part in enumerate(reusable.parts))
-        if len(sample) == len(hashes) or not any(others):
-            return reusable
-        reusable.close()
-        return ask(hashes)
-
-    def _reserve(
-        self,
-        contents: Contents,
-        plans: Sequence[Plan[Storage]],
-        reusable: ReusableParts,
-        code: set[int],
-    ) -> None:
-        kind, new = self._kind, [plan for plan in plans if plan.reused is None]
-        kept = reusable.keep_only(code | {p.reused for p in plans if p.reused is not None})
-        on_device = sum(kind.rounded(p.size) for p in new if not (p.on_host and kind.gpu))
-        room = messages.Reserve(self._name, self._uuid, on_device, kind.total_bytes(), kept)
-        self._daemon.ask(room, messages.Reserved)
-        start_context(kind.gpu)
-        on_host = sum(each.library.filled_bytes for each in contents.codes)
-        on_host += sum(plan.size for plan in new if plan.on_host)
-        for where, needed in ((self._host, on_host), (kind, on_device)):
-            if needed and needed > where.free_bytes():
-                raise where.no_room(self._name, needed)
-
-    def _fill(self, plans: Sequence[Plan[Storage]], hashes: Hashes) -> list[Handle | None]:
-        """A handle for each plan that reuses no segment."""
-        new = {index: plan for index, plan in enumerate(plans) if plan.reused is None}
-        size = sum(plan.size for plan in new.values())
-        with self._kind.explaining_no_room(self._name, size):
-            self._copier.prepare(self._kind, size)
-            self._copier.advance(0)
-            writables = {
-                index: (self._host if plan.on_host else self._kind).create(plan.size)
-                for index, plan in new.items()
-            }
-        self._copier.copy(
-            (writables[index], offset, source)
-            for index, plan in new.items()
+    def fill_segments(plans: Sequence[Plan[Storage]]) -> Iterator[Handle]:
+        if kind.gpu:
+            start_context(kind.gpu)
+            kind.check_room(writer.name, writer.device_bytes(plans))
+        size = sum(plan.size for plan in plans)
+        with kind.explaining_no_room(writer.name, size):
+            copier.prepare(kind, size)
+        copier.advance(0)
+        writables = list(writer.create(plans, contents.code_bytes))
+        copier.copy(
+            (writable, offset, source)
+            for plan, writable in zip(plans, writables, strict=True)
             for offset, source in hashes.to_copy(plan.storages)
         )
-        spared = (s.size for plan in plans if plan.reused is not None for s in plan.storages)
-        self._copier.advance(sum(spared))
-        return [writables[index].export() if index in new else None for index in range(len(plans))]
+        copied = sum(storage.size for plan in plans for storage in plan.storages)
+        copier.advance(contents.weight_bytes - copied)  # What is reused counts as done.
+        return (writable.export() for writable in writables)
 
-    def _runner(
-        self, code: Code, target: manifest.Target | None, builder: ManifestBuilder
-    ) -> manifest.Runner:
-        return manifest.Runner(
-            code.model_name,
-            code.route,
-            code.library_name,
-            builder.add_file(self._image(code.library)),
-            self._files(code.files, builder),
-            code.constants,
-            code.folded,
-            code.digest,
-            target,
-        )
+    # Before `write`, which closes the current version's files.
+    small = _bundle(writer, copier, small_files.for_version(contents, offered))
+    manifest = writer.write(views, hashes, equal, fill_segments, package.runners if package else ())
+    runners = tuple(_runner(writer, copier, code, contents.target) for code in contents.codes)
+    configuration = tuple(ConfigurationFile(name, span.read()) for name, span in contents.files)
+    if not (configuration or contents.codes):
+        configuration = offered.configuration
+    # A released client writes files by base name, so the top config.json comes last.
+    files = small + writer.add_configuration(configuration)
+    manifest = dataclasses.replace(manifest, runners=manifest.runners + runners, files=files)
+    return LoadResult(
+        device=str(kind.gpu or CPU),
+        device_bytes=kind.total_bytes(),
+        gpu_uuid=writer.gpu_uuid,
+        handles=kind.name,
+        manifest=MANIFEST.pack(manifest),
+        starts=hashlib.sha256(b"".join(sorted(hashes.values()))).digest(),
+        parts=tuple(writer.parts),
+        used=used_bytes(manifest, len(writer.parts)),
+        bytes=contents.weight_bytes + contents.private_bytes,
+        shared_bytes=contents.shared_bytes,
+        private_bytes=contents.private_bytes,
+        tensors=len(manifest.tensors),
+        segments=len(manifest.segments),
+        keeps_code=bool(package),
+        runners=contents.runners,
+        unshared=contents.unshared,
+        notes=contents.notes,
+        configuration=configuration,
+    )
 
-    def _files(self, files: Files, builder: ManifestBuilder) -> tuple[manifest.File, ...]:
-        """The files go into one part."""
-        if not files:
-            return ()
-        spans = [span for _, span in files]
-        offsets = list(itertools.accumulate((span.size for span in spans), initial=0))
-        bundle = Image(offsets[-1], tuple(zip(offsets, spans, strict=False)))
-        index = builder.add_file(self._image(bundle))
-        return tuple(
-            manifest.File(name, index, offset, span.size)
-            for (name, span), offset in zip(files, offsets, strict=False)
-        )
 
-    def _image(self, image: Image) -> Handle:
-        writable = self._host.create_file(image.size)
-        self._copier.copy((writable, at, p) for at, p in image.pieces if isinstance(p, Span))
-        for offset, piece in image.pieces:
-            if not isinstance(piece, Span):
-                writable.fill(offset, len(piece), writer(piece))
-        return writable.export()
+def _borrow(writer: ReplicaWriter, hashes: Hashes, update: bool) -> ReusableParts:
+    """With a sample first. Only if that finds another model's segments are all hashes sent."""
+    sample = hashes.sample()
+    offered = writer.borrow(reuse.wanted(sample), update=update)
+    own = {each.descriptor for each in offered.current.segments} if offered.current else ()
+    others = (part.kind != "file" and at not in own for at, part in enumerate(offered.parts))
+    if len(sample) == len(hashes) or not any(others):
+        return offered
+    return writer.borrow(reuse.wanted(hashes), update=update)
+
+
+def _runner(writer: ReplicaWriter, copier: Copier, code: Code, target: Target | None) -> Runner:
+    return Runner(
+        code.model_name,
+        code.route,
+        code.library_name,
+        _add_image(writer, copier, code.library),
+        _bundle(writer, copier, code.files),
+        code.constants,
+        code.folded,
+        code.digest,
+        target,
+    )
+
+
+def _bundle(
+    writer: ReplicaWriter, copier: Copier, files: Sequence[tuple[str, Span]]
+) -> tuple[File, ...]:
+    """Put the files into one part."""
+    if not files:
+        return ()
+    spans = [span for _, span in files]
+    *offsets, size = itertools.accumulate((span.size for span in spans), initial=0)
+    index = _add_image(writer, copier, Image(size, tuple(zip(offsets, spans, strict=True))))
+    return tuple(
+        File(name, index, offset, span.size)
+        for (name, span), offset in zip(files, offsets, strict=True)
+    )
+
+
+def _add_image(writer: ReplicaWriter, copier: Copier, image: Image) -> int:
+    writable = writer.host.create_file(image.size)
+    copier.copy((writable, at, piece) for at, piece in image.pieces if isinstance(piece, Span))
+    for offset, piece in image.pieces:
+        if not isinstance(piece, Span):
+            writable.fill(offset, len(piece), InMemory(piece).read_into)
+    return writer.add_file(writable.export())

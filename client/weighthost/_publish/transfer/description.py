@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from weighthost._protocol.codec import Codec
-from weighthost._protocol.manifest import Manifest, Publication
+from weighthost._protocol.manifest import Manifest, Publication, read_manifest
 from weighthost._protocol.record import record
 from weighthost._protocol.shards import Shard
 from weighthost._segments.layout import ALIGNMENT
@@ -33,6 +33,10 @@ class ShardDescription:
     devices: tuple[str, ...]
     publication: Publication
     extents: tuple[Extent, ...]
+
+    @property
+    def manifest(self) -> Manifest:
+        return read_manifest(self.publication.manifest)
 
 
 @record
@@ -67,8 +71,9 @@ class Chunk:
         return [memory.part(start, end - start) for start, end in self.spans]
 
 
-def chunks_of(shard: ShardDescription, manifest: Manifest) -> list[list[Chunk]]:
+def chunks_of(shard: ShardDescription) -> list[list[Chunk]]:
     """For each part. A segment may also hold another model's tensors, which are left out."""
+    manifest = shard.manifest
     spans: list[set[Span]] = [set() for _ in shard.publication.parts]
     for tensor in manifest.tensors:
         part = manifest.segments[tensor.segment].descriptor

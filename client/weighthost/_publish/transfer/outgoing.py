@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from weighthost._common.closing import Closing
 from weighthost._protocol import messages
-from weighthost._protocol.manifest import MANIFEST, PUBLICATION, Part
+from weighthost._protocol.manifest import PUBLICATION, Part
 from weighthost._protocol.names import split_version
 from weighthost._protocol.reports import ModelInfo
 from weighthost._protocol.shards import Shard
@@ -22,11 +22,11 @@ from weighthost._publish.transfer.description import (
 )
 from weighthost._publish.transfer.digests import Original
 from weighthost._rpc.connection import Connection
+from weighthost._rpc.current import use_current
 from weighthost._segments.hashing import Hasher
 from weighthost._segments.reusable import ReusableParts
 from weighthost._transport.address import StrPath
 from weighthost._transport.channel import close_all
-from weighthost.errors import ModelNotFoundError
 
 
 class Outgoing(Closing):
@@ -40,57 +40,55 @@ class Outgoing(Closing):
     ) -> None:
         self._label, self._retired = label, retired
         bare, version = split_version(name)
-        while True:
-            with contextlib.ExitStack() as self._owned:
-                self._connection = self._owned.enter_context(Connection(socket))
-                self._hasher = Hasher()
-                find = messages.Find(bare, version=version, shards=True, retired=retired)
-                rows = self._connection.request(find, messages.Models).models
-                try:
-                    self.description = self._describe(rows)
-                except ModelNotFoundError:
-                    if version is None:  # It may have been replaced between the two requests.
-                        now = self._connection.request(find, messages.Models).models
-                        if now[0].version != rows[0].version:
-                            continue
-                    raise
-                self._owned.enter_context(self._hasher)  # Last, so that it is closed first.
-                self._owned = self._owned.pop_all()
-                return
+        find = messages.Find(bare, version=version, shards=True, retired=retired)
+        with Connection(socket) as connection:
+            self.description = use_current(
+                lambda: connection.request(find, messages.Models).models,
+                lambda rows: self._hold(socket, rows),
+            )
 
-    def _describe(self, rows: Sequence[ModelInfo]) -> Description:
-        self.shards: list[Original] = []
+    def _hold(self, socket: StrPath | None, rows: Sequence[ModelInfo]) -> Description:
         first = rows[0]
         by_shard: dict[Shard, list[ModelInfo]] = {}
         for row in rows:
             by_shard.setdefault(row.shard, []).append(row)
-        shards = tuple(map(self._attach, by_shard.values()))
-        history = self._connection.request(messages.History(first.name, False), messages.Versions)
-        about = next(each for each in history.versions if each.version == first.version)
-        metadata = json.dumps(about.metadata)
-        return Description(first.name, first.version, first.source, metadata, first.pinned, shards)
+        with contextlib.ExitStack() as owned:
+            connection = owned.enter_context(Connection(socket))  # The leases end with it.
+            shards = [self._attach(connection, each, owned) for each in by_shard.values()]
+            history = connection.request(messages.History(first.name, False), messages.Versions)
+            about = next(each for each in history.versions if each.version == first.version)
+            hasher = owned.enter_context(Hasher())  # Last, so that it is closed first.
+            self.shards = [Original(hasher, held, chunks_of(shard)) for shard, held in shards]
+            self._owned = owned.pop_all()
+        described, metadata = tuple(shard for shard, _ in shards), json.dumps(about.metadata)
+        return Description(
+            first.name, first.version, first.source, metadata, first.pinned, described
+        )
 
-    def _attach(self, replicas: Sequence[ModelInfo]) -> ShardDescription:
+    def _attach(
+        self, connection: Connection, replicas: Sequence[ModelInfo], owned: contextlib.ExitStack
+    ) -> tuple[ShardDescription, ReusableParts]:
         row, gpu = placement.readable(replicas)
         request = messages.Attach(
-            *(row.name, row.version, row.gpu_uuid, self._label),
+            row.name,
+            row.version,
+            row.gpu_uuid,
+            self._label,
             shard=row.shard,
             retired=self._retired,
             describe=True,
         )
-        attached = self._connection.request(request, messages.Attached)
-        fds = self._connection.take_fds(attached.descriptors)
+        attached = connection.request(request, messages.Attached)
+        fds = connection.take_fds(attached.descriptors)
         publication = PUBLICATION.unpack(attached.publication)
         publication = dataclasses.replace(publication, manifest=attached.manifest)
         parts = publication.parts
         close_all(fds[len(parts) :])  # The liveness lock: this lease is never resumed.
         lent = messages.Lent(attached.manifest, parts)
-        held = self._owned.enter_context(ReusableParts(lent, fds[: len(parts)], gpu))
+        held = owned.enter_context(ReusableParts(lent, fds[: len(parts)], gpu))
         devices = tuple(each.device for each in replicas)
-        described = ShardDescription(row.shard, devices, publication, (*_extents(parts, fds),))
-        chunks = chunks_of(described, held.current or MANIFEST.unpack(attached.manifest))
-        self.shards.append(Original(self._hasher, held, chunks))
-        return described
+        described = ShardDescription(row.shard, devices, publication, tuple(_extents(parts, fds)))
+        return described, held
 
     def close(self) -> None:
         self._owned.close()
@@ -112,4 +110,5 @@ def data_of(fd: int) -> Iterator[tuple[int, int]]:
             if error.errno == errno.ENXIO:
                 return
             raise
-        yield start, (end := os.lseek(fd, start, os.SEEK_HOLE))
+        end = os.lseek(fd, start, os.SEEK_HOLE)
+        yield start, end

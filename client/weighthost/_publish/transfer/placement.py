@@ -48,7 +48,6 @@ def readable(replicas: Sequence[ModelInfo]) -> tuple[ModelInfo, Gpu | None]:
 def choose(
     description: Description,
     index: int,
-    manifest: Manifest,
     named: Sequence[str],
     current: Sequence[ModelInfo],
     default: str,
@@ -61,6 +60,7 @@ def choose(
     they are like the source's or, without `like_source`, the daemon's `default`.
     """
     described = description.shards[index]
+    manifest = described.manifest
     shard, on_gpu = described.shard, manifest.gpu_uuid is not None
     before = [row.gpu_uuid or CPU for row in current if row.shard == shard]
     if manifest.runners:  # Code runs on one type of device.

@@ -5,8 +5,9 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 from weighthost._common.closing import Closing
 from weighthost._protocol import messages
@@ -14,26 +15,26 @@ from weighthost._protocol.manifest import (
     HASH_BYTES,
     HASH_ENTRY,
     MANIFEST,
-    PUBLICATION,
     Manifest,
     Part,
     Segment,
 )
+from weighthost._protocol.reports import ModelInfo
+from weighthost._publish.channel import ClientChannel
 from weighthost._publish.transfer import digests
 from weighthost._publish.transfer.description import Chunk, ShardDescription, size_of
 from weighthost._publish.transfer.outgoing import data_of
-from weighthost._rpc.connection import Connection
-from weighthost._segments import huge_pages
-from weighthost._segments.base import FILL_BYTES, SegmentKind, WritableSegment, writer
+from weighthost._segments.base import FILL_BYTES, WritableSegment
 from weighthost._segments.cuda import Gpu
 from weighthost._segments.hashing import Hasher, combined
-from weighthost._segments.reusable import ReusableParts, new_id
-from weighthost._segments.spans import Mapped
+from weighthost._segments.huge_pages import HugeMemfd
+from weighthost._segments.layout import Plan
+from weighthost._segments.reusable import ReusableParts
+from weighthost._segments.reuse import MOST_ASKED
+from weighthost._segments.spans import InMemory, Mapped
 from weighthost._segments.vmm import Vmm
+from weighthost._segments.writer import ReplicaWriter, new_id
 from weighthost.errors import MismatchError
-
-# As many prefix hashes as fit a request.
-_MOST_ASKED = 4096
 
 # Segments of constants all begin alike. This bounds what is read for one part.
 _MOST_CANDIDATES = 4
@@ -47,82 +48,67 @@ class IncomingReplica(Closing):
 
     def __init__(
         self,
-        connection: Connection,
+        channel: ClientChannel,
         name: str,
         described: ShardDescription,
-        manifest: Manifest,
         chunks: Sequence[Sequence[Chunk]],
         gpu: Gpu | None,
     ) -> None:
-        self._connection, self._name, self._described = connection, name, described
-        self._manifest, self._chunks, self.gpu = manifest, chunks, gpu
-        self._uuid = gpu.uuid if gpu else None
+        self._channel, self._described, self._chunks = channel, described, chunks
+        self._source = described.manifest
         self._kept: dict[int, int] = {}
         self._new: dict[int, WritableSegment] = {}
         self._unallocated: collections.deque[Chunk] = collections.deque()
         self._allocating: dict[Chunk, Future[None]] = {}
         self._arrived: dict[Chunk, Future[bytes]] = {}
         with contextlib.ExitStack() as owned:
-            self._host = owned.enter_context(huge_pages.HugeMemfd())
-            self._kind: SegmentKind = owned.enter_context(Vmm(gpu)) if gpu else self._host
-            self._parts = self._as_here(described.publication.parts)
-            firsts = b"".join(part.samples[:HASH_BYTES] for part in self._parts[:_MOST_ASKED])
-            borrow = messages.Borrow(
-                name, self._uuid, self._kind.name, firsts, shard=described.shard
-            )
-            lent = connection.request(borrow, messages.Lent)
-            fds = connection.take_fds(len(lent.parts))
-            self._offered = owned.enter_context(ReusableParts(lent, fds, gpu))
+            self._host = host = owned.enter_context(HugeMemfd())
+            kind = owned.enter_context(Vmm(gpu)) if gpu else host
+            writer = ReplicaWriter(channel, name, kind, host, described.shard)
+            self._writer = owned.enter_context(writer)
             self._hasher = owned.enter_context(Hasher())
             self._threads = ThreadPoolExecutor(_CHUNKS_AHEAD, "weighthost-transfer")
             owned.callback(self._threads.shutdown, cancel_futures=True)
+            self._parts = self._as_here(described.publication.parts)
+            firsts = (part.samples[:HASH_BYTES] for part in self._parts[:MOST_ASKED])
+            self._offered = writer.borrow(b"".join(firsts))
             self._candidates = self._find_candidates()
             self._owned = owned.pop_all()
 
     def _as_here(self, parts: Sequence[Part]) -> list[Part]:
         """The parts as they would be made on this device."""
-        manifest, made = self._manifest, []
-        starts = {(manifest.segments[t.segment].descriptor, t.offset) for t in manifest.tensors}
+        source, writer, made = self._source, self._writer, []
+        starts = {(source.segments[t.segment].descriptor, t.offset) for t in source.tensors}
         for index, part in enumerate(parts):
             if part.kind == "file":
                 made.append(Part(new_id(), "file", part.size))
                 continue
             # A model on a GPU may keep some tensors in host memory.
-            kind = self._host if manifest.gpu_uuid and part.kind == "memfd" else self._kind
+            kind = writer.host if source.gpu_uuid and part.kind == "memfd" else writer.kind
             entries = HASH_ENTRY.iter_unpack(part.samples)
             samples = b"".join(HASH_ENTRY.pack(*e) for e in entries if (index, e[1]) in starts)
             made.append(Part(new_id(), kind.name, kind.rounded(part.size), samples))
         return made
 
-    def _find_candidates(self) -> dict[int, dict[int, Callable[[], bytes]]]:
+    def _find_candidates(self) -> dict[int, dict[int, digests.Pending]]:
         """For each part: the offered parts that look like it, and their digests."""
-        alike: dict[object, dict[int, set[object]]] = {}
-        for at, offered in enumerate(self._offered.parts):
-            marks = self._marks(offered, data_of(self._offered.fds[at]))
-            alike.setdefault((offered.kind, offered.size), {})[at] = marks
+        offered = self._offered
+        alike: dict[object, dict[int, set[object]]] = collections.defaultdict(dict)
+        for at, part in enumerate(offered.parts):
+            alike[part.kind, part.size][at] = _marks(part, data_of(offered.fds[at]))
         found = {}
-        for index, part in enumerate(self._parts):
-            extents = (span for chunk in self._chunks[index] for span in chunk.spans)
-            wanted, others = self._marks(part, extents), alike.get((part.kind, part.size), {})
-            # The part in the same place comes first, so that an equal version stays as it is.
-            likely = [
-                at
-                for at in sorted(others, key=lambda at, index=index: at != index)  # type: ignore[misc]
-                if wanted <= others[at]
-            ]
+        for index, (part, chunks) in enumerate(zip(self._parts, self._chunks, strict=True)):
+            wanted = _marks(part, (span for chunk in chunks for span in chunk.spans))
+            likely = [at for at, marks in alike[part.kind, part.size].items() if wanted <= marks]
+            if index in likely:  # It comes first, so that an equal version stays as it is.
+                likely.remove(index)
+                likely.insert(0, index)
             if likely:
-                found[index] = {at: self._digest(index, at) for at in likely[:_MOST_CANDIDATES]}
+                found[index] = {
+                    at: digests.start_digest(self._hasher, offered, at, chunks)
+                    for at in likely[:_MOST_CANDIDATES]
+                }
         return found
-
-    @staticmethod
-    def _marks(part: Part, extents: Iterable[tuple[int, int]]) -> set[object]:
-        """What an equal part has too: the prefix hashes or, for a file, as many bytes of data."""
-        if part.kind == "file":
-            return {sum(end - start for start, end in extents)}
-        return set(HASH_ENTRY.iter_unpack(part.samples))
-
-    def _digest(self, index: int, at: int) -> Callable[[], bytes]:
-        return digests.start_digest(self._hasher, self._offered, at, self._chunks[index])
 
     @property
     def may_have(self) -> list[int]:
@@ -135,37 +121,26 @@ class IncomingReplica(Closing):
             equal = [at for at, digest in candidates.items() if digest() == theirs[index]]
             if unused := [at for at in equal if at not in self._kept.values()]:
                 self._kept[index] = unused[0]
-                self._parts[index] = self._offered.parts[unused[0]]
         lacking = {at: part for at, part in enumerate(self._parts) if at not in self._kept}
-        kind, kept = self._kind, self._offered.keep_only(self._kept.values())
-        needed = sum(part.size for part in lacking.values() if part.kind == kind.name)
-        room = messages.Reserve(self._name, self._uuid, needed, kind.total_bytes(), kept)
-        self._connection.request(room, messages.Reserved)
-        # A GPU refuses what it cannot give. The host would kill something instead.
-        on_host = sum(size_of(self._chunks[at]) for at, p in lacking.items() if p.kind != "vmm")
-        if on_host > self._host.free_bytes():
-            raise self._host.no_room(self._name, on_host)
-        with kind.explaining_no_room(self._name, needed):
-            for index, part in lacking.items():
-                if part.kind == "file":
-                    self._new[index] = self._host.create_mapped_file(part.size)
-                else:
-                    self._new[index] = self._kind_of(index).create(part.size)
-        in_pages = (index for index, part in lacking.items() if part.kind != "vmm")
-        self._unallocated.extend(chunk for index in in_pages for chunk in self._chunks[index])
+        segments = {at: part for at, part in lacking.items() if part.kind != "file"}
+        files = [at for at in lacking if at not in segments]
+        plans = [Plan[Any](part.kind == "memfd", part.size) for part in segments.values()]
+        self._writer.reserve(plans, self._kept.values())
+        made = self._writer.create(plans, sum(size_of(self._chunks[at]) for at in files))
+        self._new.update(zip(segments, made, strict=True))
+        for at in files:
+            self._new[at] = self._host.create_mapped_file(lacking[at].size)
+        in_pages = (at for at, part in lacking.items() if part.kind != "vmm")
+        self._unallocated.extend(chunk for at in in_pages for chunk in self._chunks[at])
         return list(lacking)
 
-    def _kind_of(self, part: int) -> SegmentKind:
-        return self._kind if self._parts[part].kind == "vmm" else self._host
-
-    def memory(self, part: int) -> Mapped:
-        """Where a part is, until the replica is published."""
-        if part in self._kept:
-            return self._offered.mapped(self._kept[part])
-        new = self._new[part]
-        address = new.address or new.host_address
-        assert address, "a part without chunks is not mapped"
-        return Mapped(self._kind_of(part), address, self._parts[part].size)
+    def _memory(self, index: int) -> Mapped:
+        """Where a new part is, until the replica is published."""
+        new, size = self._new[index], self._parts[index].size
+        if new.address:
+            return Mapped(self._writer.kind, new.address, size)
+        assert new.host_address, "a part without chunks is not mapped"
+        return Mapped(self._host, new.host_address, size)
 
     def room_for(self, chunk: Chunk) -> Mapped:
         """The part, for a route that writes the chunks itself, in order, and calls `arrived`."""
@@ -175,16 +150,18 @@ class IncomingReplica(Closing):
             self._allocating[ahead] = self._threads.submit(*fill)
         if allocation := self._allocating.pop(chunk, None):
             allocation.result()
-        return self.memory(chunk.part)
+        return self._memory(chunk.part)
 
     def arrived(self, chunk: Chunk) -> None:
-        self._arrived[chunk] = digests.start_checksum(self._hasher, self.memory(chunk.part), chunk)
+        self._arrived[chunk] = digests.start_checksum(self._hasher, self._memory(chunk.part), chunk)
 
     def write(self, chunk: Chunk, data: bytes | bytearray | memoryview) -> None:
         def copy(whole: memoryview) -> None:
             for start in range(0, chunk.size, FILL_BYTES):
                 block = whole[start : start + FILL_BYTES]
-                self._new[chunk.part].fill(chunk.offset + start, len(block), writer(block))
+                self._new[chunk.part].fill(
+                    chunk.offset + start, len(block), InMemory(block).read_into
+                )
 
         if len(data) != chunk.size:
             raise self._damaged(chunk.part)
@@ -202,51 +179,50 @@ class IncomingReplica(Closing):
 
     def _damaged(self, part: int) -> MismatchError:
         return MismatchError(
-            f"part {part} of {self._name} arrived with another checksum than the source's, so it "
-            "was thrown away; try again, and if that recurs, check this node's network and memory"
+            f"part {part} of {self._writer.name} arrived with another checksum than the source's, "
+            "so it was thrown away; try again, and if that recurs, check this node's network and "
+            "memory"
         )
 
     @functools.cached_property
-    def manifest(self) -> Manifest:
-        segments = (
-            Segment(part.kind, part.size, segment.descriptor)
-            for segment in self._manifest.segments
-            if (part := self._parts[segment.descriptor]).kind != "file"
-        )
-        return dataclasses.replace(self._manifest, gpu_uuid=self._uuid, segments=(*segments,))
+    def _manifest(self) -> Manifest:
+        segments = []
+        for segment in self._source.segments:
+            part = self._parts[segment.descriptor]
+            if part.kind != "file":
+                segments.append(Segment(part.kind, part.size, segment.descriptor))
+        uuid = self._writer.gpu_uuid
+        return dataclasses.replace(self._source, gpu_uuid=uuid, segments=tuple(segments))
 
     @property
     def is_current(self) -> bool:
         """Whether the daemon's current version has this very replica."""
         in_place = all(self._kept.get(index) == index for index in range(len(self._parts)))
-        return in_place and self.manifest == self._offered.current
+        return in_place and self._manifest == self._offered.current
 
-    def publish(self, request: messages.Publish) -> tuple[ReusableParts, int | None]:
-        """Hand the replica over. Returns its parts, and with the last replica the version."""
-        packed, parts = MANIFEST.pack(self.manifest), tuple(self._parts)
-        publication = dataclasses.replace(self._described.publication, manifest=packed, parts=parts)
-        with contextlib.ExitStack() as on_failure:
-            held = on_failure.enter_context(ReusableParts(messages.Lent(None, parts), (), self.gpu))
-            for index in range(len(parts)):
-                if index in self._new:
-                    held.fds[index] = self._new[index].export().fd
-                else:
-                    held.fds[index] = os.dup(self._offered.fds[self._kept[index]])
-            self._owned.callback(
-                os.close, last := self._host.sealed(PUBLICATION.pack(publication)).fd
-            )
-            fds = [*held.fds.values(), last]
-            request = dataclasses.replace(
-                request, descriptors=len(fds), shard=self._described.shard
-            )
-            version = None
-            if request.more:
-                self._connection.request(request, messages.Reserved, fds=fds)
+    def publish(self, request: messages.Publish) -> tuple[ModelInfo, ...]:
+        """Hand the replica over. With the last replica, this returns the version's."""
+        writer = self._writer
+        for index, part in enumerate(self._parts):
+            if index in self._kept:
+                writer.keep(self._kept[index])
             else:
-                loaded = self._connection.request(request, messages.Loaded, fds=fds)
-                version = loaded.models[0].version
-            on_failure.pop_all()
-        return held, version
+                writer.add(part, self._new[index].export().fd)
+        packed, parts = MANIFEST.pack(self._manifest), tuple(writer.parts)
+        publication = dataclasses.replace(self._described.publication, manifest=packed, parts=parts)
+        return self._channel.hand_over(writer, request, publication)
+
+    def published_parts(self) -> ReusableParts:
+        writer = self._writer
+        lent = messages.Lent(None, tuple(writer.parts))
+        return ReusableParts(lent, map(os.dup, writer.fds), writer.kind.gpu)
 
     def close(self) -> None:
         self._owned.close()
+
+
+def _marks(part: Part, extents: Iterable[tuple[int, int]]) -> set[object]:
+    """What an equal part has too: the prefix hashes or, for a file, as many bytes of data."""
+    if part.kind == "file":
+        return {sum(end - start for start, end in extents)}
+    return set(HASH_ENTRY.iter_unpack(part.samples))
