@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from weighthost._segments.layout import ALIGNMENT, lay_out
+from weighthost._segments.spans import Span
 from weighthostd.loader.contents import Storage
-from weighthostd.loader.spans import Span
 
 LIMIT = 8192
 

@@ -7,7 +7,7 @@ import os
 import pytest
 
 from weighthost._segments import pages
-from weighthost._segments.memfd import Memfd
+from weighthost._segments.memfd import CopyOnWrite
 
 PAGE = mmap.PAGESIZE
 
@@ -21,9 +21,9 @@ def test_a_written_page_is_found(monkeypatch, has_pagemap):
         monkeypatch.setattr(pages, "_flags", refuse)
     elif not os.path.exists("/proc/self/pagemap"):
         pytest.skip("this kernel has no pagemap")
-    with Memfd() as host:
+    with CopyOnWrite() as host:
         handle = host.sealed(b"x" * 3 * PAGE)
-        address = host.copy_on_write(handle)
+        address = host.map(handle)
         os.close(handle.fd)
         assert ctypes.string_at(address, 3 * PAGE) == b"x" * 3 * PAGE
         assert pages.MappedFiles().hold_unwritten(address, 3 * PAGE)

@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 
 from weighthost._common import arguments
 from weighthost._common.torch import torch
-from weighthost._eager.awake import stay_awake
 from weighthost._protocol import messages
 from weighthost._protocol.names import check_name, pack_metadata
 from weighthost._protocol.reports import ModelDetails, ModelInfo
@@ -20,6 +19,7 @@ from weighthost._rpc.current import current_replicas
 from weighthost._rpc.lease import default_label
 from weighthost._segments import cuda
 from weighthost._transport.address import StrPath
+from weighthost._weights.awake import stay_awake
 from weighthost._weights.devices import gpu_named
 from weighthost.errors import DeviceError, NameConflictError, UpdateWarning, UsageError
 

@@ -15,7 +15,7 @@ from weighthost._publish.tensors import Storage
 from weighthost._segments.base import Handle
 from weighthost._segments.cuda import Gpu
 from weighthost._segments.layout import Plan
-from weighthost._segments.memfd import Memfd
+from weighthost._segments.memfd import CopyOnWrite
 from weighthost._segments.vmm import Vmm
 from weighthost._weights import release
 from weighthost._weights.mapping import Anchor
@@ -54,7 +54,7 @@ def fill_in_steps(gpu: Gpu | None, plans: Sequence[Plan[Storage]]) -> Iterator[H
 
 
 def _step(gpu: Gpu | None, plan: Plan[Storage]) -> Handle:
-    kind, anchor = Vmm(gpu) if gpu else Memfd(), Anchor()
+    kind, anchor = Vmm(gpu) if gpu else CopyOnWrite(), Anchor()
     try:
         # A GPU refuses what it cannot give. The host would kill something instead.
         if not gpu:
@@ -67,8 +67,7 @@ def _step(gpu: Gpu | None, plan: Plan[Storage]) -> Handle:
         kind.close()
         raise
     release.when_unreachable(anchor, gpu, kind.close)
-    address = kind.copy_on_write(handle) if isinstance(kind, Memfd) else writable.address
-    assert address is not None
+    address = writable.address or kind.map(handle)
     whole = bytes_at(address, handle.size, gpu, anchor).untyped_storage()
     for storage, offset in plan.storages.items():
         if storage.size:

@@ -1,30 +1,20 @@
 """Memfds in huge pages, which the kernel allocates, pins and frees much sooner than small ones."""
 
 import ctypes
-import fcntl
 import mmap
 import os
 from typing import Any
 
 from weighthost._common.closing import Closing
-from weighthost._segments import pages
+from weighthost._segments import memfd, pages
 from weighthost._segments.base import Handle, Read, WritableSegment, address_of, round_up
-from weighthost._segments.memfd import MAP_FIXED, Memfd, code_memfd, libc, map_memory
+from weighthost._segments.memfd import Memfd, libc, map_memory
 
 # Where huge pages have another size, nothing here gets one, and the pages stay small.
 HUGE_BYTES = 2 << 20
 
-FIXED_SIZE = fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL
-
 _MADV_POPULATE_WRITE = 23  # Linux 5.14 and later
 _MADV_COLLAPSE = 25  # Linux 6.1 and later
-_PROT_NONE = 0
-
-
-def new_memfd(name: str, size: int) -> int:
-    fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    os.ftruncate(fd, size)
-    return fd
 
 
 class Mapping(Closing):
@@ -33,11 +23,11 @@ class Mapping(Closing):
     def __init__(self, fd: int, size: int, *, writable: bool) -> None:
         anonymous = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
         self.size = size
-        self._room = map_memory(None, size + HUGE_BYTES, _PROT_NONE, anonymous, -1)
+        self._room = map_memory(None, size + HUGE_BYTES, memfd.PROT_NONE, anonymous, -1)
         self.address = round_up(self._room, HUGE_BYTES)
-        protection = mmap.PROT_READ | mmap.PROT_WRITE * writable
+        protection = mmap.PROT_READ | mmap.PROT_WRITE if writable else mmap.PROT_READ
         try:
-            map_memory(self.address, size, protection, mmap.MAP_SHARED | MAP_FIXED, fd)
+            map_memory(self.address, size, protection, mmap.MAP_SHARED | memfd.MAP_FIXED, fd)
         except OSError:
             libc.munmap(self._room, size + HUGE_BYTES)
             raise
@@ -88,18 +78,16 @@ class HugeMemfd(Memfd):
 
     def create(self, size: int) -> WritableSegment:
         size = self.rounded(size)
-        self._owned.callback(os.close, fd := new_memfd("weighthost-segment", size))
-        return self._mapped(fd, size, huge=True)
+        return self._mapped(memfd.new_memfd("weighthost-segment", size), size, huge=True)
 
     def create_mapped_file(self, size: int) -> WritableSegment:
         """As `create_file`, with a `host_address`. Its pages are small, so its holes stay holes."""
         if not size:
             return self.create_file(size)
-        self._owned.callback(os.close, fd := code_memfd())
-        os.ftruncate(fd, size)
-        return self._mapped(fd, size, huge=False)
+        return self._mapped(memfd.code_memfd(size), size, huge=False)
 
     def _mapped(self, fd: int, size: int, *, huge: bool) -> WritableSegment:
+        self._owned.callback(os.close, fd)
         mapping = self._owned.enter_context(Mapping(fd, size, writable=True))
 
         def fill(offset: int, count: int, read: Read) -> None:
@@ -109,7 +97,6 @@ class HugeMemfd(Memfd):
 
         def export() -> Handle:
             mapping.close()
-            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, FIXED_SIZE | fcntl.F_SEAL_WRITE)
-            return Handle(size, os.dup(fd))
+            return memfd.seal(fd, size)
 
         return WritableSegment(fill, export, host_address=mapping.address)

@@ -5,6 +5,7 @@ import errno
 import fcntl
 import mmap
 import os
+from ctypes import c_int, c_long, c_size_t, c_void_p
 from typing import Self
 
 from weighthost._common import host_memory
@@ -13,17 +14,23 @@ from weighthost._segments.base import Handle, Read, SegmentKind, WritableSegment
 from weighthost._segments.cuda import Gpu
 from weighthost._segments.spans import InMemory
 
-_SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL
+FIXED_SIZE = fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL
 MAP_FIXED = 0x10
+PROT_NONE = 0
+_WRITABLE = mmap.PROT_READ | mmap.PROT_WRITE
 _MAP_NORESERVE = 0x4000
 _MFD_EXEC = 0x10  # Linux 6.3 and later
+
+# Linux before 6.7 refuses MAP_SHARED on a sealed memfd. Unwritten pages are shared anyway, so the
+# mapping is not charged to the commit limit.
+_PRIVATE = mmap.MAP_PRIVATE | _MAP_NORESERVE
 
 # Python's mmap does not tell the address of a read-only mapping.
 libc = ctypes.CDLL(None, use_errno=True)
 libc.mmap.restype = ctypes.c_ssize_t
-libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
-libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
-libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+libc.mmap.argtypes = (c_void_p, c_size_t, c_int, c_int, c_int, c_long)
+libc.munmap.argtypes = (c_void_p, c_size_t)
+libc.madvise.argtypes = (c_void_p, c_size_t, c_int)
 
 
 def map_memory(at: int | None, size: int, protection: int, flags: int, fd: int) -> int:
@@ -51,71 +58,86 @@ class Memfd(SegmentKind):
         return base.round_up(max(size, 1), mmap.PAGESIZE)
 
     def create(self, size: int) -> WritableSegment:
-        return self._writable(_memfd("weighthost-segment"), self.rounded(size))
+        size = self.rounded(size)
+        return self._writable(new_memfd("weighthost-segment", size), size)
 
     def create_file(self, size: int) -> WritableSegment:
         """A memfd of exactly `size` bytes that may hold code. What is not filled takes no room."""
-        return self._writable(code_memfd(), size)
+        return self._writable(code_memfd(size), size)
 
     def sealed(self, data: bytes) -> Handle:
-        writable = self._writable(_memfd("weighthost-file"), len(data))
+        writable = self._writable(new_memfd("weighthost-file", len(data)), len(data))
         writable.fill(0, len(data), InMemory(data).read_into)
         return writable.export()
 
     def _writable(self, fd: int, size: int) -> WritableSegment:
         self._owned.callback(os.close, fd)
-        os.ftruncate(fd, size)
 
         def fill(offset: int, count: int, read: Read) -> None:
-            with self.staging(count) as rest:
-                read(rest)
-                while rest:
-                    rest = rest[os.pwrite(fd, rest, offset + count - len(rest)) :]
+            buffer = memoryview(bytearray(count))
+            read(buffer)
+            write_all(fd, buffer, offset)
 
-        def export() -> Handle:
-            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _SEALS)
-            return Handle(size, os.dup(fd))
-
-        return WritableSegment(fill, export)
+        return WritableSegment(fill, lambda: seal(fd, size))
 
     def map(self, handle: Handle) -> int:
-        return self._map(handle, mmap.PROT_READ, None)
-
-    def remap(self, address: int, old: Handle, new: Handle) -> None:
-        self._map(new, mmap.PROT_READ, address)
-
-    def unmap(self, address: int, size: int) -> None:
-        self._map(Handle(size, -1), 0, address)
-
-    def map_at(self, address: int, handle: Handle) -> None:
-        self._map(handle, mmap.PROT_READ, address)
+        return self._map(handle, mmap.PROT_READ)
 
     def copy_on_write(self, handle: Handle, address: int | None = None) -> int:
-        """Map a segment so that written pages become this process's own, anew at `address`."""
-        return self._map(handle, mmap.PROT_READ | mmap.PROT_WRITE, address)
+        return self._map(handle, _WRITABLE, address)
 
-    def _map(self, handle: Handle, protection: int, at: int | None) -> int:
-        # Linux before 6.7 refuses MAP_SHARED on a sealed memfd. Unwritten pages are shared anyway.
-        flags = mmap.MAP_PRIVATE | (MAP_FIXED if at else 0)
-        if handle.fd < 0:
-            flags |= mmap.MAP_ANONYMOUS | _MAP_NORESERVE
-        address = map_memory(at, handle.size, protection, flags, handle.fd)
-        if at is None:
-            self._owned.callback(libc.munmap, address, handle.size)
+    def unmap(self, address: int, size: int) -> None:
+        map_memory(address, size, PROT_NONE, _PRIVATE | MAP_FIXED | mmap.MAP_ANONYMOUS, -1)
+
+    def _map(self, handle: Handle, protection: int, at: int | None = None) -> int:
+        if at is not None:
+            return map_memory(at, handle.size, protection, _PRIVATE | MAP_FIXED, handle.fd)
+        address = map_memory(None, handle.size, protection, _PRIVATE, handle.fd)
+        self._owned.callback(libc.munmap, address, handle.size)
         return address
 
     def read(self, address: int, buffer: memoryview) -> None:
         ctypes.memmove(base.address_of(buffer), address, len(buffer))
 
 
-def code_memfd() -> int:
+class CopyOnWrite(Memfd):
+    """Maps segments for tensors: a page that this process writes becomes its own."""
+
+    def map(self, handle: Handle) -> int:
+        return self._map(handle, _WRITABLE)
+
+    def map_at(self, address: int, handle: Handle) -> None:
+        self._map(handle, _WRITABLE, address)
+
+    def remap(self, address: int, old: Handle, new: Handle) -> None:
+        self.map_at(address, new)
+
+
+def new_memfd(name: str, size: int, flags: int = 0) -> int:
+    fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING | flags)
     try:
-        return _memfd("weighthost-runner", _MFD_EXEC)
+        os.ftruncate(fd, size)
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
+
+
+def code_memfd(size: int) -> int:
+    try:
+        return new_memfd("weighthost-runner", size, _MFD_EXEC)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.EACCES):
             raise
-        return _memfd("weighthost-runner")
+        return new_memfd("weighthost-runner", size)
 
 
-def _memfd(name: str, flags: int = 0) -> int:
-    return os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING | flags)
+def write_all(fd: int, data: memoryview, offset: int) -> None:
+    while data:
+        count = os.pwrite(fd, data, offset)
+        data, offset = data[count:], offset + count
+
+
+def seal(fd: int, size: int) -> Handle:
+    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, FIXED_SIZE | fcntl.F_SEAL_WRITE)
+    return Handle(size, os.dup(fd))

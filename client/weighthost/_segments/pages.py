@@ -12,8 +12,6 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from weighthost._segments.memfd import libc
-
 _ENTRY_BYTES = 8
 _PAGES_PER_READ = 1 << 18
 
@@ -59,10 +57,7 @@ def save(address: int, size: int) -> Pages:
 
 
 def restore(pages: Pages) -> None:
-    writable = mmap.PROT_READ | mmap.PROT_WRITE
     for address, contents in pages:
-        if libc.mprotect(ctypes.c_void_p(address), ctypes.c_size_t(len(contents)), writable):
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         ctypes.memmove(address, contents, len(contents))
 
 

@@ -16,6 +16,7 @@ from weighthost._common import render
 from weighthost._protocol.messages import Load
 from weighthost._segments.base import FILL_BYTES
 from weighthost._segments.huge_pages import memfd_of
+from weighthost._segments.memfd import write_all
 from weighthost._segments.spans import Span
 from weighthost._source.streams import MAX_REASON_BYTES, REQUEST, WRITTEN
 from weighthost.errors import SourceError
@@ -126,10 +127,8 @@ class _Stream:
             def copy_piece(offset: int) -> int:
                 piece = memoryview(bytearray(min(FILL_BYTES, size - offset)))
                 self._fetch(index, offset, piece)
-                while piece:
-                    count = os.pwrite(file.fileno(), piece, offset)
-                    offset, piece = offset + count, piece[count:]
-                return offset
+                write_all(file.fileno(), piece, offset)
+                return offset + len(piece)
 
             for done in pool.map(copy_piece, range(0, size, FILL_BYTES)):
                 self._report(done, size)

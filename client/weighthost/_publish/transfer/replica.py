@@ -4,7 +4,6 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -34,6 +33,7 @@ from weighthost._segments.reuse import MOST_ASKED
 from weighthost._segments.spans import InMemory, Mapped
 from weighthost._segments.vmm import Vmm
 from weighthost._segments.writer import ReplicaWriter, new_id
+from weighthost._transport.channel import duplicate_all
 from weighthost.errors import MismatchError
 
 # Segments of constants all begin alike. This bounds what is read for one part.
@@ -215,7 +215,7 @@ class IncomingReplica(Closing):
     def published_parts(self) -> ReusableParts:
         writer = self._writer
         lent = messages.Lent(None, tuple(writer.parts))
-        return ReusableParts(lent, map(os.dup, writer.fds), writer.kind.gpu)
+        return ReusableParts(lent, duplicate_all(writer.fds), writer.kind.gpu)
 
     def close(self) -> None:
         self._owned.close()

@@ -7,9 +7,9 @@ from collections.abc import Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 
-from weighthost._segments import cuda, huge_pages
+from weighthost._segments import cuda
 from weighthost._segments.base import Handle, WritableSegment
-from weighthost._segments.memfd import Memfd
+from weighthost._segments.memfd import FIXED_SIZE, Memfd, new_memfd
 from weighthost._segments.spans import THREADS
 from weighthost._segments.vmm import Vmm
 from weighthostd.loader.copies.copying import Copier
@@ -37,7 +37,7 @@ class _Leaving:
         self.kind = Vmm(gpu)
         self.address = self.kind.map(segment)
         os.close(segment.fd)
-        self.memfd = huge_pages.new_memfd("weighthost-parked", segment.size)
+        self.memfd = new_memfd("weighthost-parked", segment.size)
         self.copy = HostCopy(gpu, self.memfd, segment.size, writable=True)
 
 
@@ -72,9 +72,7 @@ def park(
             cuda.call("cuEventDestroy_v2", event)
             each.kind.close()
             with contextlib.suppress(OSError):  # The seals only guard against a fault of ours.
-                fcntl.fcntl(
-                    each.memfd, fcntl.F_ADD_SEALS, huge_pages.FIXED_SIZE | _F_SEAL_FUTURE_WRITE
-                )
+                fcntl.fcntl(each.memfd, fcntl.F_ADD_SEALS, FIXED_SIZE | _F_SEAL_FUTURE_WRITE)
             yield Handle(each.copy.size, each.memfd), each.copy
 
 
