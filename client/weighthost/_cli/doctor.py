@@ -1,7 +1,7 @@
 """`weightctl doctor`: try what a client needs, and say how to mend what fails."""
 
+import importlib.metadata
 import os
-import re
 import stat
 import subprocess
 import sys
@@ -16,6 +16,8 @@ from weighthost._client import Client
 from weighthost._common import render
 from weighthost._protocol.manifest import Runner
 from weighthost._protocol.reports import ModelInfo
+from weighthost._run import following, install
+from weighthost._run.modules import TORCH
 from weighthost._runner.files import RunnerFiles
 from weighthost._segments import cuda, ipc, mps
 from weighthost._segments.base import SegmentKind
@@ -23,8 +25,6 @@ from weighthost._segments.memfd import Memfd
 from weighthost._segments.vmm import Vmm
 from weighthost._sleep import why_contexts_cannot_sleep
 from weighthost.errors import AccessDeniedError, WeightHostError
-
-OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 14)
 
 # CUDA 12.0, as cuDriverGetVersion counts. No supported torch runs on an older driver.
 OLDEST_CUDA, OLDEST_DRIVER = 12000, 525
@@ -99,6 +99,7 @@ def _findings(socket: str | None) -> Iterator[Finding]:
             f"daemon's GPU, or load with --device {gpus[0].uuid}",
         )
     yield _torch(gpu_present=bool(gpus), gpu_needed=bool(on_gpus))
+    yield from _patches()
 
 
 def _permissions(socket: str) -> Finding:
@@ -239,14 +240,12 @@ def _gpu(gpu: cuda.Gpu, *, under_mps: bool) -> Iterator[Finding]:
 
 
 def _torch(*, gpu_present: bool, gpu_needed: bool) -> Finding:
-    oldest, newest = (".".join(map(str, each)) for each in (OLDEST_TORCH, NEWEST_TORCH))
-    remedy = f"install a torch from {oldest} to {newest}"
+    remedy = f"install a torch from {TORCH.releases}"
     try:
         import torch
     except (ImportError, OSError) as error:
         return Finding("FAIL", "torch", f"cannot be imported ({error}); {remedy}")
-    release = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
-    if not OLDEST_TORCH <= release <= NEWEST_TORCH:
+    if not TORCH.covers(torch.__version__):
         return Finding("FAIL", "torch", f"{torch.__version__} is not supported; {remedy}")
     if gpu_present and not torch.cuda.is_available():
         return Finding(
@@ -255,3 +254,19 @@ def _torch(*, gpu_present: bool, gpu_needed: bool) -> Finding:
             f"{torch.__version__} cannot use the GPU; install a CUDA build that suits the driver",
         )
     return Finding("ok", "torch", f"{torch.__version__}; compile packages with this same release")
+
+
+def _patches() -> Iterator[Finding]:
+    """What `run` and `from_pretrained` patch in each installed library. None is imported."""
+    adapters = (*install.ADAPTERS, *following.ADAPTERS)
+    for library in dict.fromkeys(each.library for each in adapters):
+        try:
+            version = importlib.metadata.version(library.name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+        names = (name for each in adapters if each.library == library for name in each.wrappers)
+        text = f"{library.name} {version}: {', '.join(dict.fromkeys(names))}"
+        if library.covers(version):
+            yield Finding("ok", "patches", text)
+        else:
+            yield Finding("note", "patches", f"{text}; they were written for {library.releases}")

@@ -146,7 +146,7 @@ def top(interval: float) -> None:
 @main.command()
 @socket_option
 def doctor() -> None:
-    """Check the socket, permissions, driver, handle kinds and torch."""
+    """Check the socket, permissions, driver, handle kinds and torch, and list the patches."""
     from weighthost._cli.doctor import examine
 
     if not examine(socket()):

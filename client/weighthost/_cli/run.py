@@ -2,14 +2,12 @@
 
 import math
 import os
-import signal
 import sys
 
 import click
 
 from weighthost._cli.options import socket, socket_option
-from weighthost._run import site as _site
-from weighthost._run.mps import environment as for_mps
+from weighthost._run import launch
 
 # What a shell exits with.
 _NOT_FOUND, _NOT_RUNNABLE = 127, 126
@@ -52,16 +50,11 @@ def run(
 ) -> None:
     """Run COMMAND, whose Python processes then share the weights that they load."""
     options = {"follow": follow, "sleep_after": sleep_after, "strict": strict, "private": private}
-    environment = os.environ | _site.environment({**options})
+    launch.pass_on(options, with_mps=mps)
     if named := socket():
-        environment["WEIGHTHOST_SOCKET"] = os.path.abspath(named)
-    if mps:
-        environment |= for_mps()
-    # Python ignores these two, and the command would inherit that.
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
+        os.environ["WEIGHTHOST_SOCKET"] = os.path.abspath(named)
     try:
-        os.execvpe(command[0], command, environment)
+        launch.become(command)
     except (OSError, ValueError) as error:
         why = getattr(error, "strerror", error)
         click.echo(f"Error: cannot run {command[0]!r}: {why}; check the command", err=True)

@@ -6,28 +6,14 @@ import os
 from collections.abc import Sequence
 
 from weighthost._common import arguments
-from weighthost._run import modules as _torch
-from weighthost._run import packages as _aoti
-from weighthost._run import site as _site
-from weighthost._share import program
+from weighthost._common.patches import adapt
+from weighthost._run import following, launch, modules, packages, pretrained, program
 from weighthost._share.options import Options
 from weighthost._sleep import sleep_when_idle
 from weighthost._transport.address import StrPath
 from weighthost.errors import UsageError
-from weighthost.integrations._adapters import adapt
-from weighthost.integrations._huggingface import diffusers as _diffusers
-from weighthost.integrations._huggingface import peft as _peft
-from weighthost.integrations._huggingface import torchao as _torchao
-from weighthost.integrations._huggingface import transformers as _transformers
 
-_ADAPTERS = (
-    *_torch.ADAPTERS,
-    *_aoti.ADAPTERS,
-    *_transformers.ADAPTERS,
-    *_diffusers.ADAPTERS,
-    *_peft.ADAPTERS,
-    *_torchao.ADAPTERS,
-)
+ADAPTERS = (*modules.ADAPTERS, *packages.ADAPTERS, *pretrained.ADAPTERS)
 
 
 def install(
@@ -58,19 +44,14 @@ def install(
     if sleep_after is not None:
         arguments.check(timeout=sleep_after)
         sleep_when_idle(sleep_after)
-    if mps:
-        from weighthost._run.mps import environment
-
-        os.environ.update(environment())
     inherited = {
         "follow": follow,
         "sleep_after": sleep_after and float(sleep_after),
         "strict": strict,
+        "private": options.private,
+        "socket": socket and os.path.abspath(socket),
     }
-    socket = socket and os.path.abspath(socket)
-    os.environ.update(
-        _site.environment({**inherited, "private": options.private, "socket": socket})
-    )
-    program.start(options)
-    for module, adapter in _ADAPTERS:
-        adapt(module, adapter)
+    launch.pass_on(inherited, with_mps=mps)
+    running = program.start(options)
+    for adapter in (*ADAPTERS, *following.ADAPTERS) if follow else ADAPTERS:
+        adapt(adapter, lambda: running.options.attempt("its model"))

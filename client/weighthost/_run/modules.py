@@ -8,12 +8,16 @@ from collections.abc import Callable
 from typing import Any
 
 from weighthost._common import heap
+from weighthost._common.patches import Adapter, Library
 from weighthost._common.torch import torch
 from weighthost._eager import hooks
 from weighthost._eager.tensors import is_dense
-from weighthost._share import aliased, program
+from weighthost._run import program
+from weighthost._share import aliased
+from weighthost._share.busy import busy
 from weighthost._share.conversions import Conversion
-from weighthost.integrations._adapters import wrap
+
+TORCH = Library("torch", "2.11", "2.14")
 
 _DTYPES = {"half": "float16", "bfloat16": "bfloat16", "float": "float32", "double": "float64"}
 
@@ -26,10 +30,11 @@ def _running(module: torch.nn.Module) -> program.Program | None:
 def _load_state_dict(load: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (running := _running(module)) is None:
         return load(module, *args, **kwargs)
-    with program.busy():
+    with busy():
         result = load(module, *args, **kwargs)
     state = args[0] if args else kwargs["state_dict"]
-    if args[2] if len(args) > 2 else kwargs.get("assign"):
+    assigns = args[2] if len(args) > 2 else kwargs.get("assign")
+    if assigns:
         aliased.note_given(state)
     running.has_loaded(module, result.missing_keys)
     _trim_once_dropped(state)
@@ -65,10 +70,7 @@ def _convert(convert: Callable[..., Any], module: Any, /, *args: Any, **kwargs: 
     return running.convert(module, conversion, stock)
 
 
-def _adapt(module: Any) -> None:
-    wrap(module.nn.Module, "load_state_dict", _load_state_dict)
-    for method in ("to", "cuda", "cpu", *_DTYPES):
-        wrap(module.nn.Module, method, _convert)
-
-
-ADAPTERS = (("torch", _adapt),)
+_CONVERSIONS = {f"nn.Module.{method}": _convert for method in ("to", "cuda", "cpu", *_DTYPES)}
+ADAPTERS = (
+    Adapter(TORCH, "torch", {"nn.Module.load_state_dict": _load_state_dict, **_CONVERSIONS}),
+)

@@ -9,13 +9,15 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from weighthost._common.patches import Adapter
 from weighthost._model.attach import attach, load_package
 from weighthost._model.model import Model
-from weighthost._share import program
+from weighthost._run import program
+from weighthost._run.following import name_to_follow
+from weighthost._run.modules import TORCH
+from weighthost._share.busy import busy
 from weighthost._share.options import Options
 from weighthost.errors import UsageError
-from weighthost.integrations._adapters import wrap
-from weighthost.integrations._huggingface import names as _names
 
 
 class SharedPackage:
@@ -38,7 +40,7 @@ class SharedPackage:
             if isinstance(self._model, Model):
                 with self._options.attempt(self._model.name):
                     raise UsageError(f"the program uses its {name}, which needs a private copy")
-                with program.busy():
+                with busy():
                     self._model = self._stock()
         return getattr(self._model, name)
 
@@ -52,15 +54,14 @@ def _load_package(load: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
         with options.attempt("a package"):
             if not isinstance(path, str | os.PathLike):
                 raise UsageError("the program reads it from an open file; give the path instead")
-            if options.follow and (name := _names.to_follow(path, options)):
+            if options.follow and (name := name_to_follow(path, options)):
                 return SharedPackage(attach(name, follow=True, **given), stock, options)
             return SharedPackage(load_package(path, **given), stock, options)
-    with program.busy():
+    with busy():
         return stock()
 
 
-def _adapt(module: Any) -> None:
-    wrap(module, "load_package", _load_package)
-
-
-ADAPTERS = (("torch._inductor.package", _adapt), ("torch._inductor.package.package", _adapt))
+ADAPTERS = (
+    Adapter(TORCH, "torch._inductor.package", {"load_package": _load_package}),
+    Adapter(TORCH, "torch._inductor.package.package", {"load_package": _load_package}),
+)

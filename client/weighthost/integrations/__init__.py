@@ -1,1 +1,5 @@
-"""One adapter for each outside library. Only documented names are public."""
+"""A folder for each outside system: Hugging Face, vLLM, Ray and torch.distributed.
+
+Each translates between that system and the folders below, and imports the system only when it is
+used. Only documented names are public.
+"""

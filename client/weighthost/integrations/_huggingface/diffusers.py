@@ -11,18 +11,24 @@ from collections.abc import Callable
 from typing import Any
 
 from weighthost._common.torch import torch
-from weighthost.integrations._adapters import unless_sharing, wrap
-from weighthost.integrations._huggingface import following as _following
-from weighthost.integrations._huggingface import settings as _settings
-from weighthost.integrations._huggingface.steps import Keys, Step, perform
+from weighthost.integrations._huggingface.settings import as_key
+from weighthost.integrations._huggingface.steps import Keys, Perform, Step
 
 _INCIDENTAL = (
-    *("cls", "model", "state_dict", "resolved_model_file", "pretrained_model_name_or_path"),
-    *("loaded_keys", "device_map", "offload_folder", "disable_mmap"),
+    "cls",
+    "model",
+    "state_dict",
+    "resolved_model_file",
+    "pretrained_model_name_or_path",
+    "loaded_keys",
+    "device_map",
+    "offload_folder",
+    "disable_mmap",
 )
 
 
-def _load(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def load(perform: Perform, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A wrapper for the library's step, which hands it to `perform`."""
     given = inspect.signature(original).bind(*args, **kwargs).arguments
     model = given["model"]
 
@@ -33,12 +39,14 @@ def _load(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         hosted = {"state_dict": state, "loaded_keys": list(state), "device_map": device_map}
         return original(**given | hosted | {"assign_to_params_buffers": True})
 
-    settings = {key: value for key, value in given.items() if key not in _INCIDENTAL}
-    settings["config"] = dict(model.config)
+    def settings() -> object:
+        deciding = {key: value for key, value in given.items() if key not in _INCIDENTAL}
+        return as_key(deciding | {"config": dict(model.config)}, "diffusers")
+
     step = Step(
         module=model,
         files=given["resolved_model_file"],
-        settings=_settings.as_key(settings, "diffusers"),
+        settings=settings,
         device_map=given.get("device_map"),
         run=run,
         keys=lambda result: Keys([*result[1], *(each[0] for each in result[3])], result[2]),
@@ -46,19 +54,3 @@ def _load(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         is_one_rank=given.get("tp_shard_specs") is not None,
     )
     return perform(step)
-
-
-def _adapt_models(module: Any) -> None:
-    wrap(module.ModelMixin, "_load_pretrained_model", _load)
-    wrap(module, "_caching_allocator_warmup", unless_sharing)
-    wrap(module.ModelMixin, "from_pretrained", _following.following)
-
-
-def _adapt_pipelines(module: Any) -> None:
-    wrap(module.DiffusionPipeline, "from_pretrained", _following.following)
-
-
-ADAPTERS = (
-    ("diffusers.models.modeling_utils", _adapt_models),
-    ("diffusers.pipelines.pipeline_utils", _adapt_pipelines),
-)

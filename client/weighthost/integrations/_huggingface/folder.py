@@ -9,7 +9,7 @@ import math
 import re
 import struct
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -41,23 +41,31 @@ def written(files: Mapping[str, bytes]) -> Iterator[Path]:
         yield folder
 
 
-@contextlib.contextmanager
-def explained(folder: Path, name: str) -> Iterator[None]:
-    """A library's refusal would speak of the temporary folder."""
+def load_from(folder: Path, name: str, load: Callable[[str], Any]) -> Any:
+    """What a library's `load` makes of the folder, in which the model `name` was written."""
     try:
-        yield
+        built = load(str(folder))
     except (OSError, ValueError) as error:
         if isinstance(error, WeightHostError) or str(folder) not in str(error):
             raise
+        # The library speaks of the temporary folder, which means nothing to the caller.
         why = " ".join(str(error).replace(str(folder), name).split())[:600]
         raise SourceError(render.plain(f"the library cannot load {name}: {why}")) from None
+    _check_tokenizers(built, folder, name)
+    return built
 
 
-def no_tokenizer(name: str) -> UsageError:
+def check_tokenizer_files(files: Iterable[str], name: str) -> None:
+    """Some tokenizers would fail obscurely without any of their files."""
+    if not any("tokenizer" in file or _VOCABULARY.search(file) for file in files):
+        raise _no_tokenizer(name)
+
+
+def _no_tokenizer(name: str) -> UsageError:
     return UsageError(f"{name} was hosted without a tokenizer; load a folder that has one")
 
 
-def check_tokenizers(built: object, folder: Path, name: str) -> None:
+def _check_tokenizers(built: object, folder: Path, name: str) -> None:
     """Without its files, transformers 5 makes a tokenizer that knows no words."""
     holders = built.modules() if isinstance(built, torch.nn.Module) else [built]
     parts = [built, *(each for at in holders for each in getattr(at, "__dict__", {}).values())]
@@ -67,7 +75,7 @@ def check_tokenizers(built: object, folder: Path, name: str) -> None:
         if own and (place := Path(getattr(each, "name_or_path", ""))).is_relative_to(folder):
             names = (file.name for file in place.rglob("*") if file.is_file())
             if not any(n in own.values() or _VOCABULARY.search(n) for n in names):
-                raise no_tokenizer(name)
+                raise _no_tokenizer(name)
 
 
 def check_modules(files: Mapping[str, bytes], name: str) -> None:
@@ -111,7 +119,10 @@ def components(files: Mapping[str, bytes], hosted: Mapping[str, int]) -> dict[st
     found: dict[str, dict[str, int]] = collections.defaultdict(dict)
     for name, index in hosted.items():
         first, _, rest = name.partition(".")
-        found[first if first in subfolders else ""][rest if first in subfolders else name] = index
+        if first in subfolders:
+            found[first][rest] = index
+        else:
+            found[""][name] = index
     return found
 
 

@@ -10,29 +10,39 @@ from collections.abc import Callable, Collection
 from pathlib import PurePosixPath
 from typing import Any
 
+from weighthost._common.patches import release_of
 from weighthost._common.torch import torch
 from weighthost._eager.slots import settle_wrappers, slots_of
 from weighthost._model.model import Model
-from weighthost._share import loads, program
+from weighthost._share import loads
+from weighthost._share.busy import busy
 from weighthost._share.options import Options
 from weighthost._source.small_files import ADAPTER, ADAPTER_REMEDY
 from weighthost._weights.views import Weights
 from weighthost.errors import UsageError
-from weighthost.integrations._huggingface import folder as _folder
-from weighthost.integrations._huggingface import placement as _placement
-from weighthost.integrations._huggingface import steps as _steps
+from weighthost.integrations._huggingface import folder, placement
+from weighthost.integrations._huggingface.libraries import library_of, loading_adapters
 from weighthost.integrations._huggingface.reloading import Loaded, Reloading, deciding_files
+from weighthost.integrations._huggingface.steps import Perform, Step
 
 # These choose among a source's files, and the daemon has chosen already.
 _ABOUT_FILES = ("revision", "use_safetensors", "cache_dir", "force_download", "token")
 
 _REFUSED = ("state_dict", "gguf_file", "tp_plan", "distributed_config", "device_mesh")
 
+# By the path of a stand-in for a weights file: what does the step that would read it.
+_stand_ins: dict[str, Perform] = {}
 
-def library_of(cls: type) -> str | None:
-    packages = {base.__module__.partition(".")[0] for base in cls.__mro__}
-    known = "sentence_transformers", "diffusers", "transformers"
-    return next((library for library in known if library in packages), None)
+
+def _perform(step: Step) -> Any:
+    if step.files and (on_hosted := _stand_ins.get(str(step.files[0]))):
+        with busy():
+            return on_hosted(step)
+    return step.run()
+
+
+# A `Loader` needs these.
+ADAPTERS = loading_adapters(_perform)
 
 
 class Loader:
@@ -77,44 +87,37 @@ class Loader:
 
     def _settle_options(self, weights: Weights, hosted: dict[str, int]) -> None:
         """Choose the device and the dtype, which then hold for every later version too."""
-        options, files = self._options, weights.lease.files()
+        options = for_model = self._options
+        model_kwargs = options.pop("model_kwargs", None)
         is_sentence = self._library == "sentence_transformers"
-        inner = options["model_kwargs"] = dict(options.get("model_kwargs") or {})
-        if not is_sentence:
-            del options["model_kwargs"]
-            inner = options
-        asked = inner.pop("device_map", None)
-        asked = options.pop("device", None) or asked if is_sentence else asked
-        if asked == "cuda" and weights.gpu:
-            asked = None
-        if asked in (None, *_placement.AUTOMATIC):
-            asked = _placement.as_it_lies(weights, hosted) if weights.is_split else weights.device
-        if _placement.placement_of(asked) is None:
-            raise UsageError(
-                "a hosted model runs on GPUs and the CPU, and this device_map names the disk or "
-                "another device; load it as usual under `weightctl run`"
-            )
-        self._device = _placement.device_of(asked)
-        self._device_map = asked if self._device is None else {"": self._device}
-        if self._device is None:
-            inner["device_map"] = dict(asked)  # The library then moves the activations.
-        elif is_sentence:
+        if is_sentence:
+            for_model = options["model_kwargs"] = dict(model_kwargs or {})
+        settings = folder.settings_in(weights.lease.files(), options.get("subfolder") or "")
+        is_quantised = "quantization_config" in settings
+
+        asked = for_model.pop("device_map", None)
+        if is_sentence:
+            asked = options.pop("device", None) or asked
+        self._device_map = placement.device_map_for(asked, weights, hosted)
+        self._device = placement.device_of(self._device_map)
+        if is_sentence and self._device is not None:
             options["device"] = str(self._device)
-        settings = _folder.settings_in(files, options.get("subfolder") or "")
-        if inner.get("quantization_config") is not None or "quantization_config" in settings:
-            inner["device_map"] = dict(self._device_map)  # A quantiser would choose for itself.
-        given = inner.pop("torch_dtype", None), inner.pop("dtype", None)
-        dtype = next((each for each in reversed(given) if each not in (None, "auto")), None)
-        if dtype is None and "quantization_config" not in settings:
-            main = _folder.main_dtype(weights.manifest.tensors[at] for at in hosted.values())
+        # Among several devices, the library moves the activations. A quantiser would choose itself.
+        if self._device is None or is_quantised or for_model.get("quantization_config") is not None:
+            for_model["device_map"] = dict(self._device_map)
+
+        given = for_model.pop("dtype", None), for_model.pop("torch_dtype", None)
+        dtype = next((each for each in given if each not in (None, "auto")), None)
+        if dtype is None and not is_quantised:
+            main = folder.main_dtype(weights.manifest.tensors[at] for at in hosted.values())
             dtype = getattr(torch, main or "float32")
         if dtype is not None:
-            inner[_dtype_option(self._library)] = dtype
+            for_model[_dtype_option(self._library)] = dtype
 
     def _run(self, weights: Weights, hosted: dict[str, int]) -> tuple[Any, list[Loaded]]:
         name, files = weights.lease.model.name, weights.lease.files()
         loaded: list[Loaded] = []
-        components = _folder.components(files, hosted)
+        components = folder.components(files, hosted)
         if not files.keys() & {"config.json", "model_index.json", "modules.json"}:
             _refuse_adapter(name, hosted)
             files["config.json"] = self._given_configuration(name)
@@ -124,18 +127,18 @@ class Loader:
                 f"the folder of {name} has a PEFT adapter, which is not hosted; {ADAPTER_REMEDY}"
             )
         if self._library == "sentence_transformers":
-            _folder.check_modules(files, name)
-        with _folder.written(files) as folder, contextlib.ExitStack() as stand_ins:
+            folder.check_modules(files, name)
+        with folder.written(files) as path, contextlib.ExitStack() as stand_ins:
             for subfolder, tensors in components.items():
-                settings = _folder.settings_in(files, subfolder)
-                file = str(_folder.write_stand_in(folder / subfolder, settings))
-                step = functools.partial(self._step, weights, subfolder, tensors, loaded)
-                _steps.stand_ins[file] = step
-                stand_ins.callback(_steps.stand_ins.pop, file)
+                settings = folder.settings_in(files, subfolder)
+                file = str(folder.write_stand_in(path / subfolder, settings))
+                _stand_ins[file] = functools.partial(
+                    self._step, weights, subfolder, tensors, loaded
+                )
+                stand_ins.callback(_stand_ins.pop, file)
             # Under another default device, transformers would take that for a device map.
-            with torch.device("cpu"), program.busy(), _folder.explained(folder, name):
-                built = self._load(str(folder), **self._options)
-            _folder.check_tokenizers(built, folder, name)
+            with torch.device("cpu"), busy():
+                built = folder.load_from(path, name, functools.partial(self._load, **self._options))
         if not loaded:
             raise UsageError(f"this class has loaded no weights of {name}; use a model's class")
         for each in loaded:
@@ -156,7 +159,7 @@ class Loader:
         subfolder: str,
         tensors: dict[str, int],
         loaded: list[Loaded],
-        step: _steps.Step,
+        step: Step,
     ) -> Any:
         # A published module brings the buffers that the model computes for itself.
         computed = {p for slot in slots_of(step.module) if not slot.persistent for p in slot.places}
@@ -165,7 +168,7 @@ class Loader:
         lease = weights.lease
         source = hashlib.sha256(b"".join([lease.packed, *lease.parts])).hexdigest(), subfolder
         result = loads.SharedLoad(
-            step.as_load(_placement.placement_of(self._device_map), state, dict(self._device_map)),
+            step.as_load(placement.placement_of(self._device_map), state, dict(self._device_map)),
             source,
             self._sharing,
             lambda tensor: tensor.untyped_storage().data_ptr() in memory,
@@ -184,10 +187,9 @@ def _refuse_adapter(name: str, hosted: Collection[str]) -> None:
 
 def _dtype_option(library: str | None) -> str:
     """diffusers has renamed the option, and warns of the old name."""
-    if library != "diffusers":
-        return "dtype"
-    release = tuple(map(int, sys.modules[library].__version__.split(".")[:2]))
-    return "dtype" if release >= (0, 43) else "torch_dtype"
+    if library == "diffusers" and release_of(sys.modules[library].__version__) < (0, 43):
+        return "torch_dtype"
+    return "dtype"
 
 
 def _finish(loaded: Loaded, device: torch.device | None, name: str) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from weighthost._common.torch import torch
 from weighthost._share.loads import Placement
 from weighthost._weights.views import Weights
+from weighthost.errors import UsageError
 
 AUTOMATIC = ("auto", "balanced", "balanced_low_0", "sequential")
 
@@ -38,7 +39,20 @@ def device_of(device_map: Any) -> torch.device | None:
     return placement.get("") if len(placement) == 1 else None
 
 
-def as_it_lies(weights: Weights, hosted: Mapping[str, int]) -> dict[str, int | str]:
+def device_map_for(asked: Any, weights: Weights, hosted: Mapping[str, int]) -> dict[str, Any]:
+    """The resolved device map for a hosted model, whose own devices are the default."""
+    if asked in (None, *AUTOMATIC) or (asked == "cuda" and weights.gpu):
+        asked = _as_it_lies(weights, hosted) if weights.is_split else weights.device
+    if placement_of(asked) is None:
+        raise UsageError(
+            "a hosted model runs on GPUs and the CPU, and this device_map names the disk or "
+            "another device; load it as usual under `weightctl run`"
+        )
+    device = device_of(asked)
+    return dict(asked) if device is None else {"": device}
+
+
+def _as_it_lies(weights: Weights, hosted: Mapping[str, int]) -> dict[str, int | str]:
     """The shortest device map that leaves each hosted module where it is."""
     # A layer that is offloaded to the CPU has its buffers on a GPU, so its largest tensor decides.
     by_size = sorted(hosted.items(), key=lambda each: weights.manifest.tensors[each[1]].nbytes)

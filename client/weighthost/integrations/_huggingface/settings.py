@@ -2,19 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import re
 import sys
 from typing import Any
 
-from weighthost._common import host_memory
 from weighthost._common.torch import torch
-from weighthost._rpc.admin import Admin
-from weighthost._segments import cuda
-from weighthost._share.builds import stem_of
-from weighthost._share.options import Options
-from weighthost.errors import WeightHostError
 
 # Deeper than any library nests its options. It also ends a cycle.
 _DEPTH = 12
@@ -59,21 +52,3 @@ def _plain(value: Any, depth: int) -> object:
     if "modules_to_not_convert" in state:  # transformers makes this list from a set.
         state["modules_to_not_convert"] = set(state["modules_to_not_convert"] or ())
     return type(value).__qualname__, _plain(state, depth - 1)
-
-
-def memory_for(model: torch.nn.Module, options: Options) -> dict[int | str, int] | None:
-    """What each device has free, counting the builds of this class. None if there are none."""
-    with contextlib.suppress(WeightHostError):
-        stem = f"{stem_of(model)}-"
-        builds = [
-            each
-            for each in Admin(options.socket).list()
-            if each.transient and each.gpu_uuid and each.name.startswith(stem)
-        ]
-        if builds and torch.cuda.is_available():
-            memory: dict[int | str, int] = {"cpu": host_memory.available_bytes()}
-            for gpu in cuda.gpus():
-                held = max((b.bytes for b in builds if b.gpu_uuid == gpu.uuid), default=0)
-                memory[gpu.index] = torch.cuda.mem_get_info(gpu.index)[0] + held
-            return memory
-    return None

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 from weighthost._common import render
 from weighthost._common.torch import torch
 from weighthost._eager import hooks
 from weighthost._eager.adopt import Leaf, leaves_of
-from weighthost._eager.awake import stay_awake
 from weighthost._eager.figures import mark_of
 from weighthost._share import builds, content, conversions, loads
 from weighthost._share.aliased import aliased
+from weighthost._share.busy import busy, is_busy
 from weighthost._share.conversions import Conversion
 from weighthost._share.options import Options
 from weighthost.errors import UsageError
@@ -28,23 +26,6 @@ MAX_CHANGES = 6
 
 # Each takes several file descriptors, and a library may convert hundreds of layers one by one.
 MAX_BUILDS = 64
-
-_thread = threading.local()
-
-
-@contextlib.contextmanager
-def busy() -> Iterator[None]:
-    """In the block, this thread's loads and conversions are part of one that is being shared."""
-    before, _thread.busy = is_busy(), True
-    try:
-        with stay_awake():
-            yield
-    finally:
-        _thread.busy = before
-
-
-def is_busy() -> bool:
-    return getattr(_thread, "busy", False)
 
 
 class Program:
@@ -191,10 +172,11 @@ class _AtFirstUse(hooks._Hook):
 _program: Program | None = None
 
 
-def start(options: Options) -> None:
+def start(options: Options) -> Program:
     global _program
     _program = _program or Program(options)
     _program.options = options
+    return _program
 
 
 def current() -> Program | None:
