@@ -13,7 +13,6 @@ import tamper
 import weighthost
 import zoo
 from processes import assert_fails, weightctl
-from weighthost._protocol import FEATURES
 from weighthost._segments.spans import read
 from weighthost._source.request import load_request
 from weighthostd.loader import formats
@@ -102,7 +101,7 @@ def test_a_lone_file_for_a_package_brings_the_configuration_beside_it(package, t
     safetensors.torch.save_file(other_weights(), file := tmp_path / "tuned.safetensors")
     for config, expected in (('{"model_type": "llama"}', ("config.json",)), ("{}", ())):
         (tmp_path / "config.json").write_text(config)
-        asking = load_request(package("weightless", "cpu"), weights=file, features=FEATURES)
+        asking = load_request(package("weightless", "cpu"), weights=file)
         with asking as (request, fds):
             assert tuple(dict(formats.read(request, fds).files)) == expected
 

@@ -12,8 +12,9 @@ import torch
 
 import weighthost
 from processes import assert_fails, weightctl
-from weighthost._protocol import FEATURES, MAX_FILES, MAX_REQUEST_BYTES, messages
+from weighthost._protocol import MAX_FILES, MAX_REQUEST_BYTES, messages
 from weighthost._protocol.loading import MAX_SMALL_BYTES, MAX_SMALL_FILES
+from weighthost._source import open_source
 from weighthost._source.request import load_request
 from weighthostd.loader import formats
 
@@ -37,7 +38,7 @@ def index(shard):
 
 def taken(source, **options):
     """The request, its tensors' names, its notes, and its other files, as the loader reads them."""
-    with load_request(source, features=FEATURES, **options) as (request, fds):
+    with load_request(source, **options) as (request, fds):
         found = formats.read(request, fds)
         files = {name: span.read() for name, span in found.small_files + found.files}
     return request, [view.name for view in found.views], " ".join(found.notes), files
@@ -145,8 +146,8 @@ def test_small_files(tmp_path):
         # What a released client makes of them.
         assert {os.path.basename(n): d for n, d in files.items()}["config.json"] == b'{"top": 1}'
     assert taken(tmp_path / "net.pt")[3] == {}
-    with load_request(tmp_path) as (released, _):
-        assert released.source == taken(tmp_path)[0].source and not released.small_files
+    with open_source(tmp_path) as without:  # The daemon stores the fingerprint.
+        assert without.origin == taken(tmp_path)[0].source and not without.small_files
 
 
 def test_small_files_beyond_the_limits_are_named(tmp_path):
@@ -155,7 +156,7 @@ def test_small_files_beyond_the_limits_are_named(tmp_path):
     listed = ("model.safetensors.index.json", {"weight_map": dict(enumerate(shards))})
     make(tmp_path, [listed, *((s, b"") for s in shards), ("config.json", {}), "vocab.txt", *many])
     os.truncate(tmp_path / "vocab.txt", MAX_SMALL_BYTES + 1)
-    with load_request(tmp_path, features=FEATURES) as (request, _):
+    with load_request(tmp_path) as (request, _):
         assert request.small_files == tuple(name for name, _ in many[:-1])
         assert f"vocab.txt, {many[-1][0]}" in request.source.notes[0]
         assert len(messages.REQUEST.pack(messages.Request(1, b"", 1, request))) < MAX_REQUEST_BYTES

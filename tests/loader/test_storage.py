@@ -21,7 +21,7 @@ import buckets
 import weighthost
 from chart import cannot_run
 from processes import Daemon, assert_fails, eventually, weightctl
-from weighthost._protocol import FEATURES
+from weighthost._source import address
 from weighthost._source.request import load_request
 from weighthost.errors import OutOfMemoryError, SourceError, UsageError, WeightHostError
 from weighthostd.config.parse import Flags, read_settings
@@ -93,7 +93,7 @@ def assert_hosts(daemon, name, tensors):
 
 def read(source, **options):
     """All that a loader would make of it."""
-    with load_request(source, features=FEATURES, **options) as (request, fds):
+    with load_request(source, **options) as (request, fds):
         found = formats.read(request, fds)
         tensors = {view.name: view.storage.span.read() for view in found.views}
         files = {name: span.read() for name, span in (*found.files, *found.small_files)}
@@ -353,17 +353,104 @@ def test_a_server_that_ignores_conditions_gives_no_mixture(web, daemon, tmp_path
     assert_hosts(daemon, "w", weights(2, MIB))
 
 
-def test_a_date_does_not_prove_that_a_source_is_unchanged(web, daemon, tmp_path, monkeypatch):
+@pytest.mark.parametrize("tag", [None, 'W/"weak"', '"1-100000"', f'"{"d41d8cd9" * 4}"'])
+def test_a_web_servers_word_does_not_prove_that_a_source_is_unchanged(
+    web, daemon, tmp_path, monkeypatch, tag
+):
+    """nginx makes its tags of the date and the size, and Starlette of a hash of those."""
     monkeypatch.setattr("weighthost._source.storage.stores._HASHED_BYTES", MIB // 3)
     web.tags, tensors = False, weights(1, MIB)
+    web.headers = lambda request: {"ETag": tag} if tag else {}
     for version in (1, 2):
         tensors["b"][-1] = version
         safetensors.torch.save_file(tensors, tmp_path / "w")
         os.utime(tmp_path / "w", (1, 1))
         for _ in range(2):
-            assert daemon.client.load(f"{web.url}/w", "dated").version == version
-        assert_hosts(daemon, "dated", tensors)
+            assert daemon.client.load(f"{web.url}/w", tmp_path.name).version == version
+        assert_hosts(daemon, tmp_path.name, tensors)
     assert "no strong ETag" in read(f"{web.url}/w")[-1][-1]
+
+
+def test_an_object_stores_tag_spares_a_second_fetch_of_a_url(minio, relay, daemon):
+    minio.put("anybodys", saved(1, 4 * MIB), "public")
+    for _ in range(2):
+        assert daemon.client.load(f"{relay.url}/public/anybodys").version == 1
+    assert 4 * MIB < relay.sent < 5 * MIB
+
+
+def test_a_dropped_connection_is_taken_up_again_without_a_tag(web, tmp_path):
+    (tmp_path / "w").write_bytes(saved(1, MIB))
+    count, web.tags = itertools.count(), False
+    web.drops = lambda body: len(body) > 1000 and next(count) % 3 < 2
+    assert read(f"{web.url}/w")[2] == read(tmp_path / "w")[2]
+    web.drops = lambda body: len(body) > 1000
+    with pytest.raises(SourceError, match="the connection was dropped, again and again"):
+        read(f"{web.url}/w")
+
+
+def test_a_redirect_takes_no_secret_to_another_server(web, tmp_path):
+    folder = write(tmp_path / "m", *LIBRARY)
+    source = f"{web.url}/old?token=secret".replace("://", "://me:secret@")
+    with buckets.WebServer(tmp_path) as mirror:
+
+        def redirect(request):
+            path, _, query = request.path.partition("?")
+            if path.startswith("/old"):
+                return f"{path.replace('/old', '/m')}?{query}"
+            return f"{mirror.url}{path}?signature=own"
+
+        web.redirects = redirect
+        assert read(source)[1:4] == read(folder)[1:4]
+    assert all("authorization" in headers for _, headers in web.requests)
+    assert not any("authorization" in headers for _, headers in mirror.requests)
+    assert "secret" not in repr(mirror.requests)
+
+
+def test_a_redirect_is_asked_for_again_once_it_has_expired(web, tmp_path):
+    (tmp_path / "first").write_bytes(saved(1))
+    web.redirects = lambda request: request.path == "/w" and f"/{next(tmp_path.iterdir()).name}"
+    with load_request(f"{web.url}/w") as (request, fds):
+        (tmp_path / "first").rename(tmp_path / "second")
+        assert [view.name for view in formats.read(request, fds).views] == [*"abcd"]
+    web.redirects = lambda request: "/w"
+    with pytest.raises(SourceError, match="redirects again and again"):
+        read(f"{web.url}/w")
+
+
+@pytest.mark.parametrize("scheme", ["http", "s3", "hf", "ftp"])
+@pytest.mark.parametrize("password", ["se/cret", "se?cret", "se#cret", "/secret", "se/c@ret"])
+def test_a_password_that_breaks_an_address_is_not_shown(web, scheme, password):
+    source = f"{web.url}/w".replace("http://", f"{scheme}://me:{password}@")
+    with pytest.raises(UsageError, match=rf"the password in {scheme}://\.\.\. cannot be used"):
+        read(source)
+    assert address.shown(source) == f"{scheme}://..." and not web.requests
+    assert address.shown(plain := f"{web.url}/net@2/w") == plain
+
+
+AZURE = "AZURE_STORAGE_CONNECTION_STRING"
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "endpoint"),
+    [
+        (AZURE, "AccountName=lab;EndpointSuffix=core.example", "https://lab.blob.core.example"),
+        (AZURE, "defaultendpointsprotocol=http;endpointsuffix=example", "http://own.blob.example"),
+        (AZURE, "BlobEndpoint=https://a.example;EndpointSuffix=b.example", "https://a.example"),
+        ("AZURE_STORAGE_SERVICE_ENDPOINT", "https://c.example", "https://c.example"),
+        ("AWS_REGION", "cn-north-1", "https://s3.cn-north-1.amazonaws.com.cn"),
+        ("AWS_REGION", "eu-west-1", None),
+    ],
+)
+def test_another_clouds_keys_are_not_for_the_public_one(monkeypatch, variable, value, endpoint):
+    """Makes a client, and no request."""
+    from weighthost._source.storage import clients
+
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    monkeypatch.setenv("AZURE_STORAGE_ACCOUNT", "own")
+    monkeypatch.setenv("AZURE_STORAGE_KEY", base64.b64encode(b"made up").decode())
+    monkeypatch.setenv(variable, value)
+    client = clients.for_bucket("s3" if variable == "AWS_REGION" else "az", "models")
+    assert client.config.get("endpoint") == endpoint
 
 
 def test_what_needs_a_listing_says_so(web, tmp_path):

@@ -137,6 +137,8 @@ class WebServer(_Server):
         super().__init__(_Files)
         self.root, self.requests, self.before = root, [], lambda request: None
         self.ranges = self.tags = self.dates = True
+        # For a request: further headers, and where to redirect it. For a body: whether to cut it.
+        self.headers, self.redirects, self.drops = lambda _: {}, lambda _: None, lambda _: False
         if certificate:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(certificate)
@@ -157,8 +159,10 @@ class _Files(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         server, url = self.server, urllib.parse.urlsplit(self.path)
-        server.requests.append((self.path, dict(self.headers)))
+        server.requests.append((self.path, {k.lower(): v for k, v in self.headers.items()}))
         server.before(self)
+        if location := server.redirects(self):
+            return self._send(302, b"", {"Location": location})
         file = server.root / urllib.parse.unquote(url.path).strip("/")
         query = dict(urllib.parse.parse_qsl(url.query))
         if query.get("comp") == "list":
@@ -168,6 +172,7 @@ class _Files(http.server.BaseHTTPRequestHandler):
         data = file.read_bytes()
         headers = {"ETag": f'"{_tag(file)}"'} if server.tags else {}
         headers |= {"Last-Modified": _date(file)} if server.dates else {}
+        headers |= server.headers(self)
         if not server.ranges:
             return self._send(200, data, headers)
         start, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
@@ -197,7 +202,8 @@ class _Files(http.server.BaseHTTPRequestHandler):
         for name, value in (*dict(headers).items(), ("Content-Length", len(body))):
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body)
+        self.close_connection = self.server.drops(body)
+        self.wfile.write(body[: len(body) // 2] if self.close_connection else body)
 
     def log_message(self, *arguments):
         pass

@@ -23,7 +23,6 @@ import safetensors.torch
 import torch
 
 from weighthost import WeightHostError
-from weighthost._protocol import FEATURES
 from weighthost._protocol.messages import Load, Origin
 from weighthost._source.request import load_request
 from weighthostd.loader import dtypes, formats
@@ -55,7 +54,7 @@ def parse_folder(files, key=None):
         for name, data in files.items():
             Path(folder, name).parent.mkdir(exist_ok=True)
             Path(folder, name).write_bytes(data)
-        return _read(load_request(folder, key=key, features=FEATURES))
+        return _read(load_request(folder, key=key))
 
 
 def _read(asking):

@@ -2,6 +2,8 @@
 
 import re
 
+from weighthost.errors import UsageError
+
 BUCKETS = ("s3", "gs", "az")
 WEB = ("https", "http")
 
@@ -22,9 +24,30 @@ def is_stored(source: object) -> bool:
     return scheme_of(source) in (*BUCKETS, *WEB)
 
 
+def _has_bare_password(source: str) -> bool:
+    """Whether it has a password of which a parser would take a part for the server or the path."""
+    rest = source.partition("://")[2]
+    if scheme_of(source) == "hf":  # There, `@` begins a revision.
+        return bool(re.match(r"[^/@]*:.*@", rest, re.DOTALL))
+    server = re.split("[/?#]", rest)[0]
+    has_port_or_none = re.fullmatch(r"(\[.*\]|[^:]*)(:\d+)?", server.rpartition("@")[2])
+    return "@" in rest[len(server) :] and not has_port_or_none
+
+
+def check_password(source: str) -> None:
+    if _has_bare_password(source):
+        remedy = "give the credentials in the environment"
+        if scheme_of(source) in WEB:
+            remedy = "in a password, write %2F for /, %3F for ?, %23 for # and %40 for @"
+        raise UsageError(f"the password in {shown(source)} cannot be used; {remedy}")
+
+
 def shown(source: str) -> str:
     """A URL's query and password may be all that it takes to read it. In a bucket, `?` is text."""
-    if (scheme := scheme_of(source)) in (None, "hf"):
+    scheme = scheme_of(source)
+    if scheme and _has_bare_password(source):
+        return f"{scheme}://..."
+    if scheme in (None, "hf"):
         return source
     rest = source.strip().partition("://")[2]
     host, slash, path = (rest if scheme in BUCKETS else re.split("[?#]", rest)[0]).partition("/")

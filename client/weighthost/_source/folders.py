@@ -1,16 +1,12 @@
-"""Which of a folder's files hold the weights. The rules take names, so they serve addresses too."""
+"""Which of a folder's files hold the weights: rules on their names, with no I/O."""
 
-import itertools
 import json
-import os
 import re
 from collections.abc import Callable, Collection
-from pathlib import Path, PurePath, PurePosixPath
-from typing import NamedTuple
+from pathlib import PurePath, PurePosixPath
 
 from weighthost._common import render
-from weighthost._protocol import MAX_CONFIGURATION_BYTES, MAX_FILES, MAX_HEADER_BYTES
-from weighthost._protocol.loading import CONFIGURATION
+from weighthost._protocol import MAX_FILES, MAX_HEADER_BYTES
 from weighthost._protocol.names import MAX_NAME_LENGTH
 from weighthost.errors import SourceError, UsageError
 
@@ -34,7 +30,7 @@ PIPELINE_INDEX = "model_index.json"
 # One of WEIGHTS, perhaps with a variant. An older diffusers put the variant before "index".
 _STANDARD = re.compile(
     r"(?:model|pytorch_model|diffusion_pytorch_model)"
-    r"(?:(?:\.(.+))?\.(?:safetensors|bin)|\.(?:safetensors|bin)(?:\.(.+))?\.index(?:\.(.+))?\.json)"
+    r"(?:(?:\.([^/]+))?\.(?:safetensors|bin)|\.(?:safetensors|bin)(?:\.(.+))?\.index(?:\.(.+))?\.json)"
 )
 # In the order of preference, for a folder that has none of WEIGHTS.
 _ENDINGS = (r"index(\.[^.]+)?\.json", "safetensors", "pt2", "pt", "pth", "bin", "ckpt")
@@ -54,64 +50,6 @@ ONE_RANK = (
 DATA_SET_ENTRIES = 1000
 
 
-class Located(NamedTuple):
-    """`path` is the file or folder that was asked for, and `main` the weights or their index.
-
-    `components` are the main files of a pipeline's subfolders.
-    """
-
-    path: Path
-    main: Path
-    notes: tuple[str, ...] = ()
-    components: tuple[str, ...] = ()
-    commit: str | None = None
-
-    @property
-    def folder(self) -> Path:
-        return self.main.parent if self.main == self.path else self.path
-
-
-def locate(path: Path, variant: str | None, subfolder: str | None) -> Located:
-    if not os.path.isdir(path):
-        check_no_choice(str(path), variant, subfolder)
-        if path.suffix == DISTRIBUTED_DATA and os.path.exists(path):
-            return locate(path.parent, None, None)
-        if os.path.exists(path):
-            check_whole(str(path), path.name, listing(path.parent) if is_rank(path.name) else ())
-        return Located(path, path)
-    if not os.access(path, os.X_OK):
-        raise _refusal(f"cannot open {path}: Permission denied; check its permissions")
-    if subfolder and not os.path.isdir(path / subfolder):
-        raise no_such_subfolder(str(path), subfolder, listing(path, depth=1))
-    path = path / (subfolder or "")
-    if is_pipeline(names := listing(path)):
-        index = path / PIPELINE_INDEX
-        found, notes = components(str(path), listing(path, depth=1), index, variant)
-        return Located(path, index, notes, found)
-    if not any(map(is_weights, names)):
-        names = listing(path, depth=1)  # To say which subfolders have weights.
-    main, notes = choose(str(path), names, path / "config.json", variant)
-    return Located(path, path / main, notes)
-
-
-def listing(folder: Path, depth: int = 0, most: int | None = None) -> list[str]:
-    """The paths of the files, down to `depth` subfolders. With `most` entries or more, none."""
-    try:
-        with os.scandir(folder) as found:
-            entries = list(itertools.islice(found, most))
-    except OSError:  # A folder may let others open its files, and not list them.
-        usual = (*WEIGHTS, *CONFIGURATION)
-        return [name for name in usual if os.path.lexists(folder / name)]
-    names = []
-    for entry in entries if len(entries) != most else ():
-        if not (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()):
-            names.append(entry.name)
-        elif depth and not entry.name.startswith("."):
-            inner = listing(folder / entry.name, depth - 1, DATA_SET_ENTRIES)
-            names += (f"{entry.name}/{each}" for each in inner)
-    return sorted(names)
-
-
 def with_variant(variant: str | None) -> list[str]:
     """WEIGHTS, as the libraries spell them for this variant."""
     if not variant:
@@ -121,13 +59,16 @@ def with_variant(variant: str | None) -> list[str]:
 
 
 def choose(
-    shown: str, names: Collection[str], config: Path | None, variant: str | None
+    shown: str, names: Collection[str], stated: str | None, variant: str | None
 ) -> tuple[str, tuple[str, ...]]:
-    """The main file among `names`, and a note on the other files that could have been meant."""
-    variants = sorted({each for name in names if (each := _variant_of(name))})
-    if stated := named_in(config):
+    """The main file among `names`, and a note on the other files that could have been meant.
+
+    `stated` is the file that the folder's config.json names, if any.
+    """
+    variants = sorted(filter(None, {_variant_of(name) for name in names}))
+    if stated:
         if variant:
-            raise _refusal(
+            raise refusal(
                 f"the config.json of {shown} fixes the weights' file; leave --variant out"
             )
         return stated, ()
@@ -136,41 +77,40 @@ def choose(
     alike = alike if variants else []
     if main := next((n for n in (*with_variant(variant), *alike) if n in names), None):
         others = [each for each in variants if each != variant]
-        note = f"it also has the variant {render.some(others)}; --variant takes one"
         # A save of another size leaves the earlier one. A .bin beside safetensors is only a copy.
         twins = (n for n in with_variant(variant) if (".bin" in n) == (".bin" in main))
         notes = _also_holds([n for n in twins if n in names and n != main])
-        return main, notes + (note,) * bool(others and not variant)
+        if others and not variant:
+            notes += (f"it also has the variant {render.some(others)}; --variant takes one",)
+        return main, notes
     if variant:
         remedy = f"it has {render.some(variants)}" if variants else "leave --variant out"
-        raise _refusal(f"{shown} has no variant {variant!r}; {remedy}")
+        raise refusal(f"{shown} has no variant {variant!r}; {remedy}")
     if len(variants) > 1:
-        raise _refusal(f"{shown} has only the variants {render.some(variants)}; add --variant")
+        raise refusal(f"{shown} has only the variants {render.some(variants)}; add --variant")
     return _any_weights(shown, names)
 
 
 def _also_holds(others: list[str]) -> tuple[str, ...]:
     note = f"it also holds {render.some(others, 4)}; name a file to load that instead"
-    return (note,) * bool(others)
+    return (note,) if others else ()
 
 
 def is_pipeline(names: Collection[str]) -> bool:
     return PIPELINE_INDEX in names and not any(map(is_standard, names))
 
 
-def named_components(shown: str, index: Path) -> list[str]:
+def named_components(shown: str, index: bytes) -> list[str]:
     try:
-        with index.open("rb") as file:
-            stated = json.loads(file.read(MAX_CONFIGURATION_BYTES))
-        return [name for name, of in stated.items() if isinstance(of, list) and any(of)]
-    except (OSError, ValueError, AttributeError, RecursionError) as error:
-        raise _refusal(
+        return [name for name, of in json.loads(index).items() if isinstance(of, list) and any(of)]
+    except (ValueError, AttributeError, RecursionError) as error:
+        raise refusal(
             f"cannot read the {PIPELINE_INDEX} of {shown} ({error}); copy it again"
         ) from None
 
 
 def components(
-    shown: str, names: Collection[str], index: Path, variant: str | None
+    shown: str, names: Collection[str], named: Collection[str], variant: str | None
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The components' main files, and notes on the other weights.
 
@@ -178,16 +118,16 @@ def components(
     """
     found, below = {}, _subfolders_with_weights(names)
     noted: dict[str, list[str]] = {}
-    for folder in sorted({*named_components(shown, index)} & {*below}):
+    for folder in sorted({*named} & {*below}):
         inner = [n.removeprefix(f"{folder}/") for n in names if n.startswith(f"{folder}/")]
         has = any(name in inner for name in with_variant(variant))
         found[folder], own = choose(f"{shown}/{folder}", inner, None, variant if has else None)
         for note in own:
             noted.setdefault(note, []).append(folder)
     if not found:
-        raise _refusal(f"no component of the pipeline {shown} has weights; copy it again")
+        raise refusal(f"no component of the pipeline {shown} has weights; copy it again")
     if variant and variant not in map(_variant_of, found.values()):
-        raise _refusal(f"no component of {shown} has the variant {variant!r}; check its name")
+        raise refusal(f"no component of {shown} has the variant {variant!r}; check its name")
     notes = [f"{render.some(where)}: {note}" for note, where in noted.items()]
     if others := [each for each in below if each not in found and "/" not in each]:
         notes.append(f"it also has weights in {render.some(others)}; --subfolder takes one")
@@ -198,7 +138,7 @@ def _any_weights(shown: str, names: Collection[str]) -> tuple[str, tuple[str, ..
     top = [name for name in names if "/" not in name]
     if any(name.endswith(DISTRIBUTED_DATA) for name in top) and not any(map(_ending, top)):
         if DISTRIBUTED_INDEX not in top:
-            raise _refusal(
+            raise refusal(
                 f"{shown} is a distributed checkpoint without its hidden file {DISTRIBUTED_INDEX}; "
                 "let the save finish, or copy the whole folder"
             )
@@ -207,20 +147,20 @@ def _any_weights(shown: str, names: Collection[str]) -> tuple[str, tuple[str, ..
     for ending in _ENDINGS:
         found = [name for name in candidates if _ending(name) == ending]
         if found and all(_SHARD.search(n) and not _UNCONSOLIDATED.fullmatch(n) for n in found):
-            raise _refusal(f"{shown} has the shard {found[0]} but no index; copy it again")
+            raise refusal(f"{shown} has the shard {found[0]} but no index; copy it again")
         if found:
             check_whole(f"{shown}/{found[0]}", found[0], top)
         if len(found) > 1:
-            raise _refusal(f"{shown} holds {render.some(found, 4)}; name the one to load")
+            raise refusal(f"{shown} holds {render.some(found, 4)}; name the one to load")
         if found:
             others = [name for name in candidates if name != found[0] and not _SHARD.search(name)]
             return found[0], _also_holds(others)
     if below := _subfolders_with_weights(names):
-        raise _refusal(
+        raise refusal(
             f"{shown} holds no weights of its own, but has some in {render.some(below)}; take one "
             "with --subfolder"
         )
-    raise _refusal(f"{shown} holds no weights: no {WEIGHTS[0]} and no other checkpoint")
+    raise refusal(f"{shown} holds no weights: no {WEIGHTS[0]} and no other checkpoint")
 
 
 def _ending(name: str) -> str | None:
@@ -257,28 +197,24 @@ def _variant_of(name: str) -> str | None:
     return next(filter(None, match.groups()), None) if match else None
 
 
-def _setting(config: Path | None, key: str) -> object:
+def _setting(config: bytes, key: str) -> object:
     """None for a damaged config.json too, which the loader reports."""
     try:
-        if config is None or not config.is_file():
-            return None
-        with config.open("rb") as file:
-            return json.loads(file.read(MAX_CONFIGURATION_BYTES))[key]
-    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return json.loads(config)[key]
+    except (ValueError, LookupError, TypeError, RecursionError):
         return None
 
 
-def is_transformers(config: Path) -> bool:
+def is_transformers(config: bytes) -> bool:
     return bool(_setting(config, "model_type"))
 
 
-def named_in(config: Path | None) -> str | None:
-    """The weights' file that a config.json names."""
-    if (name := _setting(config, "transformers_weights")) is None:
-        return None
-    if not (isinstance(name, str) and is_inside(name)):
-        raise _refusal(f"{config} names the weights {name!r:.200}, outside its own folder")
-    return name
+def named_in(shown: str, config: bytes) -> str | None:
+    """The weights' file that a folder's config.json names."""
+    name = _setting(config, "transformers_weights")
+    if name is None or (isinstance(name, str) and is_inside(name)):
+        return name
+    raise refusal(f"{shown}/config.json names the weights {name!r:.200}, outside its own folder")
 
 
 def is_inside(name: str) -> bool:
@@ -294,11 +230,11 @@ def check_no_choice(shown: str, variant: str | None, subfolder: str | None) -> N
 
 def check_whole(shown: str, name: str, beside: Collection[str]) -> None:
     if _UNCONSOLIDATED.fullmatch(name):
-        raise _refusal(f"{shown} {ONE_RANK}")
+        raise refusal(f"{shown} {ONE_RANK}")
     if _SHARD.search(name):
-        raise _refusal(f"{shown} is one shard of several; load its folder, or its index")
+        raise refusal(f"{shown} is one shard of several; load its folder, or its index")
     if (rank := _RANK.fullmatch(name)) and (int(rank[2]) or sum(map(is_rank, beside)) > 1):
-        raise _refusal(
+        raise refusal(
             f"{shown} holds one rank's part of each tensor; merge the ranks' files with the tool "
             "of the framework that wrote them"
         )
@@ -307,10 +243,10 @@ def check_whole(shown: str, name: str, beside: Collection[str]) -> None:
 def no_such_subfolder(shown: str, subfolder: str, names: Collection[str]) -> SourceError:
     below = _subfolders_with_weights(names)
     remedy = f"there are weights in {render.some(below)}" if below else "check the name"
-    return _refusal(f"{shown} has no {subfolder!r}; {remedy}")
+    return refusal(f"{shown} has no {subfolder!r}; {remedy}")
 
 
-def _refusal(text: str) -> SourceError:
+def refusal(text: str) -> SourceError:
     return SourceError(render.plain(text))
 
 
@@ -326,23 +262,23 @@ def shards(start_of: Callable[[int], bytes], shown: str) -> list[str]:
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return []  # The loader says what is wrong with the index.
     if outside:
-        raise SourceError(f"{shown} names the shard {outside[0]!r}, outside its own folder")
+        raise refusal(f"{shown} names the shard {outside[0]!r}, outside its own folder")
     return _within_limit(shown, names)
 
 
 def distributed_data(shown: str, names: Collection[str]) -> list[str]:
     data = (name for name in names if name.endswith(DISTRIBUTED_DATA) and "/" not in name)
     if not (found := [name for name in data if not name.startswith(".")]):
-        raise _refusal(
+        raise refusal(
             f"no {DISTRIBUTED_DATA} files of the distributed checkpoint {shown} can be found; copy "
-            "its whole folder, and check that you may list it"
+            "its whole folder"
         )
     return _within_limit(shown, found)
 
 
 def _within_limit(shown: str, names: Collection[str]) -> list[str]:
     if len(names) > MAX_FILES:
-        raise SourceError(f"{shown} has {len(names)} shards, over the limit of {MAX_FILES}")
+        raise refusal(f"{shown} has {len(names)} shards, over the limit of {MAX_FILES}")
     return sorted(names)
 
 

@@ -1,21 +1,25 @@
 """Fetching `hf://org/name[/path][@revision]` into the Hugging Face cache of the caller."""
 
 import contextlib
+import dataclasses
+import importlib.util
 import os
+import posixpath
 import re
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePosixPath
 
-from weighthost._common import render
-from weighthost._protocol.loading import CONFIGURATION, MAX_SMALL_BYTES, MAX_SMALL_FILES
-from weighthost._source import folders, small_files
-from weighthost._source.folders import Located
-from weighthost.errors import SourceError, WeightHostError
+from weighthost._protocol.loading import CONFIGURATION, MAX_SMALL_BYTES, MAX_SMALL_FILES, Origin
+from weighthost._source import disk, folders, small_files
+from weighthost._source.files import Depth
+from weighthost.errors import WeightHostError
 
 SCHEME = "hf://"
 
 _DOWNLOADS_AT_ONCE = 8
 _LISTING_SECONDS = 10
+
+_UNLISTED = "the hub did not list its files, so the small files are the cached ones"
 
 # The hub's own spelling has the path after the revision. Any other slash is a part of a branch.
 _REVISION_AND_PATH = re.compile(r"(main|[0-9a-f]{40}|refs/(?:pr|convert)/\w+)/(.+)")
@@ -28,169 +32,163 @@ def split(address: str) -> tuple[str, str, str | None]:
         place, revision = f"{place}/{match[2]}", match[1]
     parts = place.strip("/").split("/")
     if not folders.is_inside(path := "/".join(parts[2:])):
-        raise SourceError(render.plain(f"{address} points outside its repository; check the path"))
+        raise folders.refusal(f"{address} points outside its repository; check the path")
     return "/".join(parts[:2]), path, revision or None
 
 
-def download(address: str, variant: str | None = None, subfolder: str | None = None) -> Located:
-    """Fetch the weights, and the small files that belong with them."""
-    try:
-        import huggingface_hub  # noqa: F401
-    except ImportError:
-        raise SourceError(
-            f"loading {address} needs huggingface_hub; install weighthost's `hub` extra"
-        ) from None
-    try:
-        return _download(address, variant, subfolder)
-    except WeightHostError:
-        raise
-    except Exception as error:
-        cause = " ".join(str(error).split())[:400].rstrip(".")
-        raise SourceError(
-            render.plain(f"cannot download {address}: {cause}; {_remedy(error)}")
-        ) from None
+class Hub(disk.Disk):
+    """A repository's files. Each is downloaded when it is opened, and then lies on the disk.
 
+    The first download fixes the commit, which keeps the files together if the branch moves.
+    """
 
-def _status(error: Exception) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", None)
+    def __init__(self, address: str, variant: str | None, subfolder: str | None) -> None:
+        super().__init__(address)
+        if not importlib.util.find_spec("huggingface_hub"):
+            raise folders.refusal(
+                f"loading {address} needs huggingface_hub; install weighthost's `hub` extra"
+            )
+        self.root, self.path, self._revision = split(address)
+        self._sizes: dict[str, int] = {}
+        self._fetched: dict[str, Path] = {}
+        self._snapshot: Path | None = None
+        self._is_listed = self._cached_only = False
+        folder = posixpath.join(self.path, *PurePosixPath(subfolder or "").parts)
+        with self._explained():
+            self._list(folder, variant)
+            if self.names_a_file():
+                folder = posixpath.dirname(self.path)
+            if not (names := self.listing(folder)) and folder:
+                raise folders.no_such_subfolder(f"{SCHEME}{self.root}", folder, self._sizes)
+            self._learn_of(posixpath.join(folder, "config.json"))
+        # Before the weights, so that a cache with the weights has all the rest too.
+        small = (posixpath.join(folder, name) for name in small_files.choose(names))
+        self._fetch_all([p for p in small if self._sizes[p] <= MAX_SMALL_BYTES][:MAX_SMALL_FILES])
 
+    def shown(self, path: str) -> str:
+        if path == self.path:
+            return self._source
+        revision = split(self._source)[2]
+        return f"{SCHEME}{PurePosixPath(self.root, path)}" + (f"@{revision}" if revision else "")
 
-def _remedy(error: Exception) -> str:
-    if _status(error) in (401, 403, 404) or isinstance(error, ValueError):
-        return "check the name, and that HF_TOKEN gives access to it"
-    return "check the network and the cache's disk, or try later"
+    def names_a_file(self) -> bool:
+        return self.path in self._sizes
 
+    def listing(self, folder: str, depth: Depth | None = None) -> list[str]:
+        prefix = posixpath.join(folder, "")
+        return [path.removeprefix(prefix) for path in self._sizes if path.startswith(prefix)]
 
-def _download(address: str, variant: str | None, subfolder: str | None) -> Located:
-    name, path, revision = split(address)
-    if path.endswith(folders.DISTRIBUTED_DATA):
-        path = path.rpartition("/")[0]
-    repository = _Repository(name, revision)
-    inner = "/".join(filter(None, (path, (subfolder or "").strip("/"))))
-    repository.list_files(path, inner, variant)
+    def sizes(self, folder: str, names: Sequence[str]) -> dict[str, int]:
+        paths = {name: posixpath.join(folder, name) for name in names}
+        return {
+            name: self._sizes[path] or os.path.getsize(self._on_disk(path))
+            for name, path in paths.items()
+        }
 
-    is_file = path in repository.sizes
-    folder, _, main = path.rpartition("/") if is_file else (inner, "", "")
-    prefix, notes = f"{folder}/".lstrip("/"), repository.notes
-    sizes = {n.removeprefix(prefix): s for n, s in repository.sizes.items() if n.startswith(prefix)}
-    if is_file:
-        folders.check_no_choice(address, variant, subfolder)
-        folders.check_whole(address, main, sizes)
-    elif not sizes and inner:
-        raise folders.no_such_subfolder(f"{SCHEME}{name}", inner, repository.sizes)
-    config = repository.fetch_if_there(f"{prefix}config.json")
-    components: tuple[str, ...] = ()
-    if not is_file and folders.is_pipeline(sizes):
-        index = repository.fetch(prefix + (main := folders.PIPELINE_INDEX))
-        components, others = folders.components(address, sizes, index, variant)
-        notes += others
-    elif not is_file:
-        main, others = folders.choose(address, sizes, config, variant)
-        notes += others
+    def open(self, folder: str, names: Sequence[str]) -> None:
+        self._fetch_all([posixpath.join(folder, name) for name in names])
+        super().open(folder, names)
 
-    # Before the weights, so that a cache with the weights has all the rest too.
-    small = [each for each in small_files.choose(sizes) if sizes[each] <= MAX_SMALL_BYTES]
-    repository.fetch_all(prefix + each for each in small[: MAX_SMALL_FILES + 1])
-    file = repository.fetch(prefix + main)
-    rest = folders.distributed_data(address, sizes) if main == folders.DISTRIBUTED_INDEX else []
-    rest += _shards(file, address, "")
-    repository.fetch_all(prefix + each for each in components)
-    for each in components:
-        rest += _shards(file.parent / each, address, each.partition("/")[0] + "/")
-    repository.fetch_all(prefix + each for each in rest)
-    assert repository.snapshot
-    asked = file if is_file else repository.snapshot / folder
-    return Located(asked, file, notes, components, repository.snapshot.name)
+    def offer(
+        self, origin: Origin, paths: Sequence[str], small: Sequence[str]
+    ) -> tuple[Origin, list[int]]:
+        notes = origin.notes if self._is_listed else (_UNLISTED, *origin.notes)
+        origin = dataclasses.replace(origin, commit=self._revision, notes=notes)
+        return super().offer(origin, paths, small)
 
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except WeightHostError:
+            raise
+        except Exception as error:
+            cause = " ".join(str(error).split())[:400].rstrip(".")
+            remedy = "check the network and the cache's disk, or try later"
+            if _is_refusal(error) or isinstance(error, ValueError):
+                remedy = "check the name, and that HF_TOKEN gives access to it"
+            raise folders.refusal(f"cannot download {self._source}: {cause}; {remedy}") from None
 
-def _shards(file: Path, address: str, folder: str) -> list[str]:
-    with file.open("rb") as index:
-        names = folders.shards(lambda size: os.pread(index.fileno(), size, 0), address)
-    return [folder + name for name in names]
-
-
-class _Repository:
-    """The first download fixes the commit, which keeps the files together if the branch moves."""
-
-    def __init__(self, name: str, revision: str | None) -> None:
-        self.sizes: dict[str, int] = {}
-        self.snapshot: Path | None = None
-        self.notes: tuple[str, ...] = ()
-        self._name, self._revision = name, revision
-        self._listed = self._cached_only = False
-
-    def list_files(self, path: str, folder: str, variant: str | None) -> None:
+    def _list(self, folder: str, variant: str | None) -> None:
         from huggingface_hub import model_info
 
         try:
             found = model_info(
-                self._name, revision=self._revision, files_metadata=True, timeout=_LISTING_SECONDS
+                self.root, revision=self._revision, files_metadata=True, timeout=_LISTING_SECONDS
             )
         except Exception as error:
             # A mirror may serve files and no lists. After any other error, only the cache is left.
-            self._cached_only = _status(error) not in (401, 403, 404)
-            if not self._try_usual_names(path, folder, variant):
+            self._cached_only = not _is_refusal(error)
+            self._fetch_usual_names(folder, variant)
+            if self._snapshot:
+                depth = small_files.DEPTH + len(PurePosixPath(folder).parts)
+                self._sizes = dict.fromkeys(disk.listing(self._snapshot, depth), 0)
+            if not any(folders.is_weights(posixpath.basename(path)) for path in self._sizes):
                 raise
         else:
-            self.sizes = {each.rfilename: each.size or 0 for each in found.siblings or ()}
-            self._listed = True
+            self._sizes = {each.rfilename: each.size or 0 for each in found.siblings or ()}
+            self._is_listed = True
 
-    def _try_usual_names(self, path: str, folder: str, variant: str | None) -> bool:
+    def _fetch_usual_names(self, folder: str, variant: str | None) -> None:
         from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
-        def is_there(name: str) -> bool:
+        def fetch(*path: str) -> Path | None:
             with contextlib.suppress(absent):
-                return bool(self.fetch(name))
-            return False
+                return self._fetch(posixpath.join(*path))
+            return None
 
         absent = LocalEntryNotFoundError if self._cached_only else RemoteEntryNotFoundError
-        prefix = f"{folder}/".lstrip("/")
-        if not (path and is_there(path)):
-            there = {
-                name for name in (*CONFIGURATION, folders.PIPELINE_INDEX) if is_there(prefix + name)
-            }
-            stated = "config.json" in there and folders.named_in(self.fetch(f"{prefix}config.json"))
-            usual = [stated] if stated else folders.with_variant(variant)
-            any(is_there(prefix + name) for name in usual)
-        if self.snapshot is None:
-            return False
-        depth = small_files.DEPTH + prefix.count("/")
-        self.sizes = dict.fromkeys(folders.listing(self.snapshot, depth), 0)
-        self.notes = ("the hub did not list its files, so the small files are the cached ones",)
-        return any(folders.is_weights(name.rpartition("/")[2]) for name in self.sizes)
+        if self.path and fetch(self.path):
+            return
+        found = {name: fetch(folder, name) for name in (*CONFIGURATION, folders.PIPELINE_INDEX)}
+        config = found["config.json"]
+        stated = config and folders.named_in(self.shown(folder), config.read_bytes())
+        for name in [stated] if stated else folders.with_variant(variant):
+            if fetch(folder, name):
+                return
 
-    def fetch(self, name: str) -> Path:
-        from huggingface_hub import hf_hub_download
-
-        revision, cached = self._revision, self._cached_only
-        file = Path(hf_hub_download(self._name, name, revision=revision, local_files_only=cached))
-        self.snapshot = file.parents[name.count("/")]
-        self._revision = self.snapshot.name
-        return file
-
-    def fetch_if_there(self, name: str) -> Path | None:
-        """None only where the hub has said, now or earlier, that there is no such file."""
+    def _learn_of(self, path: str) -> None:
+        """Fetch the file, unless the hub has said, now or earlier, that there is none."""
         from huggingface_hub import try_to_load_from_cache
         from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
-        if self._listed and name not in self.sizes:
+        if self._is_listed and path not in self._sizes:
             with contextlib.suppress(Exception):
-                self.fetch(name)  # So that the cache knows of the absence when it is offline.
-            return None
+                self._fetch(path)  # So that the cache knows of the absence when it is offline.
+            return
         try:
-            return self.fetch(name)
+            self._fetch(path)
+            self._sizes.setdefault(path, 0)
         except RemoteEntryNotFoundError:
-            return None
+            pass
         except LocalEntryNotFoundError:
-            if try_to_load_from_cache(self._name, name, revision=self._revision) is None:
+            if try_to_load_from_cache(self.root, path, revision=self._revision) is None:
                 raise
-            return None
 
-    def fetch_all(self, names: Iterable[str]) -> None:
+    def _fetch(self, path: str) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        if path not in self._fetched:
+            file = hf_hub_download(
+                self.root, path, revision=self._revision, local_files_only=self._cached_only
+            )
+            self._fetched[path] = Path(file)
+            self._snapshot = Path(file).parents[path.count("/")]
+            self._revision = self._snapshot.name
+        return self._fetched[path]
+
+    def _on_disk(self, path: str) -> Path:
+        with self._explained():
+            return self._fetch(path)
+
+    def _fetch_all(self, paths: Sequence[str]) -> None:
         from concurrent.futures import ThreadPoolExecutor
 
-        names = iter(names)
-        if self.snapshot is None and (first := next(names, None)):
-            self.fetch(first)
+        if paths and self._snapshot is None:
+            self._on_disk(paths[0])
         with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
-            list(pool.map(self.fetch, names))
+            list(pool.map(self._on_disk, paths))
+
+
+def _is_refusal(error: Exception) -> bool:
+    return getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404)

@@ -7,7 +7,7 @@ from typing import Literal
 from weighthost._common import arguments
 from weighthost._protocol import messages
 from weighthost._protocol.names import check_device, check_dtype, check_name, pack_metadata
-from weighthost._source.opened import open_source
+from weighthost._source.source import open_source
 from weighthost._transport.address import StrPath
 from weighthost.errors import UsageError
 
@@ -53,11 +53,12 @@ def load_request(
     if handles not in (None, "vmm", "ipc"):
         raise UsageError(f"handles must be 'vmm' or 'ipc', not {handles!r}")
     with contextlib.ExitStack() as owned:
-        source = open_source(path) if weights else open_source(path, variant, subfolder)
-        owned.callback(source.close)
-        if other := open_source(weights, variant, subfolder) if weights else None:
-            owned.callback(other.close)
-        small = (other or source).open_small_files(for_package=bool(other))
+        if weights:
+            source = owned.enter_context(open_source(path))
+            other = owned.enter_context(open_source(weights, variant, subfolder, "weights"))
+        else:
+            source = owned.enter_context(open_source(path, variant, subfolder, "model"))
+            other = None
         request = messages.Load(
             name=source.default_name if name is None else name,
             source=source.origin,
@@ -70,7 +71,7 @@ def load_request(
             key=key,
             stage=stage,
             metadata=packed,
-            small_files=small,
+            small_files=(other or source).small_files,
             looked=True,
         )
         yield request, source.fds + (other.fds if other else [])

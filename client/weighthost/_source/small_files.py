@@ -4,14 +4,11 @@ Everybody who may attach the model can read them, so only files with known names
 """
 
 import fnmatch
-import os
 import re
-from collections.abc import Collection, Mapping
-from pathlib import Path
+from collections.abc import Collection, Mapping, Sequence
 
 from weighthost._common import render
 from weighthost._protocol.loading import MAX_SMALL_BYTES, MAX_SMALL_FILES
-from weighthost._source import folders
 
 # Subfolders within subfolders, as in a sentence-transformers router.
 DEPTH = 2
@@ -61,31 +58,23 @@ def choose(names: Collection[str]) -> list[str]:
     return sorted(found, key=lambda name: (name.count("/"), name.endswith(".py"), name))
 
 
-def find(folder: Path) -> tuple[list[str], tuple[str, ...]]:
-    """The small files' relative paths, and notes on those that are left out."""
-    if not any(os.path.exists(folder / mark) for mark in MARKS):
-        return [], ()
-    names = [n for n in choose(folders.listing(folder, DEPTH)) if os.path.isfile(folder / n)]
-    closed = [name for name in names if not os.access(folder / name, os.R_OK)]
-    found, notes = within_limits({n: os.path.getsize(folder / n) for n in names if n not in closed})
-    other = f"not hosted, since you may not read them: {render.some(closed, 4)}"
-    return found, notes + (other,) * bool(closed)
-
-
-def within_limits(sizes: Mapping[str, int]) -> tuple[list[str], tuple[str, ...]]:
-    """The first names that fit, and notes on the rest and on an adapter."""
+def within_limits(names: Sequence[str], sizes: Mapping[str, int]) -> tuple[list[str], list[str]]:
+    """The first names that fit, and notes on the rest. `sizes` has the files that can be read."""
     found: list[str] = []
-    room, left_out = MAX_SMALL_BYTES, []
+    room, left_out, notes = MAX_SMALL_BYTES, [], []
     for name, size in sizes.items():
         if len(found) < MAX_SMALL_FILES and size <= room:
             found.append(name)
             room -= size
         else:
             left_out.append(name)
-    note = (
-        f"not hosted, since small files are limited to {MAX_SMALL_FILES} and to "
-        f"{render.size(MAX_SMALL_BYTES)} in all: {render.some(left_out, 4)}"
-    )
-    adapter = f"its PEFT adapter is not applied to the hosted weights; {ADAPTER_REMEDY}"
-    has_adapter = ADAPTER in sizes and "config.json" in sizes
-    return found, (note,) * bool(left_out) + (adapter,) * has_adapter
+    if left_out:
+        notes.append(
+            f"not hosted, since small files are limited to {MAX_SMALL_FILES} and to "
+            f"{render.size(MAX_SMALL_BYTES)} in all: {render.some(left_out, 4)}"
+        )
+    if ADAPTER in sizes and "config.json" in sizes:
+        notes.append(f"its PEFT adapter is not applied to the hosted weights; {ADAPTER_REMEDY}")
+    if closed := [name for name in names if name not in sizes]:
+        notes.append(f"not hosted, since you cannot read them: {render.some(closed, 4)}")
+    return found, notes

@@ -1,8 +1,8 @@
 """obstore's client for an address, with the credentials that the caller's other tools would use."""
 
-import base64
 import os
-import urllib.parse
+import time
+from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,16 +17,24 @@ RETRIES: "RetryConfig" = {
     "retry_timeout": timedelta(minutes=2),
     "backoff": {"max_backoff": timedelta(seconds=5)},
 }
+_FIRST_PAUSE_SECONDS = 0.1
+
 # A slow link is no fault, but a silent one is.
-_PATIENCE: "ClientConfig" = {"timeout": timedelta(hours=1), "read_timeout": timedelta(seconds=30)}
+SILENCE = timedelta(seconds=30)
+_PATIENCE: "ClientConfig" = {"timeout": timedelta(hours=1), "read_timeout": SILENCE}
 
 # The Azure CLI's variables, and the fields of its connection strings, by obstore's names.
-_AZURE_VARIABLES = {"AZURE_STORAGE_ACCOUNT": "account_name", "AZURE_STORAGE_KEY": "account_key"}
+_AZURE_VARIABLES = {
+    "AZURE_STORAGE_ACCOUNT": "account_name",
+    "AZURE_STORAGE_KEY": "account_key",
+    "AZURE_STORAGE_SERVICE_ENDPOINT": "endpoint",
+}
 _AZURE_FIELDS = {
-    "AccountName": "account_name",
-    "AccountKey": "account_key",
-    "SharedAccessSignature": "sas_key",
-    "BlobEndpoint": "endpoint",
+    "accountname": "account_name",
+    "accountkey": "account_key",
+    "sharedaccesssignature": "sas_key",
+    "blobendpoint": "endpoint",
+    "usedevelopmentstorage": "use_emulator",
 }
 
 
@@ -43,6 +51,7 @@ def for_bucket(scheme: str, bucket: str) -> store.ObjectStore:
 def _s3(bucket: str, options: "ClientConfig") -> store.S3Store:
     """obstore reads no profiles, so botocore finds the credentials, as for the AWS CLI."""
     import botocore.configprovider
+    import botocore.regions
     import botocore.session
 
     session = botocore.session.get_session()
@@ -50,6 +59,11 @@ def _s3(bucket: str, options: "ClientConfig") -> store.S3Store:
         session.full_config, session.get_scoped_config(), "s3"
     ).provide()
     region = os.environ.get("AWS_REGION") or session.get_config_variable("region")
+    if region and not endpoint:  # obstore would look for a region of China in the public cloud.
+        regions = botocore.regions.EndpointResolver(session.get_data("endpoints"))
+        known = regions.construct_endpoint("s3", region)
+        if known and known["dnsSuffix"] != "amazonaws.com":
+            endpoint = f"https://{known['hostname']}"
     config: dict[str, Any] = {k: v for k, v in (("endpoint", endpoint), ("region", region)) if v}
     if authorities := session.get_config_variable("ca_bundle"):
         options["root_certificate"] = Path(authorities).expanduser().read_bytes()
@@ -76,17 +90,28 @@ def _s3(bucket: str, options: "ClientConfig") -> store.S3Store:
 def _azure() -> dict[str, Any]:
     """What obstore does not read from the environment by itself."""
     found = {key: os.environ[name] for name, key in _AZURE_VARIABLES.items() if os.getenv(name)}
-    fields = os.environ.get("AZURE_STORAGE_CONNECTION_STRING", "").split(";")
-    pairs = (field.strip().partition("=") for field in fields)
-    return found | {_AZURE_FIELDS[name]: value for name, _, value in pairs if name in _AZURE_FIELDS}
+    parts = os.environ.get("AZURE_STORAGE_CONNECTION_STRING", "").split(";")
+    pairs = (part.strip().partition("=") for part in parts)
+    fields = {name.lower(): value for name, _, value in pairs}
+    account = fields.get("accountname") or found.get("account_name")
+    if suffix := fields.get("endpointsuffix"):  # Without it, obstore would ask the public cloud.
+        protocol = fields.get("defaultendpointsprotocol", "https")
+        found["endpoint"] = f"{protocol}://{account}.blob.{suffix}"
+    return found | {key: fields[name] for name, key in _AZURE_FIELDS.items() if name in fields}
 
 
-def for_web(url: urllib.parse.SplitResult, path: str) -> store.HTTPStore:
-    """A client for `path` on the URL's server, which sends the URL's query and password."""
-    options: ClientConfig = {**_PATIENCE, "allow_http": url.scheme == "http"}
-    user, _, host = url.netloc.rpartition("@")
-    if user:
-        pair = urllib.parse.unquote_to_bytes(user if ":" in user else f"{user}:")
-        options["default_headers"] = {"Authorization": f"Basic {base64.b64encode(pair).decode()}"}
-    bare = url._replace(netloc=host, path=path, fragment="").geturl()
-    return store.HTTPStore(bare, client_options=options, retry_config=RETRIES)
+def for_web(url: str, headers: dict[str, str]) -> store.HTTPStore:
+    """A client that adds an object's key to the URL's path, and keeps the URL's query."""
+    options: ClientConfig = {**_PATIENCE, "allow_http": url.startswith("http:")}
+    options["default_headers"] = headers
+    return store.HTTPStore(url, client_options=options, retry_config=RETRIES)
+
+
+def attempts() -> Iterator[bool]:
+    """For what obstore does not try again by itself. Pauses, and yields whether it is the last."""
+    end = time.monotonic() + RETRIES["retry_timeout"].total_seconds()
+    longest = RETRIES["backoff"]["max_backoff"].total_seconds()
+    for count in range(RETRIES["max_retries"]):
+        yield time.monotonic() > end
+        time.sleep(min(_FIRST_PAUSE_SECONDS * 2**count, longest))
+    yield True

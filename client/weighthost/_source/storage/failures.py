@@ -2,10 +2,11 @@
 
 import contextlib
 import re
+import urllib.error
 from collections.abc import Iterator
 
-from weighthost._common import render
 from weighthost._source import address
+from weighthost._source.files import failure
 from weighthost.errors import SourceError, WeightHostError
 
 CHANGED = "it changed while it was being read; load it again"
@@ -18,7 +19,7 @@ _CREDENTIALS = {
 _FOR_A_URL = "check the address and, if it is signed, that it is whole and has not expired"
 _NETWORK = "check the address, the endpoint and the network, or try later"
 
-# What obstore's text has where no status came, and what that means.
+# What obstore's text, or the name of one of Python's errors, has where no status came.
 _REFUSALS = {
     r"RangeNotSupported|NotPartial": "its server sends no ranges; download it, and load the file",
     r"EmptySegment|BadSegment|Could not parse path": (
@@ -27,11 +28,13 @@ _REFUSALS = {
 }
 _FAULTS = {
     r"BareRedirect": "it is in another region; set AWS_REGION to its bucket's",
-    r"InvalidCertificate": "its server's certificate is not trusted; SSL_CERT_FILE names others",
+    r"InvalidCertificate|SSLCertVerificationError": (
+        "its server's certificate is not trusted; SSL_CERT_FILE names others"
+    ),
     r"ConnectionRefused": f"the connection was refused; {_NETWORK}",
-    r"dns error": f"its server's name is not known; {_NETWORK}",
-    r"TimedOut|kind: Timeout": f"its server does not answer; {_NETWORK}",
-    r"Incomplete(Body|Message)|ConnectionReset|UnexpectedEof|kind: Interrupted": (
+    r"dns error|gaierror": f"its server's name is not known; {_NETWORK}",
+    r"TimedOut|kind: Timeout|TimeoutError": f"its server does not answer; {_NETWORK}",
+    r"Incomplete(Body|Message)|ConnectionReset|UnexpectedEof|kind: Interrupted|Disconnected": (
         f"the connection was dropped, again and again; {_NETWORK}"
     ),
 }
@@ -44,10 +47,6 @@ class RefusedError(Exception):
         self.status, self.error = status, error
 
 
-def failure(shown: str, why: str) -> SourceError:
-    return SourceError(render.plain(f"cannot read {shown}: {why}"))
-
-
 @contextlib.contextmanager
 def explained(shown: str, *, refusals: bool = False) -> Iterator[None]:
     """With `refusals`, those are raised as RefusedError."""
@@ -56,7 +55,11 @@ def explained(shown: str, *, refusals: bool = False) -> Iterator[None]:
     except (WeightHostError, RefusedError):
         raise
     except Exception as cause:
-        status, why = _explain(str(cause), address.scheme_of(shown) or "")
+        # urllib wraps the error that it met.
+        text = repr(cause.reason) if isinstance(cause, urllib.error.URLError) else str(cause)
+        if isinstance(cause, ConnectionError | TimeoutError):
+            text = repr(cause)
+        status, why = _explain(text, address.scheme_of(shown) or "")
         error = failure(shown, why)
         is_refusal = refusals and 400 <= status < 500 and status not in (408, 429)
         raise (RefusedError(status, error) if is_refusal else error) from None

@@ -1,28 +1,33 @@
-"""A bucket or a web server: finding its objects, and reading ranges of one version of each."""
+"""What a bucket and a web server have in common: objects, read in ranges of one version each."""
 
+import abc
 import contextlib
+import dataclasses
+import functools
 import hashlib
-import itertools
+import io
 import os
+import posixpath
 import re
-import urllib.parse
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from typing import TYPE_CHECKING, NamedTuple
 
-import obstore
-
-from weighthost._source import address, folders
+from weighthost._common import render
+from weighthost._protocol.loading import Origin
+from weighthost._segments.spans import Span
+from weighthost._source import address
+from weighthost._source.files import Files, failure
 from weighthost._source.storage import clients
-from weighthost._source.storage.failures import CHANGED, RefusedError, explained, failure
+from weighthost._source.storage.failures import CHANGED, RefusedError, explained
+from weighthost._source.streams import StreamServer
 from weighthost.errors import SourceError, UsageError
 
 if TYPE_CHECKING:
-    from obstore import GetOptions, ObjectMeta
-    from obstore.store import ObjectStore
+    from obstore import GetOptions, GetResult, ObjectMeta
 
-_REQUESTS_AT_ONCE = 16
+REQUESTS_AT_ONCE = 16
 
 # Small enough to stay in a core's cache on its way to the loader.
 _CHUNK_BYTES = 256 << 10
@@ -33,18 +38,29 @@ _HASHED_BYTES = 32 << 20
 # obstore's threads start once, and a forked child would wait for them for ever.
 _STARTED_IN = os.getpid()
 
+_WITHOUT_TLS = "it came over http://, where others on the network can change it; prefer https://"
+_HASHED = (
+    "its server gives no strong ETag that is known to change with the content, so each load "
+    "fetches it once more, to compare it"
+)
+
 
 class Object(NamedTuple):
-    """One version of an object. Only a web server may give no `tag`, or a weak one."""
+    """One version of an object. Only a web server may give no `tag`, or a weak one.
+
+    A tag `is_proof` if other content always has another tag.
+    """
 
     key: str
     size: int
     tag: str | None
     modified: datetime
+    is_proof: bool = True
 
     @classmethod
     def of(cls, key: str, meta: "ObjectMeta") -> "Object":
-        return cls(key, meta["size"], meta["e_tag"], meta["last_modified"])
+        found = cls(key, meta["size"], meta["e_tag"], meta["last_modified"])
+        return found._replace(is_proof=found.has_strong_tag)
 
     @property
     def has_strong_tag(self) -> bool:
@@ -57,46 +73,50 @@ class Object(NamedTuple):
         return (self.size, tag) if self.has_strong_tag else (self.size, tag, str(self.modified))
 
 
-def join(*parts: str) -> str:
-    return "/".join(filter(None, parts))
-
-
-class Store:
-    """`key` is what the address names in it."""
+class Store(Files):
+    """A file's path is its object's key. Once offered, it answers the loader until it is closed."""
 
     def __init__(self, source: str) -> None:
         shown = address.shown(source)
-        self.scheme, _, rest = shown.partition("://")
-        self.host, _, path = rest.partition("/")
-        self.key = path.strip("/")
-        self._url: urllib.parse.SplitResult | None = None
-        if not re.fullmatch(r"[\w.:\[\]-]+", self.host):
-            example = "host/path" if self.scheme in address.WEB else "bucket/key"
-            raise failure(shown, f"it is no address; write {self.scheme}://{example}")
+        self._scheme, _, rest = shown.partition("://")
+        self.root, _, path = rest.partition("/")
+        self.path = path.strip("/")
+        self._objects: dict[str, Object] = {}
+        # The first answer that something is not to be had.
+        self._refusal: SourceError | None = None
+        self._server: StreamServer | None = None
+        if not re.fullmatch(r"[\w.:\[\]-]+", self.root):
+            example = "bucket/key" if self.has_folders else "host/path"
+            raise failure(shown, f"it is no address; write {self._scheme}://{example}")
         if os.getpid() != _STARTED_IN:
             raise UsageError(
                 f"cannot read {shown} in a process that was forked after its parent used object "
                 "storage; load it in the parent and attach by name, or start workers with spawn"
             )
-        with explained(shown):
-            if self.scheme in address.WEB:
-                self._url = urllib.parse.urlsplit(source.strip())
-                self.key = urllib.parse.unquote(self.key)
-                # A signature covers the path as it is spelled.
-                self._exact = clients.for_web(self._url, self._url.path)
-                self._client: ObjectStore = clients.for_web(self._url, "/")
-            else:
-                self._client = clients.for_bucket(self.scheme, self.host)
 
-    def shown(self, key: str) -> str:
-        return join(f"{self.scheme}://{self.host}", key)
+    @abc.abstractmethod
+    def _get(self, key: str, options: "GetOptions") -> "GetResult": ...
 
-    def _get(self, key: str, options: "GetOptions") -> "obstore.GetResult":
-        if self._url and key == self.key:
-            return obstore.get(self._exact, "", options=options)
-        return obstore.get(self._client, key, options=options)
+    def shown(self, path: str) -> str:
+        return f"{self._scheme}://{self.root}" + (f"/{path}" if path else "")
 
-    def find(self, key: str) -> Object:
+    def names_a_file(self) -> bool:
+        if not self.path:
+            return False
+        try:
+            self._objects[self.path] = found = self._find(self.path)
+        except RefusedError as refusal:
+            self._refusal = refusal.error
+            return False
+        if not found.size:  # That may stand in for a folder.
+            self._refusal = failure(self.shown(self.path), "it is empty; upload it again")
+        return found.size > 0
+
+    def why_empty(self, folder: str) -> SourceError:
+        why = "there are no weights there; check the address"
+        return self._refusal or failure(self.shown(folder), why)
+
+    def _find(self, key: str) -> Object:
         """Not with HEAD, which a presigned URL does not allow, and whose errors give no cause."""
         try:
             with explained(self.shown(key), refusals=True):
@@ -112,82 +132,108 @@ class Store:
             raise failure(self.shown(key), f"{why}; download it, and load the file")
         return found
 
-    def find_each(self, folder: str, names: Iterable[str]) -> dict[str, Object]:
+    def existing(self, folder: str, names: Sequence[str]) -> list[str]:
         """Those that can be read. To whoever may not list, S3 calls a missing object forbidden."""
 
-        def find(name: str) -> Object | None:
+        def find(key: str) -> None:
             with contextlib.suppress(RefusedError):
-                return self.find(join(folder, name))
-            return None
+                self._objects[key] = self._find(key)
 
-        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-            found = zip(names := list(names), pool.map(find, names), strict=True)
-            return {name: each for name, each in found if each}
+        keys = {name: posixpath.join(folder, name) for name in names}
+        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+            list(pool.map(find, {*keys.values()} - self._objects.keys()))
+        return [name for name, key in keys.items() if key in self._objects]
 
-    def listing(
-        self, folder: str, depth_for: Callable[[list[str]], int]
-    ) -> dict[str, Object] | None:
-        """The objects by their paths in `folder`, as on a disk. None for a web server.
+    def sizes(self, folder: str, names: Sequence[str]) -> dict[str, int]:
+        return {name: self._objects[posixpath.join(folder, name)].size for name in names}
 
-        `depth_for` says, from the names at the top, how far down to look.
-        """
-        if self._url:
-            return None
+    def open(self, folder: str, names: Sequence[str]) -> None:
+        if missing := sorted({*names} - {*self.existing(folder, names)}):
+            why = f"its part {render.some(missing, 4)} is missing, or not yours to read"
+            raise failure(self.shown(folder), f"{why}; let the upload finish, or upload it again")
 
-        def below(subfolder: str) -> list["ObjectMeta"]:
-            with explained(self.shown(subfolder), refusals=True):
-                pages = obstore.list(self._client, subfolder)
-                found = [*itertools.islice(itertools.chain.from_iterable(pages), most)]
-            return found if len(found) < most else []
+    def _read(self, key: str, offset: int, size: int) -> Iterator[bytes]:
+        """obstore takes up a dropped connection again, but only for an object that has a tag."""
+        file, end = self._objects[key], offset + size
+        for is_last in clients.attempts():
+            if offset == end:
+                return
+            chunks = self._request(file, offset, end).stream(_CHUNK_BYTES)
+            try:
+                with explained(self.shown(key)):
+                    for chunk in chunks:
+                        offset += len(chunk)
+                        yield chunk
+                return
+            except SourceError:
+                if file.tag or is_last:
+                    raise
 
-        most, start = folders.DATA_SET_ENTRIES, len(folder) + bool(folder)
-        with explained(self.shown(folder), refusals=True):
-            top = obstore.list_with_delimiter(self._client, folder or None)
-        depth = depth_for([each["path"][start:] for each in top["objects"]])
-        subfolders = [each for each in top["common_prefixes"] if each[start:][:1] != "."]
-        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-            inner = pool.map(below, subfolders[:most] if depth else ())
-            metas = {each["path"]: each for each in itertools.chain(top["objects"], *inner)}
-        # Consoles and file systems on buckets stand an empty object in for each folder.
-        marks = {key.rpartition("/")[0] for key in metas} | {folder, *top["common_prefixes"]}
-        return {
-            key[start:]: Object.of(key, meta)
-            for key, meta in sorted(metas.items())
-            if (meta["size"] or key not in marks) and key[start:].count("/") <= depth
-        }
-
-    def read(self, file: Object, offset: int, size: int) -> Iterator[bytes]:
-        """obstore takes up a dropped connection again, under the same condition."""
-        if not size:
-            return
-        options: GetOptions = {"range": (offset, offset + size)}
+    def _request(self, file: Object, start: int, end: int) -> "GetResult":
+        options: GetOptions = {"range": (start, end)}
         if file.has_strong_tag:
             options["if_match"] = file.tag
+        changed = failure(self.shown(file.key), CHANGED)
         try:
             with explained(self.shown(file.key), refusals=True):
                 answer = self._get(file.key, options)
-                # A server may ignore the condition.
-                if Object.of(file.key, answer.meta).version != file.version:
-                    raise failure(self.shown(file.key), CHANGED)
-                yield from answer.stream(_CHUNK_BYTES)
         except RefusedError as refusal:
-            gone = refusal.status in (404, 416)
-            error: SourceError = failure(self.shown(file.key), CHANGED) if gone else refusal.error
-            raise error from None
+            raise (changed if refusal.status in (404, 416) else refusal.error) from None
+        # A server may ignore the condition.
+        if Object.of(file.key, answer.meta).version != file.version:
+            raise changed
+        return answer
 
-    def identity(self, file: Object) -> tuple[object, ...]:
-        """Differs if the content does. A date or a weak tag need not, so the content is hashed."""
+    def start_of(self, path: str, size: int) -> bytes:
+        return b"".join(self._read(path, 0, min(size, self._objects[path].size)))
+
+    def reader(self, path: str) -> io.BufferedReader:
+        read = functools.partial(self._read, path)
+        return _Fetched(-1, 0, self._objects[path].size, read).open()
+
+    def _identity(self, file: Object) -> tuple[object, ...]:
+        """Differs if the content does. Where the tag need not, the content is hashed."""
 
         def digest(offset: int) -> bytes:
             hashed = hashlib.sha256()
-            for chunk in self.read(file, offset, min(_HASHED_BYTES, file.size - offset)):
+            for chunk in self._read(file.key, offset, min(_HASHED_BYTES, file.size - offset)):
                 hashed.update(chunk)
             return hashed.digest()
 
-        if file.has_strong_tag:
+        if file.is_proof:
             return file.version
-        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
             return tuple(pool.map(digest, range(0, file.size, _HASHED_BYTES)))
 
-    def start_of(self, file: Object, size: int) -> bytes:
-        return b"".join(self.read(file, 0, min(size, file.size)))
+    def offer(
+        self, origin: Origin, paths: Sequence[str], small: Sequence[str]
+    ) -> tuple[Origin, list[int]]:
+        files, notes = [self._objects[key] for key in (*paths, *small)], origin.notes
+        if self._scheme == "http":
+            notes += (_WITHOUT_TLS,)
+        if not all(file.is_proof for file in files):
+            notes += (_HASHED,)
+        facts = [origin.path, *((file.key, self._identity(file)) for file in files)]
+        origin = dataclasses.replace(
+            origin,
+            fingerprint=hashlib.blake2b(repr(facts).encode(), digest_size=16).digest(),
+            notes=notes,
+            sizes=tuple(file.size for file in files),
+        )
+        self._server = StreamServer(lambda index, *range: self._read(files[index].key, *range))
+        return origin, [self._server.fd] * len(files)
+
+    def close(self) -> None:
+        if self._server:
+            self._server.close()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fetched(Span):
+    fetch: Callable[[int, int], Iterator[bytes]]
+
+    def part(self, offset: int, size: int) -> Span:
+        return dataclasses.replace(self, offset=self.offset + offset, size=size)
+
+    def read_into(self, buffer: memoryview) -> None:
+        buffer[: self.size] = b"".join(self.fetch(self.offset, self.size))
