@@ -1,4 +1,11 @@
-"""From a request's open files to their contents. A format is told by content, never by name."""
+"""From a request's open files to their `Contents`: where each tensor's bytes lie, and any code.
+
+`read` tells each file's format by its first bytes, never by its name, and hands it to a module of
+`checkpoints/` or to `pt2/`. Both read zip files through `zips`. Nothing here copies weights or runs
+what a file names. Where a tensor's bytes are not in the file as they will be hosted, `rewritten`
+and `chunked` describe bytes that are computed as the loader reads them. `precision` applies
+`--dtype`, and asks the model's own library through `libraries`.
+"""
 
 import contextlib
 import dataclasses
@@ -22,35 +29,40 @@ Files = Mapping[str, Span]
 
 
 def read(request: Load, fds: Sequence[int], report: Report = lambda done, total: None) -> Contents:
-    source, weights, dtype, key = request.source, request.weights, request.dtype, request.key
+    source, dtype, key = request.source, request.dtype, request.key
     spans = spans_of(request, fds, report)
+    own, others = spans[: source.count], spans[source.count : request.origin_descriptors]
     small = dict(zip(request.small_files, spans[request.origin_descriptors :], strict=True))
-    if weights is not None:
-        others = spans[source.count : request.origin_descriptors]
-        external = _read_source(weights, others, small, key, None)
-        if external.codes:
-            raise UsageError(f"--weights takes a checkpoint, and {weights.path} is a .pt2")
-        config = dict(external.files).get("config.json")
-        outside = pt2.ExternalWeights(external.views, dtype, config.read() if config else None)
-        contents = _read_source(source, spans[: source.count], {}, None, outside)
-        if not contents.codes:
-            raise UsageError(f"--weights is for a .pt2, and {source.path} is a checkpoint")
-        return dataclasses.replace(
-            contents,
-            notes=external.notes + contents.notes,
-            files=external.files,
-            small_files=external.small_files,
-        )
+    if request.weights is not None:
+        weights = _read_source(request.weights, others, small, key)
+        if weights.codes:
+            raise UsageError(f"--weights takes a checkpoint, and {request.weights.path} is a .pt2")
+        return _read_package(source, own, weights, dtype)
     if source.files[:1] == (PIPELINE_INDEX,):
-        return _read_pipeline(source, spans[: source.count], small, key, dtype)
-    contents = _read_source(source, spans[: source.count], small, key, None)
+        return _read_pipeline(source, own, small, key, dtype)
+    contents = _read_source(source, own, small, key)
     if contents.codes and key is not None:
         raise UsageError(f"--key picks a part of a checkpoint, and {source.path} is a .pt2")
     if contents.codes and dtype is not None:
         raise UsageError(
             f"{source.path} was compiled or exported for the dtypes that it has; leave --dtype out"
         )
-    return contents if dtype is None else precision.convert(contents, dtype)
+    return precision.convert(contents, dtype)
+
+
+def _read_package(
+    origin: Origin, spans: Sequence[Span], weights: Contents, dtype: str | None
+) -> Contents:
+    """A package that gets its weights, and their small files, from a checkpoint."""
+    config = dict(weights.files).get("config.json")
+    external = pt2.ExternalWeights(weights.views, dtype, config.read() if config else None)
+    package = _read_source(origin, spans, {}, external=external)
+    if not package.codes:
+        raise UsageError(f"--weights is for a .pt2, and {origin.path} is a checkpoint")
+    notes = weights.notes + package.notes
+    return dataclasses.replace(
+        package, notes=notes, files=weights.files, small_files=weights.small_files
+    )
 
 
 def _read_pipeline(
@@ -70,12 +82,12 @@ def _read_pipeline(
     views: list[View] = []
     notes = [*map(render.plain, origin.notes)]
     for folder, files in components.items():
-        config = {"config.json": small[path]} if (path := f"{folder}/config.json") in small else {}
+        config = small.get(f"{folder}/config.json")
         inner = Origin(f"{origin.path}/{folder}", tuple(files))
-        part = _read_source(inner, [*files.values()], config, None, None)
+        part = _read_source(inner, [*files.values()], {"config.json": config} if config else {})
         if part.codes:
             raise SourceError(f"cannot load {inner.path}: it is a .pt2, not a checkpoint")
-        part = part if dtype is None else precision.convert(part, dtype)
+        part = precision.convert(part, dtype)
         views += (dataclasses.replace(view, name=f"{folder}.{view.name}") for view in part.views)
         notes += (render.plain(f"{folder}: {note}") for note in part.notes)
     with _blaming(origin.path):
@@ -87,8 +99,8 @@ def _read_source(
     origin: Origin,
     spans: Sequence[Span],
     small: Files,
-    key: str | None,
-    external: pt2.ExternalWeights | None,
+    key: str | None = None,
+    external: pt2.ExternalWeights | None = None,
 ) -> Contents:
     files = dict(zip(origin.files[1:], spans[1:], strict=True))
     small = {**small, **{name: files.pop(name) for name in CONFIGURATION if name in files}}

@@ -14,8 +14,10 @@ from weighthostd.loader.formats.rewritten import converted
 _SCALE = re.compile(r"scale|absmax|quant_map|zero|SCB")
 
 
-def convert(contents: Contents, dtype: str) -> Contents:
+def convert(contents: Contents, dtype: str | None) -> Contents:
     """The model's library decides, if a config.json names one. Quantisation scales always stay."""
+    if dtype is None:
+        return contents
     scales, notes = _scales(contents.views), []
     floats = [v for v in contents.views if v.dtype in FLOAT_DTYPES and v.name not in scales]
     targets = {view.name: dtype for view in floats}

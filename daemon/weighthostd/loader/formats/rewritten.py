@@ -10,7 +10,7 @@ from weighthost._common import render
 from weighthost._common.torch import torch
 from weighthost._protocol.names import FLOAT_DTYPES
 from weighthost._segments.base import FILL_BYTES
-from weighthost._segments.spans import Bytes
+from weighthost._segments.spans import Bytes, read
 from weighthost.errors import MismatchError
 from weighthostd.loader import dtypes
 from weighthostd.loader.contents import Storage, View
@@ -95,7 +95,5 @@ def _rearrange(view: View, strides: tuple[int, ...]) -> Any:
 
 
 def _tensor(source: Bytes, dtype: str) -> Any:
-    data = memoryview(bytearray(source.size))
-    source.read_into(data)
     count = source.size // dtypes.width(dtype)
-    return torch.frombuffer(data, dtype=getattr(torch, dtype), count=count)
+    return torch.frombuffer(read(source), dtype=getattr(torch, dtype), count=count)

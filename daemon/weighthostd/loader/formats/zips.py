@@ -47,7 +47,8 @@ class Archive:
         members = [each for each in self._zip.infolist() if not each.filename.endswith("/")]
         self._check(members)
         tops = {member.filename.partition("/")[0] for member in members}
-        start = len(top) + 1 if len(tops) == 1 and (top := tops.pop()) != "data" else 0
+        has_top = len(tops) == 1 and tops != {"data"}
+        start = len(tops.pop()) + 1 if has_top else 0
         self._members = {member.filename[start:]: member for member in members}
 
     def _check(self, members: list[zipfile.ZipInfo]) -> None:

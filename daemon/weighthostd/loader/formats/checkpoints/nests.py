@@ -49,35 +49,42 @@ def dotted(path: Iterable[str | int]) -> str:
 
 def pick(format: str, leaves: Sequence[Leaf], key: str | None) -> Contents:
     """The tensors under `key` or, without a key, those that are clearly the weights."""
-    if key is None:
-        others: list[str] = []
-        chosen = _descend(_without_optimisers(leaves), (), others)
-        found = _named(chosen)
-        if not any(leaf.view for _, leaf in found):
-            raise SourceError(f"it holds no state_dict of weights; {_keys(leaves)}")
-        notes = [f"the weights are those under {dotted(chosen.path)!r}"] * bool(chosen.path)
-        if chosen.deep:
-            depth = len(chosen.path) + 1
-            parts = {dotted(e.path[:depth]): 0 for e in chosen.leaves if e.view and e.path[depth:]}
-            notes.append(f"they are in the parts {_quoted([*parts])}; --key takes one alone")
-        if others:
-            notes.append(f"it also has weights under {_quoted(others)}; --key takes those instead")
-        if modules := {dotted(leaf.module): 0 for leaf in leaves if leaf.module}:
-            notes.append(f"passed over, since they are pickled modules: {_quoted([*modules])}")
-    else:
-        prefix, notes = "" if key == EVERYTHING else f"{key}.", []
-        named = ((dotted(leaf.path), leaf) for leaf in leaves)
-        found = [
-            (name.removeprefix(prefix), leaf) for name, leaf in named if name.startswith(prefix)
-        ]
-        if not any(leaf.view for _, leaf in found):
-            raise SourceError(f"it has no tensors under {key!r}; {_keys(leaves)}")
+    found, notes = _weights(leaves) if key is None else (_under(leaves, key), [])
     views = {name: leaf.view(name) for name, leaf in found if leaf.view}
     if len(views) < sum(bool(leaf.view) for _, leaf in found):
         raise SourceError("two of its tensors would get one name; take a smaller part with --key")
     if left_out := [name for name, leaf in found if not leaf.view]:
         notes.append(f"left out, since they are not tensors: {render.some(left_out)}")
     return Contents(format, tuple(views.values()), notes=tuple(map(render.plain, notes)))
+
+
+def _under(leaves: Sequence[Leaf], key: str) -> list[tuple[str, Leaf]]:
+    prefix = "" if key == EVERYTHING else f"{key}."
+    named = ((dotted(leaf.path), leaf) for leaf in leaves)
+    found = [(name.removeprefix(prefix), leaf) for name, leaf in named if name.startswith(prefix)]
+    if not any(leaf.view for _, leaf in found):
+        raise SourceError(f"it has no tensors under {key!r}; {_keys(leaves)}")
+    return found
+
+
+def _weights(leaves: Sequence[Leaf]) -> tuple[list[tuple[str, Leaf]], list[str]]:
+    """The leaves that are clearly the weights, by name, and notes on that choice."""
+    others: list[str] = []
+    chosen = _descend(_without_optimisers(leaves), (), others)
+    found, notes = _named(chosen), []
+    if not any(leaf.view for _, leaf in found):
+        raise SourceError(f"it holds no state_dict of weights; {_keys(leaves)}")
+    if chosen.path:
+        notes.append(f"the weights are those under {dotted(chosen.path)!r}")
+    if chosen.deep:
+        depth = len(chosen.path) + 1
+        parts = [dotted(e.path[:depth]) for e in chosen.leaves if e.view and e.path[depth:]]
+        notes.append(f"they are in the parts {_quoted(parts)}; --key takes one alone")
+    if others:
+        notes.append(f"it also has weights under {_quoted(others)}; --key takes those instead")
+    if modules := [dotted(leaf.module) for leaf in leaves if leaf.module]:
+        notes.append(f"passed over, since they are pickled modules: {_quoted(modules)}")
+    return found, notes
 
 
 def _without_optimisers(leaves: Sequence[Leaf]) -> Sequence[Leaf]:
@@ -119,7 +126,8 @@ def _descend(leaves: Sequence[Leaf], path: Path, others: list[str]) -> _Choice:
             return _Choice(path, leaves, deep=True)  # One model that was saved in parts.
         if module := [leaf for name in nests if name in modules for leaf in groups[name]]:
             return _Choice(path, module, deep=True)  # Its tensors say why they are refused.
-        if (best := _obvious(nests, groups)) is None:
+        best = _obvious(nests, groups)
+        if best is None:
             keys = [_key_of(groups[name], (*path, name)) for name in nests]
             raise SourceError(
                 f"it holds several state_dicts, under {_quoted(keys)}; take one with --key"
@@ -195,8 +203,8 @@ def _keys(leaves: Sequence[Leaf]) -> str:
         refused("")  # No key can help, and a pickled module's tensor says why.
     keys = [dotted(path[:depth]) for depth in (1, 2) for path in paths if len(path) > depth]
     keys = keys or [name.partition(".")[0] for name in map(dotted, paths) if "." in name]
-    return f"--key takes {_quoted([*dict.fromkeys([EVERYTHING, *keys])])}"
+    return f"--key takes {_quoted([EVERYTHING, *keys])}"
 
 
 def _quoted(keys: Sequence[str]) -> str:
-    return render.some([f"{key!r:.200}" for key in keys])
+    return render.some([f"{key!r:.200}" for key in dict.fromkeys(keys)])

@@ -89,7 +89,8 @@ class Pickle:
     def in_legacy_file(cls, file: Span) -> Self:
         self, pickles = cls(), []
         for _ in range(_LEGACY_PICKLES):
-            pickles.append(data := first_pickle(file))
+            data = first_pickle(file)
+            pickles.append(data)
             file = file.part(len(data), file.size - len(data))
         self.value, self.length = unpickle(pickles[-2], self._storage), len(pickles[-2])
         keys = unpickle(pickles[-1])
@@ -115,7 +116,8 @@ class Pickle:
         if not (isinstance(key, str | int) and type(count) is int):
             raise ValueError("a storage has no key or no size")
         dtype = STORAGES[name_of(kind).rpartition(".")[2].removesuffix("Storage")]
-        self._stored.setdefault(str(key), stored := _Stored(str(key), dtype, count))
+        stored = _Stored(str(key), dtype, count)
+        self._stored.setdefault(stored.key, stored)
         return stored
 
     def _place(self, locate: Callable[[str], Span]) -> None:
@@ -218,7 +220,8 @@ def _leaves(pickled: Pickle) -> Iterator[Leaf]:
     def walk(value: Any, path: Path, module: tuple[str, Path] | None) -> Iterator[Leaf]:
         """`module` is the class and the path of the pickled module that `value` is in."""
         nonlocal steps
-        if (steps := steps - 1) < 0 or len(path) > MAX_DEPTH:
+        steps -= 1
+        if steps < 0 or len(path) > MAX_DEPTH:
             raise SourceError(f"its containers are nested too deeply; {_SAVE_WEIGHTS_ONLY}")
         if isinstance(value, Inert) and _is_tensor(value):
             if module:

@@ -1,4 +1,12 @@
-"""PyTorch's .pt2 archives: AOTInductor packages, and programs from `torch.export.save`."""
+"""PyTorch's .pt2 archives: AOTInductor packages, and programs from `torch.export.save`.
+
+`exported` reads a program, whose archive lists its tensors. A package has no such list: `archive`
+finds each compiled model's files, `table` reads its constants from the wrapper's source, and
+`library` finds their bytes in the shared library. `writes` follows each constant through that
+source, to learn which must stay private. `package` puts these together, and chooses the route by
+which a client gives the model its shared constants. `external_weights` fits a checkpoint to a
+package that has none.
+"""
 
 from weighthost.errors import SourceError, UsageError
 from weighthostd.loader.contents import Contents

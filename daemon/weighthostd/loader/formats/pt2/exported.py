@@ -52,7 +52,8 @@ def read(archive: Archive, models: Sequence[str]) -> Contents:
             for name, entry in _entries(archive, f"data/{table}/{model}_{table}_config.json"):
                 try:
                     member, meta = f"data/{table}/{entry['path_name']}", _plain(name, entry)
-                    devices.add(device := str(meta["device"]["type"]))
+                    device = str(meta["device"]["type"])
+                    devices.add(device)
                     if member not in storages:
                         storage = Storage(archive.span(member), device == CPU)
                         storages[member] = duplicates.first_like(storage, model)
@@ -68,9 +69,10 @@ def read(archive: Archive, models: Sequence[str]) -> Contents:
         digest = hashlib.sha256(graph.read()).digest()
         code = Code(render.plain(model), "exported", "graph.json", image, (), (*constants,))
         codes.append(dataclasses.replace(code, digest=digest))
-    unshared = Unshared(_MAYBE_WRITTEN, sum(buffers.values()), tuple(buffers), certain=False)
+    private = Unshared(_MAYBE_WRITTEN, sum(buffers.values()), tuple(buffers), certain=False)
+    unshared = (private,) if buffers else ()
     target = Target(render.plain(min(devices - {CPU}, default=CPU)))
-    return Contents("exported program", (*views,), target, (*codes,), (unshared,) * bool(buffers))
+    return Contents("exported program", tuple(views), target, tuple(codes), unshared)
 
 
 def _entries(archive: Archive, member: str) -> list[tuple[str, Any]]:

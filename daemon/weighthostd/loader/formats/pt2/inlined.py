@@ -64,6 +64,7 @@ def _values(view: View) -> list[float]:
     for index in range(math.prod(view.shape)):
         at = view.storage_offset + index * sum(view.strides)
         data = read(view.storage.span.part(at * width, width))
-        padded = b"\0\0" * (view.dtype == "bfloat16") + data
-        values.append(float(*struct.unpack(f"<{_PACKED[view.dtype]}", padded)))
+        if view.dtype == "bfloat16":  # It is the upper half of a float32.
+            data[:0] = bytes(2)
+        values.append(float(*struct.unpack(f"<{_PACKED[view.dtype]}", data)))
     return values

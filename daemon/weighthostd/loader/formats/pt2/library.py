@@ -105,4 +105,5 @@ class Library:
             start = without.offset - file.offset
             end = start + without.size
             pieces = [(0, file.part(0, start)), (end, file.part(end, file.size - end))]
-        return Image(file.size, (*pieces, *self._edits, *([edit] if edit else [])))
+        edits = [*self._edits, edit] if edit else self._edits
+        return Image(file.size, (*pieces, *edits))

@@ -111,11 +111,15 @@ class _Tracer:
                 rest.append(statement)
         # Again until nothing is new, since a loop can carry an alias back to an earlier line.
         known = -1
-        while known != (known := sum(map(len, self._aliases.values()))):
+        while known != self._count_aliases():
+            known = self._count_aliases()
             for statement in rest:
                 if any(word in self._aliases for word in statement.words):
                     for mention in list(statement.mentions(self._aliases)):
                         self._judge(statement, mention)
+
+    def _count_aliases(self) -> int:
+        return sum(map(len, self._aliases.values()))
 
     def _judge(self, statement: Statement, mention: Mention) -> None:
         if mention.member in _HARMLESS_MEMBERS:
