@@ -382,17 +382,15 @@ def test_another_user_s_build_is_not_taken_on_its_key(program, daemon, tmp_path)
     daemon.client.unload(name, force=True)
     zeros = """
 from weighthost._share import builds
-publish = builds.Build.publish
-def publish_zeros(self, leaves, files):
-    for leaf in leaves.values():
-        leaf.tensor.data = torch.zeros_like(leaf.tensor)
-    publish(self, leaves, files)
-builds.Build.publish = publish_zeros
+publish = builds._publish
+def publish_zeros(connection, name, made, contact):
+    for tensor in made.tensors.values():
+        tensor.data = torch.zeros_like(tensor)
+    return publish(connection, name, made, contact)
+builds._publish = publish_zeros
 """
     assert program(zeros + load + report)[0] == [0] * 4
-    stranger = (
-        "from weighthost._share import builds; builds._trusted_users = lambda: [os.getuid() + 1]\n"
-    )
+    stranger = "from weighthost._share import builds; builds.is_trusted = lambda hosted: False\n"
     assert program(stranger + load + report) == expected
 
 

@@ -6,19 +6,17 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from weighthost._common.torch import torch
+from weighthost._eager.slots import ATTRIBUTES, BUFFERS, PARAMETERS, Place, places_of
 from weighthost._eager.tensors import has_own_memory
 
 # How deep to look into lists, tuples and dicts. The limit also ends a cycle.
 _DEPTH = 3
 
-_REGISTERED = ("_parameters", "_buffers", "_modules")
 
-
-def _attributes(module: torch.nn.Module) -> Iterator[tuple[str, torch.nn.Module, str, Any]]:
-    for prefix, owner in module.named_modules():
-        for name, value in list(vars(owner).items()):
-            if name not in _REGISTERED and isinstance(value, torch.Tensor | list | tuple | dict):
-                yield f"{prefix}.{name}".lstrip("."), owner, name, value
+def _attributes(module: torch.nn.Module) -> list[tuple[Place, torch.nn.Module, Any]]:
+    """The attributes that may hold tensors, other than the module's own tables."""
+    found = places_of(module, [ATTRIBUTES], (torch.Tensor, list, tuple, dict))
+    return [each for each in found if each[0].attribute not in (PARAMETERS, BUFFERS, "_modules")]
 
 
 def _within(value: Any, depth: int = _DEPTH) -> Iterator[torch.Tensor]:
@@ -40,21 +38,26 @@ def left_behind(
 ) -> tuple[list[str], list[str]]:
     """The attributes that are on the meta device, and those that are views of `hosted` tensors."""
     known, memory = set(map(id, registered)), set(filter(None, map(_memory, hosted)))
-    attributes = list(_attributes(module))
+    attributes = _attributes(module)
     # The old weight_norm and spectral_norm compute `weight` from `weight_v` before each call.
-    known.update(id(value) for _, owner, name, value in attributes if hasattr(owner, f"{name}_v"))
+    known.update(
+        id(value) for at, owner, value in attributes if hasattr(owner, f"{at.attribute}_v")
+    )
     on_meta, views = [], []
-    for path, _, _, value in attributes:
+    for place, _, value in attributes:
         others = [tensor for tensor in _within(value) if id(tensor) not in known]
-        on_meta += [path] * any(tensor.is_meta for tensor in others)
-        views += [path] * any(_memory(tensor) in memory for tensor in others)
+        if any(tensor.is_meta for tensor in others):
+            on_meta.append(place.name)
+        if any(_memory(tensor) in memory for tensor in others):
+            views.append(place.name)
     return on_meta, views
 
 
 def redirect(module: torch.nn.Module, successors: Mapping[int, torch.Tensor]) -> None:
     """Replace each tensor that has one of these ids, wherever the module holds the tensor."""
-    for _, owner, name, value in _attributes(module):
-        vars(owner)[name] = _replaced(value, successors)  # setattr would register a parameter.
+    for place, owner, value in _attributes(module):
+        # setattr would register a parameter.
+        vars(owner)[place.attribute] = _replaced(value, successors)
 
 
 # Not a closure: one that calls itself is a cycle, and would keep the views and their lease.

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
-import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from weighthost._common import render
 from weighthost._common.torch import torch
+from weighthost._common.transformers import Translator
 from weighthost._eager import aliases, extras
-from weighthost._eager.binding import Binding
+from weighthost._eager.binding import Binding, Convert, Renamed
 from weighthost._eager.buffers import recompute
-from weighthost._eager.renaming import Renamed, is_transformers, renamed
 from weighthost._eager.slots import Slot, settle_wrappers, slots_of
 from weighthost._protocol.keys import find_key
 from weighthost._protocol.names import bare_keys, is_compilers
@@ -35,32 +33,41 @@ _UNHOSTED = "state that is not hosted (pass strict=False, and set it yourself)"
 
 
 def bind(
-    name: str,
     module: torch.nn.Module,
     weights: Weights,
     hosted: dict[str, int],
+    translate: Translator | None = None,
+    shared: Sequence[str] = (),
     *,
-    shared: Sequence[str],
-    strict: bool,
+    strict: bool = True,
 ) -> Binding:
-    """`hosted` gives each tensor's index by its name. The module changes only if all fits."""
+    """`hosted` gives each tensor's index by its name. The module changes only if all fits.
+
+    `translate` asks the module's library about hosted names that are not the module's.
+    """
+    name = weights.lease.model.name
     slots, further = slots_of(module), list(extras.extras_of(module))
     ours = bare_keys([*(p for slot in slots for p in slot.places), *(e.name for e in further)])
     theirs = {bare: hosted[key] for key, bare in bare_keys(hosted).items()}
-    read_only, binding = weights.matching(shared, "shared"), Binding(weights, slots, strict=strict)
+    read_only = weights.matching(shared, "shared")
+    convert = _converting(translate) if translate else None
+    binding = Binding(weights, slots, strict=strict, convert=convert)
     copies = binding.copies
     links: list[tuple[Slot, int | None, bool]] = []
+    computed: list[Slot] = []
     problems: dict[str, list[str]] = defaultdict(list)
     values: list[tuple[Slot, torch.Tensor]] = []
 
-    indices, converted = _match(module, slots, ours, theirs, weights, strict=strict)
+    indices, converted = _match(slots, ours, theirs, weights, convert, strict=strict)
     for slot in slots:
+        # Every buffer is writable, even a quantised one, unless the caller names it in `shared`.
+        is_writable = slot.is_buffer or slot.may_be_written
         found = [indices[place] for place in slot.places if place in indices]
         if found and (difference := _difference(slot, [weights.view(each) for each in found])):
             problems[_MISMATCHED].append(f"{slot.name} ({difference})")
         elif found:
             own = any(map(weights.is_private, found)) or (
-                slot.may_be_written and weights.storage_key(found[0]) not in read_only
+                is_writable and weights.storage_key(found[0]) not in read_only
             )
             values.append((slot, copies.view(found[0]) if own else weights.view(found[0])))
             links.append((slot, found[0], own))
@@ -68,16 +75,16 @@ def bind(
             if difference := _difference(slot, made):
                 problems[_MISMATCHED].append(f"{slot.name} ({difference})")
             values.append((slot, made[0].to(weights.device_for(ours[slot.name]))))
-            links.append((slot, None, slot.may_be_written))
+            links.append((slot, None, is_writable))
         elif (value := _own_value(module, slot, strict=strict)) is not None:
             values.append((slot, value.to(weights.device_for(ours[slot.name]))))
             if not slot.persistent:
-                binding.unhosted.add(*slot.places[slot.name], map(ours.__getitem__, slot.places))
+                computed.append(slot)
         else:
             problems[_MISSING if slot.persistent else _LOST].append(slot.name)
     for each in further:
         if each.is_extra_state and (index := theirs.pop(ours[each.name], None)) is not None:
-            binding.states.add(weights.manifest.tensors[index].name, each.owner)
+            binding.extra_states[weights.manifest.tensors[index].name] = each.owner
         elif strict and each.value is not None:
             problems[_UNHOSTED].append(each.name)
     if strict and (extra := [key for key in theirs if not is_compilers(key)]):
@@ -86,7 +93,7 @@ def bind(
     for kind, attributes in zip((_LOST, _VIEWS), left, strict=True):
         if attributes:
             problems[kind] += attributes
-    if not (problems or links or binding.states) and (slots or further):
+    if not (problems or links or binding.extra_states) and (slots or further):
         problems[_NOTHING] = [f"{render.some([*hosted], 3)} against {render.some([*ours], 3)}"]
     if problems:
         raise _mismatch(name, module, problems)
@@ -96,10 +103,10 @@ def bind(
     settle_wrappers(slots)
     aliases.redirect(module, {id(slot.tensor): slot.current() for slot, _ in values})
     for slot, index, own in links:
-        binding.link(slot, weights, index, own=own)
-    binding.states.update(weights)
-    if is_transformers(module):
-        binding.convert = functools.partial(_rename, weakref.ref(module))
+        binding.link(slot, index, own=own)
+    for slot in computed:
+        binding.link(slot, None, own=True)
+    binding.set_extra_states()
     if hooked := extras.with_load_hooks(module):
         message = (
             f"bind does not run the load_state_dict hooks of {render.some(hooked, 4)}. If they "
@@ -120,15 +127,15 @@ def bind(
 
 
 def _match(
-    module: torch.nn.Module,
     slots: Sequence[Slot],
     ours: Mapping[str, str],
     theirs: dict[str, int],
     weights: Weights,
+    convert: Convert | None,
     *,
     strict: bool,
 ) -> tuple[dict[str, int], dict[str, torch.Tensor]]:
-    """By place: the hosted tensors' indices, and the tensors that transformers has converted.
+    """By place: the hosted tensors' indices, and the tensors that the library has converted.
 
     The hosted names that are accounted for leave `theirs`.
     """
@@ -137,7 +144,8 @@ def _match(
         if key := find_key(ours[place], ours[place], theirs):
             indices[place] = theirs.pop(key)
     lacking = any(s.persistent and indices.keys().isdisjoint(s.places) for s in slots)
-    if not (theirs and (lacking or strict) and (found := renamed(module, weights, hosted))):
+    found = convert(weights, hosted) if convert and theirs and (lacking or strict) else None
+    if found is None:
         return indices, {}
     converted = {}
     for place in (place for slot in slots for place in slot.places):
@@ -157,10 +165,17 @@ def _match(
     return indices, converted
 
 
-def _rename(
-    module: weakref.ref[torch.nn.Module], weights: Weights, hosted: Mapping[str, int]
-) -> Renamed | None:
-    return renamed(module(), weights, hosted)
+def _converting(translate: Translator) -> Convert:
+    """A library's translation of checkpoints, for hosted versions."""
+
+    def convert(weights: Weights, hosted: Mapping[str, int]) -> Renamed | None:
+        found = translate({key: weights.view(index) for key, index in hosted.items()})
+        if found is None:
+            return None
+        indices = {name: hosted[key] for name, key in found.keys.items()}
+        return Renamed(indices, found.converted, found.unexpected)
+
+    return convert
 
 
 def _difference(slot: Slot, views: Sequence[torch.Tensor]) -> str | None:

@@ -1,23 +1,23 @@
-"""The links from a module's tensors to the hosted ones, which an update follows."""
+"""The record of a module on shared weights: what it shares, and how it follows an update."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from weighthost._common import render
 from weighthost._common.torch import torch
+from weighthost._common.transformers import form_of
 from weighthost._eager import figures, writes
-from weighthost._eager.extras import ExtraStates
-from weighthost._eager.renaming import Renamed
+from weighthost._eager.link import Link
 from weighthost._eager.slots import Slot
-from weighthost._eager.unhosted import Unhosted
+from weighthost._eager.tensors import assign
 from weighthost._protocol.keys import spellings
-from weighthost._protocol.manifest import Tensor
+from weighthost._protocol.manifest import Manifest, Tensor
 from weighthost._protocol.names import bare_keys, is_compilers
 from weighthost._rpc.lease import Lease
-from weighthost._weights.views import PrivateTensors, Weights
+from weighthost._weights.views import PrivateTensors, StorageKey, Weights
 from weighthost.errors import MismatchError
 
 _FURTHER = "it has the further tensors"
@@ -25,68 +25,131 @@ _FURTHER = "it has the further tensors"
 _FUSED = ".to_qkv", ".to_kv", ".to_added_qkv"
 
 
-@dataclass
-class _Link:
-    """One tensor of the module. A later version may host the tensor under any of `names`.
+class Renamed(NamedTuple):
+    """What a module's library makes of a version, by the module's names.
 
-    `index` is the tensor's place in the manifest, or None while the version lacks the tensor or
-    a library has converted it. `is_initialised` says that no version has had the tensor yet.
+    `indices` are the hosted tensors that it takes as they are, and `converted` the tensors that it
+    makes. `unexpected` are the hosted names that it neither uses nor knows as harmless.
     """
 
-    owner: weakref.ref[torch.nn.Module]
-    attribute: str
-    address: int
-    index: int | None
-    form: object
-    names: tuple[str, ...]
-    own: bool
-    persistent: bool
-    is_view: bool
-    is_initialised: bool = False
+    indices: dict[str, int]
+    converted: dict[str, torch.Tensor]
+    unexpected: list[str]
 
-    def tensor(self) -> torch.Tensor | None:
-        return getattr(self.owner(), self.attribute, None)
 
-    def is_replaced(self) -> bool:
-        """Whether the module has replaced the tensor. A non-persistent one may be replaced."""
-        tensor = self.tensor()
-        return self.persistent and tensor is not None and tensor.data_ptr() != self.address
+# Given a version and its tensors' indices by name. Gives None if the library cannot load those.
+Convert = Callable[[Weights, Mapping[str, int]], Renamed | None]
 
-    def is_written(self) -> bool:
-        """Whether it is a buffer with other values but its old form, as after `b = b + 1`."""
-        if not self.own or self.is_view or not self.is_replaced():
-            return False
-        tensor = self.tensor()
-        assert tensor is not None
-        return not isinstance(tensor, torch.nn.Parameter) and _form(tensor) == self.form
-
-    def put(self, value: torch.Tensor) -> None:
-        if self.is_written():  # What stands there may be a call's result, which must not change.
-            setattr(self.owner(), self.attribute, value)
-        elif (tensor := self.tensor()) is not None:
-            tensor.data = value
-        self.address = value.data_ptr()
+# The reasons to refuse a version, each with the names that it is true of.
+Faults = dict[str, list[str]]
 
 
 class Binding:
-    """With `strict`, a later version may not bring tensors that the module has no place for."""
+    """Which hosted tensors a module shares, and of which it has copies.
 
-    def __init__(self, weights: Weights, slots: Sequence[Slot], *, strict: bool) -> None:
-        self.copies = weights.copies()
+    A module that only ever sees one layout takes its tensors from `shared` and `private`. One that
+    follows a name gives its `slots`, and `link`s each to a hosted tensor. With `strict`, a later
+    version may not bring tensors that the module has no place for, except those named `harmless`.
+    If a library loaded the module, `convert` asks it about a version whose names are not the
+    module's, and `faults` gives its own reasons to refuse one.
+    """
+
+    def __init__(
+        self,
+        weights: Weights,
+        slots: Sequence[Slot] = (),
+        *,
+        strict: bool = True,
+        harmless: Iterable[str] = (),
+        convert: Convert | None = None,
+        faults: Callable[[Lease], Faults] = lambda new: {},
+    ) -> None:
+        self.weights, self.copies = weights, weights.copies()
+        self.figures = figures.Figures(weights)
+        # By name, the tensors of the first version.
+        self.indices = {tensor.name: at for at, tensor in enumerate(weights.manifest.tensors)}
+        # By the hosted tensor's name, the submodules that take it through `set_extra_state`.
+        self.extra_states: weakref.WeakValueDictionary[str, torch.nn.Module] = (
+            weakref.WeakValueDictionary()
+        )
         # Once the module is compiled, the hooks no longer see its calls.
         self.compiled = False
+        self._strict, self._convert, self._library_faults = strict, convert, faults
         self._modules: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         self._layers: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
-        # Asks the module's library what it makes of a version whose names are not the module's.
-        self.convert: Callable[[Weights, Mapping[str, int]], Renamed | None] | None = None
-        self.unhosted, self.states = Unhosted(), ExtraStates()
-        self._weights, self._strict = weights, strict
-        # By tensor: the size and the reason, for those that no link makes shared.
-        self._unlinked = {slot.name: (_size(slot.tensor), figures.NOT_HOSTED) for slot in slots}
-        self._links: list[_Link] = []
+        self._storages: weakref.WeakValueDictionary[StorageKey, torch.UntypedStorage] = (
+            weakref.WeakValueDictionary()
+        )
+        self._copied_addresses: set[int] = set()
+        self._links: list[Link] = []
+        self._unlinked_sizes = {slot.name: _size(slot.tensor) for slot in slots}
         self._bare = bare_keys(place for slot in slots for place in slot.places)
-        self._harmless = {tensor.name for tensor in weights.manifest.tensors}
-        self._harmless.update(self._bare[p] for s in slots if not s.persistent for p in s.places)
+        computed = (self._bare[place] for s in slots if not s.persistent for place in s.places)
+        self._harmless = {*self.indices, *computed, *harmless}
+
+    def shared(self, name: str) -> torch.Tensor:
+        """A hosted tensor, in the shared memory. Views of one hosted storage get one storage."""
+        index = self.indices[name]
+        key = self.weights.storage_key(index)
+        storage = self._storages.get(key)
+        if storage is None:
+            storage = self._storages[key] = self.weights.storage(index)
+            self.figures.shared[name] = storage.nbytes()
+        return self.weights.view(index, storage)
+
+    def private(self, name: str) -> torch.Tensor:
+        """A copy of a hosted tensor that a call may write. A swap gives it the new values."""
+        tensor = self.copies.view(self.indices[name])
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() not in self._copied_addresses:
+            self._copied_addresses.add(storage.data_ptr())
+            self.figures.keep_private(name, storage.nbytes(), figures.MAY_BE_WRITTEN)
+        return tensor
+
+    def count_rest(self, slots: Iterable[Slot]) -> None:
+        """Count as not hosted the slots that came neither from here nor from another binding."""
+        ours = self._copied_addresses | {each.data_ptr() for each in self._storages.values()}
+        for slot in slots:
+            tensor = slot.tensor
+            if tensor.untyped_storage().data_ptr() not in ours and not figures.mark_of(tensor):
+                self.figures.keep_private(slot.name, tensor.nbytes, figures.NOT_HOSTED)
+
+    def link(self, slot: Slot, index: int | None, *, own: bool) -> Link:
+        """Have updates reach the slot, which now has hosted tensor `index`, or its `own` copy."""
+        names = [] if index is None else [self.weights.manifest.tensors[index].name]
+        names += (name for place in slot.places for name in spellings(self._bare[place]))
+        link = Link(slot, names, index, own=own)
+        self._links.append(link)
+        self._unlinked_sizes.pop(slot.name, None)
+        return link
+
+    def link_loaded(
+        self, slots: Iterable[Slot], views: Mapping[int, torch.Tensor], missing: Collection[str]
+    ) -> None:
+        """Link the slots of a module that a library has filled from these views, by their index.
+
+        The library has made up the tensors that were `missing`.
+        """
+        within = {view.untyped_storage().data_ptr(): index for index, view in views.items()}
+        exact = {form_of(view): index for index, view in views.items()}
+        for slot in slots:
+            tensor = slot.tensor.detach()
+            if not tensor.numel():
+                continue
+            index = within.get(tensor.untyped_storage().data_ptr())
+            if index is not None:
+                index = exact.get(form_of(tensor), index)
+                own = self.weights.is_private(index) or slot.may_be_written
+                if own:
+                    assign(slot.tensor, self.copies.like(index, tensor))
+                self.link(slot, index, own=own).is_view = form_of(tensor) not in exact
+            elif slot.persistent:
+                is_made_up = slot.name in missing or slot.name.endswith("num_batches_tracked")
+                self.link(slot, None, own=slot.may_be_written).is_initialised = is_made_up
+
+    @property
+    def is_on_hosted(self) -> bool:
+        return any(link.index is not None for link in self._links)
 
     @property
     def has_views(self) -> bool:
@@ -106,56 +169,27 @@ class Binding:
         self._layers.update(each for _, each in added)
         return [name for name, each in added if each._parameters and "lora_" not in name]
 
-    def link(
-        self,
-        slot: Slot,
-        weights: Weights,
-        index: int | None,
-        *,
-        own: bool,
-        is_view: bool = False,
-        is_initialised: bool = False,
-    ) -> None:
-        """`is_view` says that the slot has a part of the hosted tensor, or another shape of it.
-
-        With no `index`, the library has converted the slot's tensor, or has initialised it.
-        """
-        hosted = [] if index is None else [weights.manifest.tensors[index].name]
-        own_names = (name for place in slot.places for name in spellings(self._bare[place]))
-        names = (*dict.fromkeys((*hosted, *own_names)),)
-        (owner, attribute), tensor = slot.places[slot.name], slot.current()
-        self._links.append(
-            _Link(
-                owner=weakref.ref(owner),
-                attribute=attribute,
-                address=tensor.data_ptr(),
-                index=index,
-                form=_form(tensor),
-                names=names,
-                own=own,
-                persistent=slot.persistent,
-                is_view=is_view,
-                is_initialised=is_initialised,
-            )
-        )
-        self._harmless.update(() if is_initialised else names)
-        self._unlinked.pop(slot.name, None)
-
     def report(self) -> None:
-        """Watch the shared tensors for writes, and tell the daemon how much is really shared."""
-        weights, tally = self._weights, figures.Figures(self._weights)
-        for name, (size, reason) in self._unlinked.items():
-            tally.keep_private(name, size, reason)
+        """Tell the daemon how much is really shared, and watch the linked tensors for writes."""
+        if self._links:
+            self._count_links()
+            writes.watch()
+        self.figures.report()
+
+    def _count_links(self) -> None:
+        tally = self.figures = figures.Figures(self.weights)
+        for name, size in self._unlinked_sizes.items():
+            tally.keep_private(name, size, figures.NOT_HOSTED)
         counted = set()
         for link in self._links:
-            name = link.names[0]
-            if (tensor := link.tensor()) is None:
+            name, tensor = link.names[0], link.tensor()
+            if tensor is None:
                 continue
             if link.index is None:
                 reason = figures.CONVERTED if link.persistent else figures.NOT_HOSTED
                 # What lies in a shared build counts there.
-                tally.keep_private(name, 0 if figures.mark_of(tensor) else tensor.nbytes, reason)
-            elif link.own and weights.is_private(link.index):
+                tally.keep_private(name, 0 if figures.mark_of(tensor) else _size(tensor), reason)
+            elif link.own and self.weights.is_private(link.index):
                 tally.keep_private(name, tensor.nbytes, figures.ASKED_FOR)
             elif link.own and tensor.is_cuda:
                 tally.keep_private(name, tensor.nbytes, figures.MAY_BE_WRITTEN)
@@ -163,24 +197,22 @@ class Binding:
                 tally.keep_private(name, tensor.nbytes, figures.WRITTEN)
             else:
                 storage = tensor.untyped_storage()
-                if (address := storage.data_ptr()) not in counted:
-                    counted.add(address)
+                if storage.data_ptr() not in counted:
+                    counted.add(storage.data_ptr())
                     tally.shared[name] = storage.nbytes()
                 if not link.own:
-                    figures.Mark(name, address, tally, read_only=True).put_on(storage)
+                    # Also on the CPU: other modules that are bound to the model read these pages.
+                    figures.Mark(name, storage.data_ptr(), tally, read_only=True).put_on(storage)
                     if tensor.is_cuda:
                         writes.explain_faults()
-        if self._links:
-            writes.watch()
-            tally.report()
 
     def check_can_update(self, new: Lease) -> None:
         """Refuse a version if the updated module would differ from a freshly bound one."""
-        for fault, names in self._faults(new).items():
+        for fault, names in (self._faults(new) | self._library_faults(new)).items():
             if names:
                 raise _misfit(new, f"{fault} {render.some(names, 4)}")
 
-    def _faults(self, new: Lease) -> dict[str, list[str]]:
+    def _faults(self, new: Lease) -> Faults:
         theirs = {tensor.name for tensor in new.manifest.tensors}
         return {
             "the module no longer has the bound tensors, after a write or as after .to(), for": [
@@ -189,9 +221,13 @@ class Binding:
                 if link.is_replaced() and not link.is_written()
             ],
             "an update cannot reach the quantised or fused": self._derived(),
-            _FURTHER: [] if self.convert else self._further(theirs),
-            "it lacks": self.states.lacking(theirs),
-            "it has another shape or dtype for": self.unhosted.misfits(new.manifest),
+            _FURTHER: [] if self._convert else self._further(theirs),
+            "it lacks": sorted(set(self.extra_states) - theirs),
+            "it has another shape or dtype for": [
+                entry.name
+                for _, entry, tensor in self._brought(new.manifest)
+                if (entry.shape, f"torch.{entry.dtype}") != (tensor.shape, str(tensor.dtype))
+            ],
         }
 
     def _derived(self) -> list[str]:
@@ -202,25 +238,39 @@ class Binding:
             if type(each).__module__.startswith("torch.ao.") or name.endswith(_FUSED)
         ]
 
-    def _further(self, hosted: set[str]) -> list[str]:
+    def _brought(self, manifest: Manifest) -> Iterator[tuple[int, Tensor, torch.Tensor]]:
+        """The buffers that the module computed and the version has: index, entry and buffer."""
+        links = {name: link for link in self._links if link.is_computed for name in link.names}
+        for index, entry in enumerate(manifest.tensors):
+            if entry.name in links and (tensor := links[entry.name].tensor()) is not None:
+                yield index, entry, tensor
+
+    def _unknown(self, hosted: Iterable[str]) -> set[str]:
+        """The hosted names for which the module has no link, and that it has not met before."""
+        unknown = set(hosted) - self._harmless
+        if not unknown:
+            return unknown
+        return unknown.difference(*(each.names for each in self._links if not each.is_initialised))
+
+    def _further(self, hosted: Iterable[str]) -> list[str]:
         places = set(self._bare.values())
         return sorted(
             name
-            for name in hosted - self._harmless
+            for name in self._unknown(hosted)
             if (self._strict or name in places) and not is_compilers(name)
             if not name.endswith("num_batches_tracked")
         )
 
     def _needs_converting(self, hosted: Iterable[str]) -> bool:
-        if self.convert is None:
+        if self._convert is None:
             return False
         made = (link for link in self._links if link.index is None and link.persistent)
-        return any(not link.is_initialised for link in made) or bool(self._further(set(hosted)))
+        return any(not link.is_initialised for link in made) or bool(self._further(hosted))
 
     def ties_hold(self, tensors: Iterable[Tensor]) -> bool:
         """Whether the module can stay as it is on `tensors`: tied alike, with none to convert."""
         forms = {t.name: (t.segment, t.offset, t.storage_offset, t.strides) for t in tensors}
-        tied = (link.names for link in self._links if len(link.names) > 1)
+        tied = (link.names for link in self._links if len(link.names) > 1 and not link.is_computed)
         return not self._needs_converting(forms) and all(
             len({forms[name] for name in names if name in forms}) < 2 for names in tied
         )
@@ -230,8 +280,8 @@ class Binding:
         copies, misfits = weights.copies(), ["its tensors"]
         if not self._needs_converting(hosted):
             values, misfits = self._values(weights, copies, hosted, {})
-        if misfits and self.convert and (found := self.convert(weights, hosted)):
-            if self._strict and (further := sorted({*found.unexpected} - self._harmless)):
+        if misfits and self._convert and (found := self._convert(weights, hosted)):
+            if self._strict and (further := sorted(self._unknown(found.unexpected))):
                 raise _misfit(weights.lease, f"{_FURTHER} {render.some(further, 4)}")
             # The library knows nothing of the buffers that a published module brings.
             brought = {n for link in self._links if not link.persistent for n in link.names}
@@ -247,12 +297,10 @@ class Binding:
                 link.put(value)
                 link.index, link.is_initialised = index, False
                 if index is not None:
-                    self.unhosted.discard(link.names)
-                    link.names = (*dict.fromkeys((*link.names, names[index])),)
-                elif not link.persistent and (owner := link.owner()) is not None:
-                    self.unhosted.add(owner, link.attribute, link.names)
-            self.copies, self._weights = copies, weights
-            self._harmless.update(names if self.convert else ())
+                    link.names = tuple(dict.fromkeys((*link.names, names[index])))
+            self.copies, self.weights = copies, weights
+            if self._convert:
+                self._harmless.update(names)
 
         return move
 
@@ -262,12 +310,13 @@ class Binding:
         copies: PrivateTensors,
         hosted: Mapping[str, int],
         converted: Mapping[str, torch.Tensor],
-    ) -> tuple[list[tuple[_Link, int | None, torch.Tensor]], list[str]]:
+    ) -> tuple[list[tuple[Link, int | None, torch.Tensor]], list[str]]:
         """Each link's index and value in the new version, and the names of those that have none."""
-        values: list[tuple[_Link, int | None, torch.Tensor]] = []
+        values: list[tuple[Link, int | None, torch.Tensor]] = []
         misfits = []
         for link in self._links:
-            if (tensor := link.tensor()) is None:
+            tensor = link.tensor()
+            if tensor is None or link.is_computed:  # `catch_up` writes such a buffer in place.
                 continue
             found = [hosted[name] for name in link.names if name in hosted]
             made = [converted[name] for name in link.names if name in converted]
@@ -277,7 +326,7 @@ class Binding:
                 continue
             elif not found and not link.persistent:
                 values.append((link, None, tensor.detach().clone()))
-            elif not found or link.is_view or not _fits(tensor, [*map(weights.view, found)]):
+            elif not found or link.is_view or not _fits(tensor, list(map(weights.view, found))):
                 misfits.append(link.names[0])
             elif weights.is_split and weights.device_of(found[0]) != tensor.device:
                 misfits.append(f"{link.names[0]} (now on {weights.device_of(found[0])})")
@@ -290,18 +339,35 @@ class Binding:
         for link in self._links:
             if link.index is not None and link.is_written():
                 link.put(self.copies.view(link.index))
-        self.unhosted.update(weights)
-        self.states.update(weights)
+        for index, _, buffer in self._brought(weights.manifest):
+            _overwrite(buffer, weights, index)
+        self.set_extra_states()
         self.report()
+
+    def set_extra_states(self) -> None:
+        owners = dict(self.extra_states)
+        for index, entry in enumerate(self.weights.manifest.tensors):
+            if entry.name in owners:
+                # A copy on the host, as torch.load would give, which the module may keep.
+                owners[entry.name].set_extra_state(self.weights.view(index).to("cpu", copy=True))
+
+
+def _overwrite(buffer: torch.Tensor, weights: Weights, index: int) -> None:
+    """Give a buffer the hosted values in place, since a captured graph may read it."""
+    hosted = weights.view(index).to(buffer.device)
+    if torch.equal(buffer, hosted):
+        return
+    if 0 in buffer.stride():  # An expanded tensor has no room for other values.
+        buffer.data = hosted.clone()
+    else:
+        with torch.inference_mode():  # The buffer may have been made in that mode.
+            buffer.copy_(hosted)
+    weights.synchronize()  # The next call may come on another stream.
 
 
 def _size(tensor: torch.Tensor) -> int:
     is_lazy = torch.nn.parameter.is_lazy(tensor)
     return 0 if is_lazy else tensor.numel() * tensor.itemsize
-
-
-def _form(tensor: torch.Tensor) -> object:
-    return tensor.shape, tensor.dtype, tensor.device
 
 
 def _fits(tensor: torch.Tensor, views: Sequence[torch.Tensor]) -> bool:

@@ -12,12 +12,11 @@ from weighthost._eager.slots import Slot, slots_of
 
 def recompute(root: torch.nn.Module, slot: Slot) -> torch.Tensor | None:
     """The buffer's value, if one of the module's own initialisers sets all of it."""
-    owner, _ = slot.places[slot.name]
-    if not isinstance(owner, torch.nn.Module):
+    if not slot.is_buffer:
         return None
-    for initialise in _initialisers(root, slot.name, owner):
+    for initialise in _initialisers(root, slot.name, slot.owner):
         # From two different starts: only what was really computed comes out the same.
-        first, second = (_attempt(owner, slot, initialise, start) for start in (0, 1))
+        first, second = (_attempt(slot, initialise, start) for start in (0, 1))
         if first is not None and second is not None and torch.equal(first, second):
             return first
     return None
@@ -37,10 +36,8 @@ def _initialisers(
             yield getattr(owner, method)
 
 
-def _attempt(
-    owner: torch.nn.Module, slot: Slot, initialise: Callable[[], object], start: int
-) -> torch.Tensor | None:
-    _, attribute = slot.places[slot.name]
+def _attempt(slot: Slot, initialise: Callable[[], object], start: int) -> torch.Tensor | None:
+    owner, attribute = slot.places[slot.name]
     with contextlib.ExitStack() as restore:
         # The initialiser sets the other tensors too, and some of those may be shared.
         for other in slots_of(owner):

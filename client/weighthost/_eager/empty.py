@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from weighthost._common.torch import torch
-from weighthost._eager.slots import dressed_as
-from weighthost._eager.tensors import is_wrapper
+from weighthost._eager.tensors import dressed_as, is_wrapper
 
 
 @contextlib.contextmanager

@@ -6,12 +6,10 @@ Relies on `Module._save_to_state_dict` and the dicts of `load_state_dict`'s hook
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from weighthost._common.torch import torch
-from weighthost._weights.views import Weights
 
 _EXTRA_STATE = "_extra_state"
 _SAVING = ("get_extra_state", "_save_to_state_dict")
@@ -54,25 +52,3 @@ def with_load_hooks(module: torch.nn.Module) -> list[str]:
         if not all(map(is_own, owner._load_state_dict_pre_hooks.values()))
         or not all(map(is_own, owner._load_state_dict_post_hooks.values()))
     ]
-
-
-class ExtraStates:
-    """The hosted tensors that go to `set_extra_state`, by name."""
-
-    def __init__(self) -> None:
-        self._owners: dict[str, weakref.ref[torch.nn.Module]] = {}
-
-    def __len__(self) -> int:
-        return len(self._owners)
-
-    def add(self, name: str, owner: torch.nn.Module) -> None:
-        self._owners[name] = weakref.ref(owner)
-
-    def lacking(self, hosted: set[str]) -> list[str]:
-        return sorted(self._owners.keys() - hosted)
-
-    def update(self, weights: Weights) -> None:
-        for index, entry in enumerate(weights.manifest.tensors if self._owners else ()):
-            if entry.name in self._owners and (owner := self._owners[entry.name]()) is not None:
-                # A copy on the host, as torch.load would give, which the module may keep.
-                owner.set_extra_state(weights.view(index).to("cpu", copy=True))

@@ -11,6 +11,7 @@ from collections.abc import Callable, Container, Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Protocol
 
+from weighthost._common.patches import patch
 from weighthost._common.torch import torch
 from weighthost._eager.binding import Binding
 
@@ -189,8 +190,8 @@ def _watch_derived_modules() -> None:
 
     torch.nn.modules.module.register_module_module_registration_hook(on_registration)
     jit: Any = torch.jit
-    jit._recursive.create_script_module = _deriving(jit._recursive.create_script_module)
-    jit._trace.make_module = _deriving(jit._trace.make_module)
+    patch(jit._recursive, "create_script_module", _derive)
+    patch(jit._trace, "make_module", _derive)
 
 
 def _hooks_in(root: torch.nn.Module) -> list[tuple[Any, int, _Hook]]:
@@ -210,17 +211,13 @@ def _watch_derived(derived: torch.nn.Module, original: torch.nn.Module) -> None:
             hook.watch_wrapper(derived)
 
 
-def _deriving(derive: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(derive)
-    def watched(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        _prepare(module)
-        with _unhooked(module):  # TorchScript would try to compile the hooks.
-            derived = derive(module, *args, **kwargs)
-        if derived is not module:
-            _watch_derived(derived, module)
-        return derived
-
-    return watched
+def _derive(derive: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _prepare(module)
+    with _unhooked(module):  # TorchScript would try to compile the hooks.
+        derived = derive(module, *args, **kwargs)
+    if derived is not module:
+        _watch_derived(derived, module)
+    return derived
 
 
 @contextlib.contextmanager

@@ -20,11 +20,11 @@ class Offloaded:
 _owners: weakref.WeakKeyDictionary[object, Offloaded] = weakref.WeakKeyDictionary()
 
 
-def offloaded_places(root: torch.nn.Module) -> dict[str, tuple[Offloaded, str]]:
+def offloaded_places(root: torch.nn.Module, prefix: str) -> dict[str, tuple[Offloaded, str]]:
     """By name, each tensor that is offloaded to host memory: its owner and attribute."""
     return {
-        f"{prefix}.{name}".lstrip("."): place
-        for prefix, module in root.named_modules(remove_duplicate=False)
+        f"{path}.{name}".lstrip("."): place
+        for path, module in root.named_modules(prefix=prefix, remove_duplicate=False)
         if (hook := vars(module).get("_hf_hook"))
         for each in getattr(hook, "hooks", [hook])
         if getattr(each, "offload", False)
@@ -36,9 +36,11 @@ def _places(module: torch.nn.Module, hook: Any) -> Iterator[tuple[str, tuple[Off
     tensors, prefix = hook.weights_map, ""
     while hasattr(tensors, "dataset"):
         tensors, prefix = tensors.dataset, tensors.prefix + prefix
-    if not isinstance(tensors := getattr(tensors, "state_dict", tensors), dict):
+    tensors = getattr(tensors, "state_dict", tensors)
+    if not isinstance(tensors, dict):
         return
-    (owner := _owners.setdefault(hook, Offloaded())).__dict__ = tensors
+    owner = _owners.setdefault(hook, Offloaded())
+    owner.__dict__ = tensors
     for listing in (module.named_parameters, module.named_buffers):
         for name, tensor in listing(recurse=hook.place_submodules, remove_duplicate=False):
             if tensor.is_meta and prefix + name in tensors:  # Any other is on the disk.

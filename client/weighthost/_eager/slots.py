@@ -1,100 +1,186 @@
-"""A module's tensors, each with every place where the module keeps it."""
+"""Listing a module's tensors.
+
+`places_of` is the walk. `slots_of` joins the places of tied tensors, and looks inside wrappers and
+offloading hooks for the tensors that have memory. Relies on a module's `_parameters`, `_buffers`
+and `_non_persistent_buffers_set`, since `state_dict` would run hooks that rename or gather.
+"""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from weighthost._common.torch import torch
 from weighthost._eager.offloaded import offloaded_places
-from weighthost._eager.tensors import is_distributed, is_wrapper
+from weighthost._eager.tensors import (
+    attached_to,
+    dressed_as,
+    is_dense,
+    is_distributed,
+    is_wrapper,
+    parts,
+)
+
+PARAMETERS, BUFFERS, ATTRIBUTES = "_parameters", "_buffers", "__dict__"
+
+
+class Place(NamedTuple):
+    """Where a module keeps a value: in which submodule, which of its tables, and under what key."""
+
+    prefix: str
+    registry: str
+    attribute: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.prefix}.{self.attribute}" if self.prefix else self.attribute
+
+    def is_persistent(self, owner: torch.nn.Module) -> bool:
+        """False for a buffer that the module computes, and that no checkpoint holds."""
+        return self.attribute not in owner._non_persistent_buffers_set
+
+    def clear(self, root: torch.nn.Module) -> None:
+        """Delete the attribute, whichever table has it."""
+        owner = root.get_submodule(self.prefix)
+        for registry in (PARAMETERS, BUFFERS, ATTRIBUTES):
+            getattr(owner, registry).pop(self.attribute, None)
+
+    def put(self, root: torch.nn.Module, value: Any) -> None:
+        owner = root.get_submodule(self.prefix)
+        table = getattr(owner, self.registry)
+        if self.attribute not in table:
+            self.clear(root)
+        table[self.attribute] = value
+        if isinstance(owner, torch.nn.RNNBase) and self.registry == PARAMETERS:
+            setattr(owner, self.attribute, value)  # It also keeps a list of its weights.
+
+
+def places_of(
+    root: torch.nn.Module,
+    registries: Collection[str] = (PARAMETERS, BUFFERS),
+    kind: Any = None,
+    *,
+    prefix: str = "",
+    repeat: bool = False,
+) -> Iterator[tuple[Place, torch.nn.Module, Any]]:
+    """Each tensor, or each value of another `kind`, with its place and the submodule that owns it.
+
+    With `repeat`, a submodule that has several names comes up under each.
+    """
+    kind = kind or torch.Tensor
+    for path, owner in root.named_modules(prefix=prefix, remove_duplicate=not repeat):
+        for registry in registries:
+            for attribute, value in list(getattr(owner, registry).items()):
+                if isinstance(value, kind):
+                    yield Place(path, registry, attribute), owner, value
 
 
 @dataclass
 class Slot:
-    """One tensor. Tied weights are one slot with several places.
+    """One tensor with memory of its own. Tied weights are one slot with several places."""
 
-    A place's owner is a module, a wrapper subclass or a DTensor, or the `Offloaded` weights.
-    """
-
+    name: str
     tensor: torch.Tensor
+    # The submodule, and what it has registered: the tensor itself, a wrapper or a DTensor around
+    # it, or the meta tensor that stands for it while it is offloaded.
+    owner: torch.nn.Module
+    registered: torch.Tensor
     persistent: bool = False
+    # Whether the module's own calls may write the tensor.
+    may_be_written: bool = False
+    # By each of the tensor's names: the object and the attribute that hold it.
     places: dict[str, tuple[Any, str]] = field(default_factory=dict)
 
     @property
-    def name(self) -> str:
-        return next(iter(self.places))
-
-    @property
-    def is_parameter(self) -> bool:
-        return isinstance(self.tensor, torch.nn.Parameter)
-
-    @property
-    def may_be_written(self) -> bool:
-        """Whether a call may write it: any buffer, and an embedding that has a `max_norm`."""
-        owners = [owner for owner, _ in self.places.values()]
-        embeddings = torch.nn.Embedding, torch.nn.EmbeddingBag
-        if not isinstance(owners[0], torch.nn.Module):
-            return False
-        return not self.is_parameter or any(
-            isinstance(owner, embeddings) and owner.max_norm is not None for owner in owners
-        )
+    def is_buffer(self) -> bool:
+        return self.tensor is self.registered and not isinstance(self.tensor, torch.nn.Parameter)
 
     def put(self, tensor: torch.Tensor) -> None:
-        if self.is_parameter or type(self.tensor) is not torch.Tensor or vars(self.tensor):
+        """Replace the tensor in all its places. The new one gets its class and attributes."""
+        if type(self.tensor) is not torch.Tensor or vars(self.tensor):
             tensor = dressed_as(self.tensor, tensor, requires_grad=False)
-        for owner, attribute in self.places.values():
-            setattr(owner, attribute, tensor)
+        for holder, attribute in self.places.values():
+            setattr(holder, attribute, tensor)
 
     def current(self) -> torch.Tensor:
         tensor: torch.Tensor = getattr(*self.places[self.name])
         return tensor
 
 
-def dressed_as(old: torch.Tensor, data: torch.Tensor, *, requires_grad: bool) -> torch.Tensor:
-    """`data`, with the class and the attributes of `old`.
-
-    Relies on `Tensor._make_subclass`, since a subclass's constructor may take any arguments.
-    """
-    if torch.nn.parameter.is_lazy(old):
-        is_parameter = isinstance(old, torch.nn.Parameter)
-        return torch.nn.Parameter(data, requires_grad) if is_parameter else data
-    new = torch.Tensor._make_subclass(type(old), data.detach(), requires_grad)
-    vars(new).update(vars(old))
-    return new
-
-
-def slots_of(module: torch.nn.Module) -> list[Slot]:
-    """Relies on `Module._non_persistent_buffers_set`; `state_dict` would run renaming hooks."""
+def slots_of(root: torch.nn.Module, prefix: str = "", without: Collection[str] = ()) -> list[Slot]:
+    """The slots of the parameters and buffers, with or without values."""
     slots: dict[int, Slot] = {}
-    offloaded = offloaded_places(module)
-    for prefix, owner in module.named_modules(remove_duplicate=False):
-        for listing in (owner.named_parameters, owner.named_buffers):
-            for attribute, tensor in listing(recurse=False, remove_duplicate=False):
-                path = f"{prefix}.{attribute}" if prefix else attribute
-                home = offloaded.get(path)
-                real = getattr(*home) if home else tensor
-                for name, place, plain in _plain(path, home or (owner, attribute), real):
-                    slot = slots.setdefault(id(plain), Slot(plain))
-                    slot.places[name] = place
-                    slot.persistent |= attribute not in owner._non_persistent_buffers_set
+    offloaded = offloaded_places(root, prefix)
+    for place, owner, registered in places_of(root, prefix=prefix, repeat=True):
+        path = place.name
+        if path in without:
+            continue
+        if path in offloaded:  # Each call gets a copy of such a tensor.
+            home, outer, is_written = offloaded[path], getattr(*offloaded[path]), False
+        else:
+            home, outer = (owner, place.attribute), registered
+            is_written = _may_be_written(owner, registered)
+        for name, tensor, holder in parts(path, outer, home):
+            if isinstance(tensor, torch.Tensor):
+                slot = slots.setdefault(id(tensor), Slot(name, tensor, owner, registered))
+                slot.places[name] = holder
+                slot.persistent |= place.is_persistent(owner)
+                slot.may_be_written |= is_written
     return list(slots.values())
 
 
-def _plain(
-    name: str, place: tuple[Any, str], tensor: Any
-) -> Iterator[tuple[str, tuple[Any, str], torch.Tensor]]:
-    if is_distributed(tensor):
-        yield from _plain(name, (tensor, "_local_tensor"), tensor._local_tensor)
-        return
-    if not is_wrapper(tensor):
-        yield name, place, tensor
-        return
-    for inner in tensor.__tensor_flatten__()[0]:
-        if isinstance(value := getattr(tensor, inner), torch.Tensor):
-            yield from _plain(f"{name}.{inner}", (tensor, inner), value)
+def _may_be_written(owner: torch.nn.Module, tensor: torch.Tensor) -> bool:
+    """An embedding with a `max_norm` is written, and so is any buffer but a quantised weight."""
+    if isinstance(tensor, torch.nn.Parameter):
+        return getattr(owner, "max_norm", None) is not None
+    if torch.nn.parameter.is_lazy(tensor):
+        return True
+    is_packed = tensor.dim() >= 2 and (tensor.itemsize == 1 or not tensor.is_floating_point())
+    return not (is_packed or is_wrapper(tensor))
+
+
+def dense_slots(root: torch.nn.Module, without: Collection[str] = ()) -> dict[str, Slot]:
+    """By name, the slots that have values, and the tensors in their attributes, such as scales."""
+    slots = [slot for slot in slots_of(root, without=without) if is_dense(slot.tensor)]
+    seen = {id(slot.tensor) for slot in slots}
+    found = {}
+    for slot in slots:
+        found[slot.name] = slot
+        attached = list(attached_to(slot.name, slot.tensor, seen))
+        if is_wrapper(slot.registered):
+            attached += attached_to(slot.name.rpartition(".")[0], slot.registered, seen)
+        for name, tensor in attached:
+            # A packed tensor keeps its scales there. Any other parameter may keep a gradient.
+            is_plain = type(slot.tensor) is torch.nn.Parameter and slot.tensor.is_floating_point()
+            is_written = slot.may_be_written or is_plain
+            found[name] = replace(
+                slot, name=name, tensor=tensor, may_be_written=is_written, places={}
+            )
+    return found
+
+
+def weights_of(
+    root: torch.nn.Module, without: Collection[str] = (), *, hidden: bool = False
+) -> dict[str, Slot]:
+    """The dense slots that a checkpoint fills.
+
+    With `hidden`, also the offloaded ones, and this rank's parts of DTensor parameters.
+    """
+    takes_parts = hidden and not fully_sharded(root)
+
+    def is_wanted(registered: torch.Tensor) -> bool:
+        if is_distributed(registered):
+            return takes_parts and isinstance(registered, torch.nn.Parameter)
+        return hidden or not registered.is_meta
+
+    slots = dense_slots(root, without).items()
+    return {name: slot for name, slot in slots if slot.persistent and is_wanted(slot.registered)}
+
+
+def tensors_in(slots: Mapping[str, Slot]) -> dict[str, torch.Tensor]:
+    return {name: slot.tensor for name, slot in slots.items()}
 
 
 def fully_sharded(root: torch.nn.Module) -> list[Any]:

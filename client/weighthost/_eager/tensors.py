@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from weighthost._common.torch import torch
+
+# How deep to look into a tensor's attributes. The limit also ends a cycle.
+DEPTH = 8
 
 
 def has_own_memory(value: object) -> bool:
@@ -35,15 +38,70 @@ def is_wrapper(value: object) -> bool:
     return hasattr(value, "__tensor_flatten__") and not hasattr(value, "device_mesh")
 
 
-def inner(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """A wrapper's tensors, each as NAME.ATTRIBUTE. A DTensor's local part keeps its name."""
+def is_record(value: object) -> bool:
+    """Whether its attributes are all there is to it."""
+    kind: Any = type(value)
+    return (
+        hasattr(value, "__dict__")
+        and not callable(value)
+        and kind.__new__ is object.__new__
+        and not hasattr(kind, "__del__")
+    )
+
+
+def parts(name: str, value: Any, holder: Any = None) -> Iterator[tuple[str, Any, Any]]:
+    """A wrapper's tensors, each as NAME.ATTRIBUTE, with the object and attribute that hold it.
+
+    A DTensor's local part keeps its name. Any other value is its own only part, held by `holder`.
+    """
     if is_distributed(value):
-        yield from inner(name, value._local_tensor)
+        yield from parts(name, value._local_tensor, (value, "_local_tensor"))
     elif is_wrapper(value):
         for attribute in value.__tensor_flatten__()[0]:
-            yield from inner(f"{name}.{attribute}", getattr(value, attribute))
+            yield from parts(f"{name}.{attribute}", getattr(value, attribute), (value, attribute))
     else:
-        yield name, value
+        yield name, value, holder
+
+
+def inner(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """The `parts`, without their holders."""
+    return (part[:2] for part in parts(name, value))
+
+
+def attached_to(
+    name: str, value: Any, seen: set[int], depth: int = DEPTH
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """The dense tensors in the attributes of a tensor, and in the collections and records there.
+
+    Leaves out the tensors whose ids are in `seen`, and adds the others' ids.
+    """
+    children: Iterable[tuple[object, Any]] = ()
+    if isinstance(value, torch.Tensor) or is_record(value):
+        children = vars(value).items()
+    elif type(value) in (list, tuple, set, frozenset, dict):
+        children = enumerate(value.values() if type(value) is dict else value)
+    for key, child in children:
+        if isinstance(child, torch.Tensor):
+            if id(child) in seen:
+                continue
+            seen.add(id(child))
+            if is_dense(child):
+                yield f"{name}.{key}", child
+        if depth > 1:
+            yield from attached_to(f"{name}.{key}", child, seen, depth - 1)
+
+
+def dressed_as(old: torch.Tensor, data: torch.Tensor, *, requires_grad: bool) -> torch.Tensor:
+    """`data`, with the class and the attributes of `old`.
+
+    Relies on `Tensor._make_subclass`, since a subclass's constructor may take any arguments.
+    """
+    if torch.nn.parameter.is_lazy(old):
+        is_parameter = isinstance(old, torch.nn.Parameter)
+        return torch.nn.Parameter(data, requires_grad) if is_parameter else data
+    new = torch.Tensor._make_subclass(type(old), data.detach(), requires_grad)
+    vars(new).update(vars(old))
+    return new
 
 
 def point(tensor: torch.Tensor, memory: torch.UntypedStorage, offset: int) -> None:

@@ -10,6 +10,7 @@ from weighthost._common import arguments, heap
 from weighthost._common.closing import Closing
 from weighthost._common.read_write_lock import Entry
 from weighthost._common.torch import torch
+from weighthost._common.transformers import translator_for
 from weighthost._eager.bind import bind
 from weighthost._eager.binding import Binding
 from weighthost._eager.slots import fully_sharded
@@ -122,7 +123,7 @@ class Model(Closing):
         has_own_weights = any(each.is_cpu for each in module.parameters())
         attached = self._open()
         with attached.weights_to_bind() as (weights, hosted):
-            binding = bind(self.name, module, weights, hosted, shared=shared, strict=strict)
+            binding = bind(module, weights, hosted, translator_for(module), shared, strict=strict)
             attached.add_module(module, binding)
         if has_own_weights:
             heap.trim()

@@ -10,8 +10,8 @@ from typing import TypeVar
 from weighthost._common import render
 from weighthost._common.torch import torch
 from weighthost._eager import hooks
-from weighthost._eager.adopt import Leaf, leaves_of
 from weighthost._eager.figures import mark_of
+from weighthost._eager.slots import Slot, weights_of
 from weighthost._share import builds, content, conversions, loads
 from weighthost._share.aliased import aliased
 from weighthost._share.busy import busy, is_busy
@@ -44,7 +44,7 @@ class Program:
         os.register_at_fork(before=self._share_all_waiting)
 
     def has_loaded(self, module: torch.nn.Module, missing: Iterable[str]) -> None:
-        leaves = leaves_of(module, set(missing))
+        leaves = weights_of(module, set(missing))
         self._loaded.update(leaf.owner for leaf in leaves.values())
         self._last.clear()
         self._changed(module)
@@ -58,7 +58,7 @@ class Program:
             return stock()
         adoptions = []
         with busy():
-            if self._changes.get(module, 0) < MAX_CHANGES and len(builds.adoptions) < MAX_BUILDS:
+            if self._changes.get(module, 0) < MAX_CHANGES and len(builds.in_use) < MAX_BUILDS:
                 with self.options.attempt(type(module).__name__):
                     if adoptions := conversions.convert(module, conversion, self.options):
                         self._changes[module] = self._changes.get(module, 0) + 1
@@ -81,7 +81,7 @@ class Program:
     def _note_shared(self, module: torch.nn.Module) -> bool:
         """Count the shared tensors' modules as loaded. Returns whether any module is."""
         found = False
-        for leaf in leaves_of(module).values():
+        for leaf in weights_of(module).values():
             if (mark := mark_of(leaf.tensor)) and mark.origin:
                 self._loaded.add(leaf.owner)
             found = found or leaf.owner in self._loaded
@@ -105,7 +105,7 @@ class Program:
     def _share(self, module: torch.nn.Module, *, may_wait: bool = False) -> None:
         if remove_hook := self._waiting.pop(module, None):
             remove_hook()
-        leaves = leaves_of(module)
+        leaves = weights_of(module)
         own = {
             n: leaf for n, leaf in content.not_shared(leaves).items() if leaf.owner in self._loaded
         }
@@ -123,7 +123,7 @@ class Program:
             if _size(own) <= least:
                 return
             self._count_build(module)
-            content.share_leaves(module, own, self.options)
+            content.share_slots(module, own, self.options)
 
     def _count_build(self, module: torch.nn.Module) -> None:
         """Raises if the module is to stay private instead."""
@@ -133,14 +133,14 @@ class Program:
                 f"the program has loaded or moved it more than {MAX_CHANGES} times; call "
                 "weighthost.share once it has its final weights"
             )
-        if len(builds.adoptions) >= MAX_BUILDS:
+        if len(builds.in_use) >= MAX_BUILDS:
             raise UsageError(
                 f"the program has loaded or moved {MAX_BUILDS} modules one by one; call "
                 "weighthost.share on the whole model once it has its final weights"
             )
 
 
-def _size(leaves: Mapping[str, Leaf]) -> int:
+def _size(leaves: Mapping[str, Slot]) -> int:
     return sum(leaf.tensor.nbytes for leaf in leaves.values())
 
 

@@ -9,8 +9,8 @@ from typing import Any
 from weighthost._common import render
 from weighthost._common.torch import torch
 from weighthost._eager import hooks
-from weighthost._eager.adopt import Leaf, all_leaves_of
 from weighthost._eager.figures import mark_of
+from weighthost._eager.slots import Slot, dense_slots, weights_of
 from weighthost._eager.tensors import inner, is_dense
 from weighthost._segments.pages import MappedFiles
 from weighthost.errors import UsageError
@@ -26,16 +26,14 @@ def note_given(state: Mapping[str, object]) -> None:
                 setattr(tensor.untyped_storage(), _GIVEN, True)
 
 
-def aliased(modules: Iterable[torch.nn.Module], leaves: Mapping[str, Leaf]) -> list[str]:
-    """The leaves whose memory a tensor outside these modules looks into.
+def aliased(modules: Iterable[torch.nn.Module], slots: Mapping[str, Slot]) -> list[str]:
+    """The slots whose memory a tensor outside these modules looks into.
 
     Relies on `_storage_Use_Count`, which counts a storage's tensors and its Python object.
     """
-    if not leaves:
+    if not slots:
         return []
-    own: list[torch.Tensor] = []
-    for module in modules:
-        own += (*(leaf.tensor for leaf in all_leaves_of(module).values()), *module.buffers())
+    own = [slot.tensor for module in modules for slot in dense_slots(module).values()]
     with torch._C.DisableTorchFunction():
         # A view keeps its base alive.
         known: dict[int, Any] = {
@@ -44,7 +42,7 @@ def aliased(modules: Iterable[torch.nn.Module], leaves: Mapping[str, Leaf]) -> l
         uses = collections.Counter(
             each.untyped_storage()._cdata for each in known.values() if is_dense(each)
         )
-        storages = {name: leaf.tensor.untyped_storage() for name, leaf in leaves.items()}
+        storages = {name: slot.tensor.untyped_storage() for name, slot in slots.items()}
     found = {
         name: each
         for name, each in storages.items()
@@ -59,7 +57,7 @@ def aliased(modules: Iterable[torch.nn.Module], leaves: Mapping[str, Leaf]) -> l
     return [
         name
         for name, each in found.items()
-        if mark_of(leaves[name].tensor) or not files.hold(each.data_ptr(), each.nbytes())
+        if mark_of(slots[name].tensor) or not files.hold(each.data_ptr(), each.nbytes())
     ]
 
 
@@ -67,10 +65,10 @@ def check_no_views() -> None:
     """Raise if the program holds views of what it has shared. Reading one wakes no sleeper."""
     modules = hooks.guarded()
     shared = {
-        f"{type(module).__name__}.{name}": leaf
+        f"{type(module).__name__}.{name}": slot
         for module in modules
-        for name, leaf in all_leaves_of(module).items()
-        if (mark := mark_of(leaf.tensor)) and mark.origin
+        for name, slot in weights_of(module, hidden=True).items()
+        if (mark := mark_of(slot.tensor)) and mark.origin
     }
     if names := aliased(modules, shared):
         raise UsageError(

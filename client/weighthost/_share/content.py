@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
 from weighthost._common import arguments
 from weighthost._common.torch import torch
-from weighthost._eager.adopt import Leaf, all_leaves_of
+from weighthost._eager.binding import Binding
 from weighthost._eager.figures import Mark, mark_of
-from weighthost._eager.slots import fully_sharded
+from weighthost._eager.slots import Slot, fully_sharded, weights_of
 from weighthost._publish import tensors
 from weighthost._publish.tensors import Item
 from weighthost._segments.cuda import Gpu
@@ -20,12 +20,9 @@ from weighthost._share.options import Options
 from weighthost._transport.address import StrPath
 from weighthost._weights.awake import stay_awake
 from weighthost._weights.devices import gpu_named
-from weighthost.errors import ModelNotFoundError, NameConflictError, UsageError
+from weighthost.errors import NameConflictError, UsageError
 
 T = TypeVar("T")
-
-# Names to try for one checksum. A further one is needed when other weights have that checksum.
-_ATTEMPTS = 4
 
 # Of lists, dicts and objects within a pipeline.
 _DEPTH = 2
@@ -48,22 +45,21 @@ def share(
     device. The copy goes a while after its last client. Tensors whose names match a shell pattern
     in `private` stay this process's own. `timeout` is how long to wait for the daemon to appear.
     """
-    arguments.check(timeout=timeout, socket=socket, label=label)
     options = Options(socket, label, timeout, arguments.patterns("private", private))
     modules = list({id(each): each for each in modules_in(model)}.values())
     if not modules:
         raise UsageError(
             f"share takes a torch.nn.Module, or a pipeline that has one, not {type(model).__name__}"
         )
-    found = [all_leaves_of(module) for module in modules]
+    found = [weights_of(module, hidden=True) for module in modules]
     if any(map(fully_sharded, modules)):
         raise UsageError(f"this {type(model).__name__} is under FSDP; publish its shards instead")
     if not any(found):
         raise UsageError(
             f"this {type(model).__name__} has no dense tensors with values; load its weights first"
         )
-    for module, leaves in zip(modules, found, strict=True):
-        share_leaves(module, not_shared(leaves), options)
+    for module, slots in zip(modules, found, strict=True):
+        share_slots(module, not_shared(slots), options)
     return model
 
 
@@ -76,72 +72,67 @@ def modules_in(value: object, depth: int = _DEPTH) -> Iterator[torch.nn.Module]:
             yield from modules_in(each, depth - 1)
 
 
-def intact_marks(leaves: Mapping[str, Leaf]) -> dict[str, Mark]:
-    """The marks of the leaves that still have the bytes which they were shared with."""
-    marks = {name: mark_of(leaf.tensor) for name, leaf in leaves.items()}
-    found = {name: mark for name, mark in marks.items() if mark and not mark.written}
-    writable = [name for name, mark in found.items() if not mark.read_only]
-    pages = MappedFiles() if writable else None
-    for name in writable:
-        storage = leaves[name].tensor.untyped_storage()
-        if pages and not pages.hold_unwritten(storage.data_ptr(), storage.nbytes()):
-            del found[name]
-    return found
+def intact_marks(slots: Mapping[str, Slot]) -> dict[str, Mark]:
+    """The marks of the slots that still have the bytes which they were shared with."""
+    files = functools.cache(MappedFiles)
+    intact = {}
+    for name, slot in slots.items():
+        mark = mark_of(slot.tensor)
+        if mark is None or mark.written:
+            continue
+        size = slot.tensor.untyped_storage().nbytes()
+        if mark.read_only or files().hold_unwritten(mark.address, size):
+            intact[name] = mark
+    return intact
 
 
-def not_shared(leaves: Mapping[str, Leaf]) -> dict[str, Leaf]:
-    """The leaves that are this process's own, and need not be."""
-    marks = intact_marks(leaves)
+def not_shared(slots: Mapping[str, Slot]) -> dict[str, Slot]:
+    """The slots that are this process's own, and need not be."""
+    marks = intact_marks(slots)
     return {
-        name: leaf
-        for name, leaf in leaves.items()
-        if name not in marks and not (leaf.may_be_written and leaf.tensor.is_cuda)
+        name: slot
+        for name, slot in slots.items()
+        if name not in marks and not (slot.may_be_written and slot.tensor.is_cuda)
     }
 
 
-def by_device(leaves: Mapping[str, Leaf]) -> dict[torch.device, dict[str, Leaf]]:
-    groups: dict[torch.device, dict[str, Leaf]] = {}
-    for name, leaf in leaves.items():
-        if leaf.tensor.numel():
-            groups.setdefault(leaf.tensor.device, {})[name] = leaf
-    return groups
-
-
-def share_leaves(module: torch.nn.Module, leaves: Mapping[str, Leaf], options: Options) -> None:
-    wanted = {name: leaf for name, leaf in leaves.items() if not options.is_private(name)}
-    adoptions = [
-        _adopt_equal(builds.stem_of(module), group, gpu_named("the model", device), options)
-        for device, group in by_device(wanted).items()
+def share_slots(module: torch.nn.Module, slots: Mapping[str, Slot], options: Options) -> None:
+    """Put these of the module's slots on one build for each device."""
+    by_device: dict[torch.device, dict[str, torch.Tensor]] = {}
+    for name, slot in slots.items():
+        if slot.tensor.numel() and not options.is_private(name):
+            by_device.setdefault(slot.tensor.device, {})[name] = slot.tensor
+    taken = [
+        _take_equal(builds.stem_of(module), own, gpu_named("the model", device), options)
+        for device, own in by_device.items()
     ]
-    for adoption in adoptions:
-        adoption.finish(module)
+    for build in taken:
+        build.finish(module)
 
 
-def _adopt_equal(
-    stem: str, leaves: Mapping[str, Leaf], gpu: Gpu | None, options: Options
-) -> builds.Adoption:
+def _take_equal(
+    stem: str, own: Mapping[str, torch.Tensor], gpu: Gpu | None, options: Options
+) -> builds.Build:
     if gpu:
         gpu.synchronize()  # Another stream may still be writing the tensors.
-    key = _checksums(_items(leaves), gpu)
-    for attempt in range(_ATTEMPTS):
-        name = builds.name_for(stem, gpu, key, attempt)
-        # What was hosted may go between the answer and the attach.
-        with contextlib.suppress(ModelNotFoundError), builds.build(name, gpu, options) as build:
-            if is_builder := build.hosted is None:
-                build.publish(leaves)
-            adoption = build.attach()
-            if is_builder or _are_equal(_items(leaves), adoption):
-                adoption.take(leaves)
-                return adoption
-    raise NameConflictError(
-        f"other weights are hosted under each of {_ATTEMPTS} names for this {stem}, such as "
-        f"{name}; unload those"
+    build = builds.get_or_build(
+        builds.Key(stem, gpu, _checksums(_items(own), gpu)),
+        lambda: builds.Made(own),
+        options,
+        is_equal=lambda hosted: _are_equal(_items(own), hosted.binding),
     )
+    if build is None:
+        raise NameConflictError(
+            f"other weights are hosted under each of the names for this {stem}, which begin with "
+            f"{stem}-; unload those"
+        )
+    build.take(own)
+    return build
 
 
-def _items(leaves: Mapping[str, Leaf]) -> list[Item]:
+def _items(named: Mapping[str, torch.Tensor]) -> list[Item]:
     with torch._C.DisableTorchFunction():
-        return tensors.items_of([(name, leaf.tensor) for name, leaf in leaves.items()])
+        return tensors.items_of(list(named.items()))
 
 
 def _form(item: Item) -> object:
@@ -156,13 +147,10 @@ def _checksums(items: list[Item], gpu: Gpu | None) -> object:
     return [*map(_form, items)], [each.hex() for each in hashes.values()], sums.tolist()
 
 
-def _are_equal(items: list[Item], adoption: builds.Adoption) -> bool:
-    if adoption.indices.keys() != {item.name for item in items}:
+def _are_equal(items: list[Item], binding: Binding) -> bool:
+    if binding.indices.keys() != {item.name for item in items}:
         return False
-    weights = adoption.weights
-    hosted = tensors.items_of(
-        [(each.name, weights.view(adoption.indices[each.name])) for each in items]
-    )
+    hosted = _items({each.name: binding.weights.view(binding.indices[each.name]) for each in items})
     pairs = {(ours.storage, theirs.storage) for ours, theirs in zip(items, hosted, strict=True)}
     return [*map(_form, items)] == [*map(_form, hosted)] and all(
         ours.equals(theirs.contents()) for ours, theirs in pairs

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from weighthost._common.background import Background
 from weighthost._common.torch import torch
-from weighthost._eager.adopt import Leaf, leaves_of
 from weighthost._eager.figures import Mark
+from weighthost._eager.slots import weights_of
 from weighthost._eager.tensors import assign, is_dense, is_wrapper
 from weighthost._segments import cuda
 from weighthost._share import builds
 from weighthost._share.content import intact_marks
 from weighthost._share.options import Options
 from weighthost._weights.devices import gpu_named
-from weighthost.errors import ModelNotFoundError
 
 
 class Conversion(NamedTuple):
@@ -62,60 +60,63 @@ class Conversion(NamedTuple):
 
 def convert(
     module: torch.nn.Module, conversion: Conversion, options: Options
-) -> list[builds.Adoption]:
+) -> list[builds.Build]:
     """Convert the plain parameters whose origin is known, which then is the key.
 
     So a further process reads nothing, and allocates nothing. The caller converts the rest.
     """
     if conversion.device is not None and conversion.device.type not in ("cpu", "cuda"):
         return []
-    leaves = {
-        name: leaf
-        for name, leaf in leaves_of(module).items()
-        if type(leaf.tensor) is torch.nn.Parameter and leaf.tensor.grad is None
+    slots = {
+        name: slot
+        for name, slot in weights_of(module).items()
+        if type(slot.tensor) is torch.nn.Parameter and slot.tensor.grad is None
         # cuDNN moves a recurrent layer's weights into one block afterwards.
-        if leaf.tensor.numel() and not isinstance(leaf.owner, torch.nn.RNNBase)
-        if conversion.alters(leaf.tensor)
+        if slot.tensor.numel() and not isinstance(slot.owner, torch.nn.RNNBase)
+        if conversion.alters(slot.tensor)
     }
     groups: dict[torch.device, dict[str, Mark]] = {}
-    for name, mark in intact_marks(leaves).items():
+    for name, mark in intact_marks(slots).items():
         if mark.origin:
-            groups.setdefault(conversion.form_of(leaves[name].tensor)[0], {})[name] = mark
-    adoptions = []
+            groups.setdefault(conversion.form_of(slots[name].tensor)[0], {})[name] = mark
+    stem, taken = builds.stem_of(module), []
     for device, marks in groups.items():
-        group = {name: leaves[name] for name in marks}
-        if adoption := _converted(
-            builds.stem_of(module), group, marks, conversion, device, options
-        ):
-            adoptions.append(adoption)
-    return adoptions
+        tensors = {name: slots[name].tensor for name in marks}
+        if build := _converted(stem, tensors, marks, conversion, device, options):
+            taken.append(build)
+    return taken
 
 
 def _converted(
     stem: str,
-    leaves: Mapping[str, Leaf],
+    tensors: Mapping[str, torch.Tensor],
     marks: dict[str, Mark],
     conversion: Conversion,
     device: torch.device,
     options: Options,
-) -> builds.Adoption | None:
-    key = [
-        (name, marks[name].origin, str(t.dtype), t.shape, t.stride(), t.storage_offset())
-        for name, (t, *_) in leaves.items()
+) -> builds.Build | None:
+    def make() -> builds.Made:
+        for tensor in tensors.values():
+            conversion.apply(tensor)
+        return builds.Made(tensors)
+
+    forms = [
+        (
+            name,
+            marks[name].origin,
+            str(each.dtype),
+            each.shape,
+            each.stride(),
+            each.storage_offset(),
+        )
+        for name, each in tensors.items()
     ]
     # Further processes pass through the same build on the host, so that one stays.
     owners = {mark.owner for mark in marks.values() if not mark.read_only}
     marks.clear()
-    gpu = gpu_named(stem, device)
-    name = builds.name_for(stem, gpu, key, str(conversion.dtype), str(conversion.memory_format))
-    with contextlib.suppress(ModelNotFoundError), builds.build(name, gpu, options) as build:
-        if build.hosted is None:
-            for leaf in leaves.values():
-                conversion.apply(leaf.tensor)
-            build.publish(leaves)
-        elif not build.is_trusted:
-            return None
-        (adoption := build.attach()).take(leaves)
-        adoption.kept += [owner for owner in owners if isinstance(owner, builds.Adoption)]
-        return adoption
-    return None
+    values = forms, str(conversion.dtype), str(conversion.memory_format)
+    build = builds.get_or_build(builds.Key(stem, gpu_named(stem, device), values), make, options)
+    if build:
+        build.take(tensors)
+        build.kept += [owner for owner in owners if isinstance(owner, builds.Build)]
+    return build

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
+import functools
 import json
 import os
 import sys
@@ -13,15 +13,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from weighthost._common.torch import torch
-from weighthost._eager.adopt import Description, Leaf, Rebuilder, all_leaves_of
+from weighthost._eager.description import Description, Rebuilder
 from weighthost._eager.figures import Mark
+from weighthost._eager.slots import ATTRIBUTES, Place, places_of, tensors_in, weights_of
 from weighthost._protocol.messages import ConfigurationFile
-from weighthost._segments.cuda import Gpu
+from weighthost._segments import hashing
 from weighthost._segments.pages import MappedFiles
 from weighthost._share import builds, content
 from weighthost._share.options import Options
 from weighthost._weights.devices import gpu_named
-from weighthost.errors import AccessDeniedError, IncompatibleError, ModelNotFoundError
+from weighthost.errors import AccessDeniedError, IncompatibleError
 
 _DESCRIPTION = "weighthost-build.json"
 
@@ -81,7 +82,7 @@ def is_staging() -> bool:
 
 
 class SharedLoad:
-    """`source` stands for the weights that are read. `is_shared` says if a leaf needs no build."""
+    """`source` stands for the weights that are read. A tensor that `is_shared` needs no build."""
 
     def __init__(
         self,
@@ -92,6 +93,9 @@ class SharedLoad:
     ) -> None:
         self._load, self._source, self._options, self._is_shared = load, source, options, is_shared
         self._result: Any = _NOT_RUN
+        # What this process has hosted, if it is the builder.
+        self._made: builds.Made | None = None
+        self._needs_no_build = False
 
     def __call__(self) -> Any:
         """The step's result, whether or not this process ran it."""
@@ -99,9 +103,9 @@ class SharedLoad:
         with options.attempt(type(load.module).__name__):
             if load.placement is not None and self._by_key(load.placement):
                 return self._result
-            leaves = all_leaves_of(load.module, without=load.initialised(self._run()))
-            if self._is_worth_a_build(leaves):
-                content.share_leaves(load.module, leaves, options)
+            slots = weights_of(load.module, load.initialised(self._run()), hidden=True)
+            if self._is_worth_a_build(tensors_in(slots)):
+                content.share_slots(load.module, slots, options)
         return self._run()
 
     def _run(self) -> Any:
@@ -109,9 +113,9 @@ class SharedLoad:
             self._result = self._load.run()
         return self._result
 
-    def _is_worth_a_build(self, leaves: Mapping[str, Leaf]) -> bool:
+    def _is_worth_a_build(self, tensors: Mapping[str, torch.Tensor]) -> bool:
         shared = self._is_shared or (lambda _: False)
-        sizes = [(leaf.tensor.nbytes, shared(leaf.tensor)) for leaf in leaves.values()]
+        sizes = [(tensor.nbytes, shared(tensor)) for tensor in tensors.values()]
         own = sum(size for size, is_shared in sizes if not is_shared)
         return own > NOTABLE * sum(size for size, _ in sizes)
 
@@ -121,133 +125,118 @@ class SharedLoad:
         gpus = {prefix: gpu_named("the model", device) for prefix, device in placement.items()}
         gpu = min(filter(None, gpus.values()), key=lambda each: each.index, default=None)
         places = {prefix: each and each.uuid for prefix, each in gpus.items()}
-        key = self._source, self._load.settings, _skeleton(module), places
-        name = builds.name_for(builds.stem_of(module), gpu, *key)
-        # What was hosted may go before the attach. A refusal matters only if a build is needed.
-        passing = ModelNotFoundError, AccessDeniedError, IncompatibleError
-        with contextlib.suppress(*passing), builds.build(name, gpu, self._options) as build:
-            if build.hosted is None:
-                return self._build(build, gpu, set(placement.values()))
-            return build.is_trusted and self._replay(build.attach())
+        values = self._source, self._load.settings, _skeleton(module), places
+        key = builds.Key(builds.stem_of(module), gpu, values)
+        make = functools.partial(self._make, key, set(placement.values()))
+        # A refusal matters only if a build is needed.
+        with contextlib.suppress(AccessDeniedError, IncompatibleError):
+            build = builds.get_or_build(key, make, self._options)
+            if build is None:
+                return self._needs_no_build
+            if self._made:
+                build.take(self._made.tensors)
+            elif not self._replay(build):
+                return False
+            build.finish(module)
+            return True
         return False
 
-    def _build(self, build: builds.Build, gpu: Gpu | None, devices: set[torch.device]) -> bool:
+    def _make(self, key: builds.Key, devices: set[torch.device]) -> builds.Made | None:
+        """Run the step, and describe its result. None if no description can or need be hosted."""
         module = self._load.module
         before, registered = _state(module), _registered(module)
         earlier, result = _calls.copy(), self._run()
         description = Description(module)
-        described = {"tensors": description.tensors(), "effects": [*(_calls - earlier)]}
-        leaves = dict(description.leaves)
+        described = {"tensors": description.tensors(), "effects": list(_calls - earlier)}
         if self._load.initialised(result):
-            return False
-        if not self._is_worth_a_build(leaves):
-            return True
-        if (
-            gpu is None
-            and not self._is_shared
-            and is_staging()
-            and _mark_mapped(leaves, build.name)
+            return None
+        is_staged = key.gpu is None and not self._is_shared and is_staging()
+        if not self._is_worth_a_build(description.hosted) or (
+            is_staged and _mark_mapped(description.hosted, builds.name_for(*key))
         ):
-            return True
+            self._needs_no_build = True
+            return None
         after = _state(module)
         changed = {
-            key: value
-            for key, value in after.items()
-            if before.get(key, _NOT_RUN) is not value and key[1] not in _INCIDENTAL
+            place: value
+            for place, value in after.items()
+            if before.get(place, _NOT_RUN) is not value and place.attribute not in _INCIDENTAL
         }
         described["attributes"] = [
-            [*key, description.value(".".join(key), value)] for key, value in changed.items()
+            [*place, description.value(place.name, value)] for place, value in changed.items()
         ]
         described["result"] = description.value("result", result)
-        leaves = description.leaves
         if (
             description.opaque
             or before.keys() - after.keys()
             or registered - _registered(module)
-            or any(attribute == "" for _, attribute in changed)
-            or {leaf.tensor.device for leaf in leaves.values()} != devices
+            or any(place.attribute == "" for place in changed)
+            or {tensor.device for tensor in description.hosted.values()} != devices
             # A description does not say which GPU.
             or (description.names_a_gpu and sum(each.type == "cuda" for each in devices) > 1)
         ):
-            return False
-        build.publish(leaves, [ConfigurationFile(_DESCRIPTION, json.dumps(described).encode())])
-        (adoption := build.attach()).take(leaves)
-        adoption.finish(module)
-        return True
+            return None
+        file = ConfigurationFile(_DESCRIPTION, json.dumps(described).encode())
+        self._made = builds.Made(description.hosted, [file])
+        return self._made
 
-    def _replay(self, adoption: builds.Adoption) -> bool:
-        module, weights = self._load.module, adoption.weights
-        rebuilder = Rebuilder(module, adoption.tensor, weights.device)
-        if (text := weights.lease.files().get(_DESCRIPTION)) is None:
+    def _replay(self, build: builds.Build) -> bool:
+        """Fill the module as the builder's step did. Returns false if this process cannot."""
+        module, weights = self._load.module, build.binding.weights
+        rebuilder = Rebuilder(module, build.tensor, weights.device)
+        text = weights.lease.files().get(_DESCRIPTION)
+        if text is None:
             return False
         described = json.loads(text)
-        if not _side_effects.keys() >= {*described["effects"]}:
+        if not _side_effects.keys() >= set(described["effects"]):
             return False
+        rows = described["tensors"] + described["attributes"]
         try:
             with torch.inference_mode(False):
-                tensors = [(*place, rebuilder.value(node)) for *place, node in described["tensors"]]
-                others = [(*at, rebuilder.value(node)) for *at, node in described["attributes"]]
+                values = [(Place(*place), rebuilder.value(node)) for *place, node in rows]
                 self._result = rebuilder.value(described["result"])
         except IncompatibleError:
             return False
-        for prefix, registry, attribute, tensor in tensors:
-            owner = module.get_submodule(prefix)
-            if attribute in getattr(owner, registry):
-                setattr(owner, attribute, tensor)  # A recurrent layer takes note of it there.
-            else:
-                getattr(owner, registry)[attribute] = tensor
-        for prefix, attribute, value in others:
-            vars(module.get_submodule(prefix))[attribute] = value
+        for place, value in values:
+            place.put(module, value)
         for name in described["effects"]:
             _side_effects[name]()
-        adoption.finish(module)
         return True
 
 
-def _state(root: torch.nn.Module) -> dict[tuple[str, str], object]:
-    """Each submodule, under the empty name, and its attributes."""
-    state: dict[tuple[str, str], object] = {}
-    for prefix, module in root.named_modules():
-        state[prefix, ""] = module
-        state |= {(prefix, key): value for key, value in vars(module).items()}
-    return state
+def _state(root: torch.nn.Module) -> dict[Place, object]:
+    """Each submodule's attributes, and under the empty name the submodule itself."""
+    state: dict[Place, object] = {
+        Place(prefix, ATTRIBUTES, ""): module for prefix, module in root.named_modules()
+    }
+    return state | {place: value for place, _, value in places_of(root, [ATTRIBUTES], object)}
 
 
 def _registered(root: torch.nn.Module) -> set[str]:
-    tensors = (
-        root.named_parameters(remove_duplicate=False),
-        root.named_buffers(remove_duplicate=False),
-    )
-    return {name for listing in tensors for name, _ in listing}
+    return {place.name for place, _, _ in places_of(root, repeat=True)}
 
 
 def _skeleton(root: torch.nn.Module) -> object:
     """The empty module's classes and tensors, and the files that hold the code of those classes."""
     kinds = [(prefix, type(module)) for prefix, module in root.named_modules()]
-    tensors = (*root.named_parameters(remove_duplicate=False), *root.named_buffers())
     files = {getattr(sys.modules.get(kind.__module__), "__file__", None) for _, kind in kinds}
+    code = [file for file in files if file and os.path.isfile(file)]
     return (
         [(prefix, kind.__qualname__) for prefix, kind in kinds],
-        [(name, str(tensor.dtype), tensor.shape) for name, tensor in tensors],
-        sorted(_digest(file) for file in files if file and os.path.isfile(file)),
+        [(at.name, str(each.dtype), each.shape) for at, _, each in places_of(root, repeat=True)],
+        sorted(digest.hex() for digest in hashing.digests_of_files(code)),
     )
 
 
-def _digest(path: str) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _mark_mapped(leaves: Mapping[str, Leaf], origin: str) -> bool:
-    """If the leaves lie in mapped files, which the page cache shares, only note their origin."""
-    pages = MappedFiles()
-    storages = {name: leaf.tensor.untyped_storage() for name, leaf in leaves.items()}
-    mapped = [name for name, each in storages.items() if pages.hold(each.data_ptr(), each.nbytes())]
-    sizes = {name: leaf.tensor.nbytes for name, leaf in leaves.items()}
-    if sum(map(sizes.__getitem__, mapped)) < (1 - NOTABLE) * sum(sizes.values()):
+def _mark_mapped(tensors: Mapping[str, torch.Tensor], origin: str) -> bool:
+    """If the tensors lie in mapped files, which the page cache shares, only note their origin."""
+    files = MappedFiles()
+    storages = {name: tensor.untyped_storage() for name, tensor in tensors.items()}
+    mapped = [name for name, each in storages.items() if files.hold(each.data_ptr(), each.nbytes())]
+    total = sum(tensor.nbytes for tensor in tensors.values())
+    if sum(tensors[name].nbytes for name in mapped) < (1 - NOTABLE) * total:
         return False
     for name in mapped:
-        Mark(name, storages[name].data_ptr(), None, origin=f"{origin}/{name}").put_on(
-            storages[name]
-        )
+        storage = storages[name]
+        Mark(name, storage.data_ptr(), None, origin=f"{origin}/{name}").put_on(storage)
     return True

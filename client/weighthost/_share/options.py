@@ -9,17 +9,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from weighthost._common import render
-from weighthost._transport.address import StrPath
+from weighthost._rpc.contact import Contact
 from weighthost.errors import AccessDeniedError, DaemonUnavailableError, WeightHostError
 
 _told: set[str] = set()
 
 
 @dataclass(frozen=True)
-class Options:
-    socket: StrPath | None = None
-    label: str | None = None
-    timeout: float | None = None
+class Options(Contact):
+    """The arguments of `share` and of `install`, which `weightctl run` takes as flags."""
+
     private: tuple[str, ...] = ()
     strict: bool = True
     follow: bool = False

@@ -22,7 +22,7 @@ from weighthost._weights.views import Weights
 from weighthost.errors import UsageError
 from weighthost.integrations._huggingface import folder, placement
 from weighthost.integrations._huggingface.libraries import library_of, loading_adapters
-from weighthost.integrations._huggingface.reloading import Loaded, Reloading, deciding_files
+from weighthost.integrations._huggingface.reloading import Loaded, bind_loaded, deciding_files
 from weighthost.integrations._huggingface.steps import Perform, Step
 
 # These choose among a source's files, and the daemon has chosen already.
@@ -74,7 +74,7 @@ class Loader:
                 is_composed=is_part or built is not loaded[0].module,
                 runs_code=bool(self._options.get("trust_remote_code")),
             )
-            binding = Reloading(
+            binding = bind_loaded(
                 weights,
                 loaded,
                 lambda *version: self._run(*version)[1],

@@ -12,11 +12,9 @@ from typing import Any, NamedTuple
 
 from weighthost._common import render
 from weighthost._common.torch import torch
-from weighthost._eager.adopt import leaves_of
-from weighthost._eager.binding import Binding
-from weighthost._eager.renaming import Renamed
-from weighthost._eager.slots import Slot, slots_of
-from weighthost._eager.tensors import assign
+from weighthost._common.transformers import form_of
+from weighthost._eager.binding import Binding, Faults, Renamed
+from weighthost._eager.slots import Slot, slots_of, weights_of
 from weighthost._protocol.loading import CONFIGURATION
 from weighthost._rpc.lease import Lease
 from weighthost._source.small_files import ADAPTER
@@ -49,10 +47,7 @@ class Loaded(NamedTuple):
         return [f"{self.subfolder}.{key}".lstrip(".") for key in keys]
 
     def slots(self) -> list[Slot]:
-        slots = slots_of(self.module)
-        for slot in slots:
-            slot.places = dict(zip(self.named(slot.places), slot.places.values(), strict=True))
-        return slots
+        return slots_of(self.module, self.subfolder)
 
 
 Reload = Callable[[Weights, dict[str, int]], list[Loaded]]
@@ -73,60 +68,50 @@ def deciding_files(*, is_composed: bool, runs_code: bool) -> Callable[[str], boo
     return decides
 
 
-class Reloading(Binding):
+def bind_loaded(
+    weights: Weights, loaded: Sequence[Loaded], reload: Reload, decides: Callable[[str], bool]
+) -> Binding:
     """A version with the same names updates as for `bind`. For any other, the library loads again.
 
     So a trainer's names, fused experts and a tied head all mean what they do to the library.
     """
+    slots = [slot for each in loaded for slot in each.slots()]
+    missing, unexpected = _keys(loaded)
+    binding = Binding(
+        weights,
+        slots,
+        harmless=unexpected,
+        convert=functools.partial(_convert, reload),
+        faults=_OutOfReach(weights.lease, loaded, decides).faults,
+    )
+    binding.link_loaded(slots, _views(weights, loaded), missing)
+    return binding
+
+
+class _OutOfReach:
+    """What the library made of the first version, and no update can change."""
 
     def __init__(
-        self,
-        weights: Weights,
-        loaded: Sequence[Loaded],
-        reload: Reload,
-        decides: Callable[[str], bool],
+        self, first: Lease, loaded: Sequence[Loaded], decides: Callable[[str], bool]
     ) -> None:
-        slots = [slot for each in loaded for slot in each.slots()]
-        super().__init__(weights, slots, strict=True)
-        self.convert = functools.partial(_convert, reload)
         self._paths = {f"{each.subfolder}/config.json".lstrip("/") for each in loaded}
-        self._configurations = weights.lease.files(self._paths.__contains__)
+        self._configurations = first.files(self._paths.__contains__)
         self._decides = decides
         # By a file's name and hash: the hash of what it means. Parsing a tokenizer takes long.
         self._known: dict[tuple[str, bytes], bytes] = {}
-        self._small_files = self._meanings(weights.lease)
-        # bitsandbytes keeps scales in a parameter's attributes, where no update reaches.
-        known = {id(slot.tensor) for slot in slots}
-        self._out_of_reach = [
+        self._small_files = self._meanings(first)
+        # bitsandbytes keeps scales in a parameter's attributes, which have no place to link.
+        self._scales = [
             name
             for each in loaded
-            for name, leaf in leaves_of(each.module).items()
-            if id(leaf.tensor) not in known
+            for name, slot in weights_of(each.module).items()
+            if not slot.places
         ]
-        missing, unexpected = _keys(loaded)
-        self._harmless |= unexpected
-        views = _views(weights, loaded)
-        within = {view.untyped_storage().data_ptr(): at for at, view in views.items()}
-        exact = {_form(view): at for at, view in views.items()}
-        self.is_on_hosted = False
-        for slot in slots:
-            tensor = slot.tensor.detach()
-            index = within.get(tensor.untyped_storage().data_ptr()) if tensor.numel() else None
-            if index is not None:
-                is_view = _form(tensor) not in exact
-                index = exact.get(_form(tensor), index)
-                if own := weights.is_private(index) or slot.may_be_written:
-                    assign(slot.tensor, self.copies.like(index, tensor))
-                self.link(slot, weights, index, own=own, is_view=is_view)
-                self.is_on_hosted = True
-            elif slot.persistent and tensor.numel():
-                is_made_up = slot.name in missing or slot.name.endswith("num_batches_tracked")
-                self.link(slot, weights, None, own=slot.may_be_written, is_initialised=is_made_up)
 
-    def _faults(self, new: Lease) -> dict[str, list[str]]:
+    def faults(self, new: Lease) -> Faults:
         later = new.files(self._paths.__contains__)
-        return super()._faults(new) | {
-            "an update cannot reach the quantisation state": self._out_of_reach,
+        return {
+            "an update cannot reach the quantisation state": self._scales,
             "its configuration has another": [
                 setting
                 for path, first in self._configurations.items()
@@ -179,11 +164,11 @@ def _convert(reload: Reload, weights: Weights, hosted: Mapping[str, int]) -> Ren
             render.plain(f"the library cannot load {name}@{version} as it did the first: {why}")
         ) from None
     missing, unexpected = _keys(loaded)
-    exact = {_form(view): at for at, view in _views(weights, loaded).items()}
+    exact = {form_of(view): at for at, view in _views(weights, loaded).items()}
     found = Renamed({}, {}, sorted(unexpected))
     for slot in (slot for each in loaded for slot in each.slots()):
         if slot.persistent and not missing.issuperset(slot.places):
-            if (index := exact.get(_form(slot.tensor))) is not None:
+            if (index := exact.get(form_of(slot.tensor))) is not None:
                 found.indices.update(dict.fromkeys(slot.places, index))
             else:
                 found.converted.update(dict.fromkeys(slot.places, slot.tensor))
@@ -200,10 +185,6 @@ def _keys(loaded: Sequence[Loaded]) -> tuple[set[str], set[str]]:
         {name for each in loaded for name in each.named(each.keys().missing)},
         {name for each in loaded for name in each.named(each.keys().unexpected)},
     )
-
-
-def _form(tensor: torch.Tensor) -> object:
-    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def differing_settings(first: bytes, later: bytes) -> list[str]:

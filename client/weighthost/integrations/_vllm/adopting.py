@@ -15,7 +15,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from weighthost._common import render
 from weighthost._common.torch import torch
 from weighthost._eager import figures
-from weighthost._eager.adopt import Rebuilder
+from weighthost._eager.description import Rebuilder
 from weighthost._eager.empty import empty_parameters
 from weighthost._rpc.lease import Lease
 from weighthost._weights.views import Weights

@@ -16,7 +16,7 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from weighthost._common import heap, render
 from weighthost._common.torch import torch
-from weighthost._eager.adopt import Description
+from weighthost._eager.description import Description
 from weighthost._model.attach import attach
 from weighthost._model.model import Model
 from weighthost._protocol.messages import ConfigurationFile
@@ -63,7 +63,7 @@ class Conversion:
         scalars = [[*at, value] for at, value in _scalars(model) if (at, value) not in before]
         described = {"modules": adopting.outline(empty), "tensors": tensors, "scalars": scalars}
         self._description = json.dumps(described).encode()
-        self._named = [(name, leaf.tensor) for name, leaf in description.leaves.items()]
+        self._named = list(description.hosted.items())
         _check_can_be_hosted(model, self._named, torch.device(config.device_config.device))
 
     def _load(self, config: Any) -> Any:

@@ -11,61 +11,41 @@ from __future__ import annotations
 import enum
 import importlib
 import sys
-from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 from weighthost._common.torch import torch
-from weighthost._eager.offloaded import Offloaded
-from weighthost._eager.slots import fully_sharded, slots_of
-from weighthost._eager.tensors import is_dense, is_distributed, is_wrapper
+from weighthost._eager.slots import places_of
+from weighthost._eager.tensors import DEPTH, is_dense, is_record, is_wrapper
 from weighthost.errors import IncompatibleError
-
-# Of objects within a parameter's attributes. It also ends a cycle.
-_DEPTH = 8
-
-_REGISTERED = ("_parameters", "_buffers")
 
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 
 
-class Leaf(NamedTuple):
-    """A dense tensor of a module's. `may_be_written` is about the module's own calls."""
-
-    tensor: torch.Tensor
-    owner: torch.nn.Module
-    may_be_written: bool
-
-
 class Description:
-    """`leaves` are the dense tensors by name. `opaque` names what JSON cannot say."""
+    """Describes values of one module. `hosted` gathers the dense tensors among them, by name.
+
+    `opaque` names the values that JSON cannot say.
+    """
 
     def __init__(self, root: torch.nn.Module) -> None:
-        self.leaves: dict[str, Leaf] = {}
+        self.hosted: dict[str, torch.Tensor] = {}
         self.opaque: list[str] = []
         self.names_a_gpu = False
-        self._modules = dict(root.named_modules())
-        self._prefixes = {id(module): prefix for prefix, module in self._modules.items()}
+        self._root = root
+        self._prefixes = {id(module): prefix for prefix, module in root.named_modules()}
         self._seen: dict[int, tuple[str, object]] = {}
-        self._owner, self._written = root, False
 
-    def tensors(self, without: Collection[str] = ()) -> list[Any]:
-        """Describe the parameters and persistent buffers that have values."""
-        described = []
-        for prefix, owner in self._modules.items():
-            for registry in _REGISTERED:
-                for attribute, tensor in getattr(owner, registry).items():
-                    name = f"{prefix}.{attribute}".lstrip(".")
-                    if (
-                        tensor is not None
-                        and not (tensor.is_meta or torch.nn.parameter.is_lazy(tensor))
-                        and name not in without
-                        and attribute not in owner._non_persistent_buffers_set
-                    ):
-                        self._owner, self._written = owner, _may_be_written(owner, tensor)
-                        described.append([prefix, registry, attribute, self.value(name, tensor)])
-        return described
+    def tensors(self) -> list[Any]:
+        """The parameters and persistent buffers that have values: each one's place, then itself."""
+        return [
+            [*place, self.value(place.name, tensor)]
+            for place, owner, tensor in places_of(self._root)
+            if place.is_persistent(owner)
+            if not (tensor.is_meta or torch.nn.parameter.is_lazy(tensor))
+        ]
 
-    def value(self, name: str, value: Any, depth: int = _DEPTH) -> Any:
+    def value(self, name: str, value: Any, depth: int = DEPTH) -> Any:
         kind = type(value)
 
         def each(items: Any) -> list[Any]:
@@ -96,7 +76,7 @@ class Description:
             return [kind.__name__, each(value)]
         if depth and kind is dict:
             return ["dict", each(value), each(value.values())]
-        if depth and _is_record(value):
+        if depth and is_record(value):
             return ["object", self._class(name, kind), self._attributes(name, vars(value), depth)]
         self.opaque.append(name)
         return None
@@ -119,52 +99,8 @@ class Description:
         if not is_dense(tensor):
             self.opaque.append(name)
             return None
-        written = self._written
-        self.leaves[name] = Leaf(tensor, self._owner, written)
-        # A packed tensor keeps its scales in attributes. Any other may keep a gradient there.
-        self._written |= tensor.is_floating_point() and type(tensor) is torch.nn.Parameter
-        attributes = self._attributes(name, vars(tensor), depth)
-        self._written = written
-        return ["tensor", *head, attributes]
-
-
-def leaves_of(module: torch.nn.Module, without: Collection[str] = ()) -> dict[str, Leaf]:
-    (description := Description(module)).tensors(without)
-    return description.leaves
-
-
-def all_leaves_of(module: torch.nn.Module, without: Collection[str] = ()) -> dict[str, Leaf]:
-    """Also the weights that no description covers: offloaded ones, and parameters' local parts."""
-    takes_parts = not fully_sharded(module)
-
-    def is_hidden(owner: object) -> bool:
-        is_part = is_distributed(owner) and isinstance(owner, torch.nn.Parameter)
-        return isinstance(owner, Offloaded) or (is_part and takes_parts)
-
-    return leaves_of(module, without) | {
-        slot.name: Leaf(slot.tensor, module, may_be_written=False)
-        for slot in slots_of(module)
-        if is_hidden(slot.places[slot.name][0]) and is_dense(slot.tensor)
-        if slot.name not in without
-    }
-
-
-def _is_record(value: object) -> bool:
-    """Whether its attributes are all there is to it."""
-    kind: Any = type(value)
-    return (
-        hasattr(value, "__dict__")
-        and not callable(value)
-        and kind.__new__ is object.__new__
-        and not hasattr(kind, "__del__")
-    )
-
-
-def _may_be_written(owner: torch.nn.Module, tensor: torch.Tensor) -> bool:
-    if isinstance(tensor, torch.nn.Parameter):
-        return getattr(owner, "max_norm", None) is not None
-    is_packed = tensor.dim() >= 2 and (tensor.itemsize == 1 or not tensor.is_floating_point())
-    return not (is_packed or is_wrapper(tensor))
+        self.hosted[name] = tensor
+        return ["tensor", *head, self._attributes(name, vars(tensor), depth)]
 
 
 def _path(kind: type) -> list[str]:
@@ -172,7 +108,7 @@ def _path(kind: type) -> list[str]:
 
 
 class Rebuilder:
-    """Makes described values. `tensor_named` gives a leaf's hosted tensor."""
+    """Makes described values. `tensor_named` gives a hosted tensor by its name."""
 
     def __init__(
         self,
@@ -214,7 +150,7 @@ class Rebuilder:
                 return made
             case ["wrapper", name, path, requires_grad, attributes, parts, context, shape, strides]:
                 made = self._made[name] = _class_at(path, torch.Tensor).__tensor_unflatten__(
-                    self._attributes(parts), self.value(context), torch.Size(shape), (*strides,)
+                    self._attributes(parts), self.value(context), torch.Size(shape), tuple(strides)
                 )
                 vars(made).update(self._attributes(attributes))
                 return made.requires_grad_() if requires_grad else made
