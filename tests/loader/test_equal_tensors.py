@@ -9,9 +9,9 @@ import torch
 import stock
 import weighthost
 from processes import eventually
+from weighthost._segments import comparing
 from weighthost._segments.spans import Span
 from weighthost.demo import memory
-from weighthostd.loader.copies import comparing
 
 MiB = 1 << 20
 

@@ -10,12 +10,12 @@ import pytest
 
 from weighthost._segments import cuda as driver
 from weighthost._segments import huge_pages
+from weighthost._segments.copier import Copier
 from weighthost._segments.memfd import Memfd
+from weighthost._segments.pinned import HostCopy, map_if_huge
 from weighthost._segments.spans import Mapped, read
 from weighthost._segments.vmm import Vmm
-from weighthostd.loader.copies import parking
-from weighthostd.loader.copies.copying import Copier
-from weighthostd.loader.copies.host_copy import HostCopy
+from weighthostd.loader import parking
 
 MiB = 1 << 20
 SETTING = Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled")
@@ -50,9 +50,16 @@ def test_huge_pages_are_got_and_told_from_small_ones(huge):
 
 
 @pytest.mark.parametrize(
-    ("pages", "pinned"), [("kept", 130), ("huge", 130), ("small", 0), ("refused", 64)]
+    ("pages", "pinned", "may_wait"),
+    [
+        ("kept", 130, False),
+        ("kept", 130, True),
+        ("huge", 130, True),
+        ("small", 0, True),
+        ("refused", 64, True),
+    ],
 )
-def test_a_segment_goes_there_and_back_on_cuda(cuda, monkeypatch, pages, pinned):
+def test_a_segment_goes_there_and_back_on_cuda(cuda, monkeypatch, pages, pinned, may_wait):
     data, gpu, pin = os.urandom(130 * MiB), driver.gpus()[0], HostCopy.pin
 
     def pin_a_page_first(copy, offset, size):
@@ -77,22 +84,20 @@ def test_a_segment_goes_there_and_back_on_cuda(cuda, monkeypatch, pages, pinned)
 
         gpu.make_current()
         device, host = owned.enter_context(Vmm(gpu)), owned.enter_context(Memfd())
-        copier = owned.enter_context(Copier(len(data), lambda *_: None))
+        copier = owned.enter_context(Copier())
         original = device.create(len(data))
         owned.callback(os.close, (source := host.sealed(data)).fd)
-        copier.prepare(device, len(data))
         copier.copy([(original, 0, Mapped(host, host.map(source), len(data)))])
 
         ((away, copy),) = parking.park(gpu, [original.export()])
         if pages != "kept":
             copy.close()
-            copy = parking.map_if_huge(gpu, away)
+            copy = map_if_huge(gpu, away)
         owned.callback(copy.close if copy else int)
-        back = parking.unpark(device, away, copy, copier)
+        (back,) = parking.unpark(device, [(away, copy)], copier, may_wait=may_wait)
         gpu.synchronize()
         assert (copy.pinned if copy else 0) == pinned * MiB
-        assert (contents(host, away) == data, contents(device, back.export()) == data) == (
-            True,
-        ) * 2
+        same = [contents(host, away) == data, contents(device, back.export()) == data]
+        assert same == [True, True]  # pytest would take minutes to show how they differ.
         with pytest.raises(PermissionError):
             os.pwrite(away.fd, b"x", 0)

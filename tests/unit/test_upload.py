@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from weighthost._segments.spans import Span
-from weighthostd.loader.copies.upload import BUFFER_BYTES, batches
+from weighthost._segments.staged import BUFFER_BYTES, batches
 
 SIZES = st.one_of(st.integers(0, 200), st.integers(BUFFER_BYTES - 200, 3 * BUFFER_BYTES))
 

@@ -83,7 +83,7 @@ def _write(writer: ReplicaWriter, contents: Contents, *, is_first_piece: bool) -
             with writer.kind.explaining_no_room(writer.name, writer.device_bytes(plans)):
                 yield from steps.fill_in_steps(gpu, plans)
         else:
-            yield from (each.export() for each in fill(gpu, plans, writer.create(plans)))
+            yield from (each.export() for each in fill(plans, writer.create(plans)))
 
     small_files = []
     if current and not contents.in_steps:  # Such as a tokenizer's.

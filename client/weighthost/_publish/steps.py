@@ -59,7 +59,7 @@ def _step(gpu: Gpu | None, plan: Plan[Storage]) -> Handle:
         # A GPU refuses what it cannot give. The host would kill something instead.
         if not gpu:
             kind.check_room("a segment", plan.size)
-        (writable,) = fill(gpu, [plan], [kind.create(plan.size)])
+        (writable,) = fill([plan], [kind.create(plan.size)])
         if gpu:
             torch.cuda.current_stream(gpu.index).synchronize()
         handle = writable.export()

@@ -3,7 +3,7 @@
 import abc
 import ctypes
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import ClassVar, Self
 
 from weighthost._common import render
@@ -17,8 +17,7 @@ from weighthost.errors import OutOfMemoryError, UsageError
 # Writes the source's bytes into the buffer that it is given, all of it.
 Read = Callable[[memoryview], None]
 
-# The most that one `fill` takes. Larger buffers fall out of the processor's cache before they are
-# sent, and with smaller ones the threads queue for the driver.
+# What a thread fills of host memory at once. More would fall out of the processor's cache.
 FILL_BYTES = 5 << 20
 
 
@@ -32,19 +31,31 @@ class Handle:
 
 
 @record
-class WritableSegment:
-    """A segment that is being filled.
+class GpuSegment:
+    """A segment that is being filled, by copies to `address`.
 
-    `fill(offset, size, read)` may be called from several threads. `export()` ends the writing,
-    and gives a handle whose descriptor is the caller's. Until then, a segment on a GPU can also
-    be written at `address`. `host_address` is the same for a mapped segment in host memory, whose
-    pages `fill` allocates.
+    `export()` gives a handle whose descriptor is the caller's. It does not wait for the copies.
     """
 
-    fill: Callable[[int, int, Read], None]
     export: Callable[[], Handle]
+    gpu: Gpu
+    address: int
+
+
+@record
+class HostSegment:
+    """A memfd that is being filled. Several threads may call `fill(offset, size, read)`.
+
+    `export()` seals the memfd, and gives a handle whose descriptor is the caller's. Until then, a
+    mapped one can also be written at `address`, where `fill` has allocated the pages.
+    """
+
+    export: Callable[[], Handle]
+    fill: Callable[[int, int, Read], None]
     address: int | None = None
-    host_address: int | None = None
+
+
+WritableSegment = GpuSegment | HostSegment
 
 
 class SegmentKind(Closing):
@@ -72,10 +83,6 @@ class SegmentKind(Closing):
     @abc.abstractmethod
     def rounded(self, size: int) -> int:
         """What a segment for `size` bytes takes."""
-
-    def staging(self, size: int) -> AbstractContextManager[memoryview]:
-        """A buffer, of at most FILL_BYTES, into which `read` is at its quickest."""
-        return nullcontext(memoryview(bytearray(size)))
 
     @abc.abstractmethod
     def create(self, size: int) -> WritableSegment:

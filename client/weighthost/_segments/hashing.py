@@ -9,10 +9,8 @@ from typing import Any
 
 from weighthost._common.closing import Closing
 from weighthost._protocol.manifest import HASH_BYTES
-from weighthost._segments.base import FILL_BYTES, SegmentKind
-from weighthost._segments.cuda import Gpu
+from weighthost._segments import staged
 from weighthost._segments.spans import THREADS, Bytes, Mapped, Span, pieces, read
-from weighthost._segments.vmm import Vmm
 
 # How much of a storage's start goes into its prefix hash, which is part of the wire protocol.
 PREFIX_BYTES = 256
@@ -34,7 +32,7 @@ class Hasher(Closing):
 
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(THREADS, "weighthost-hash")
-        self._buffers: dict[Gpu, SegmentKind] = {}
+        self._lanes = staged.Lanes()
 
     def start(self, algorithm: Algorithm, chunk: Sequence[Bytes]) -> Future[bytes]:
         """Hash these bytes, one after the other, as one chunk."""
@@ -51,19 +49,17 @@ class Hasher(Closing):
         """A block is valid until the next one is taken."""
         if not isinstance(source, Mapped):
             yield read(source)
-        elif (gpu := source.kind.gpu) is None:
+        elif source.kind.gpu is None:
             yield source.view()
         else:
-            buffers = self._buffers.setdefault(gpu, Vmm(gpu))
-            for _, piece in pieces(source, FILL_BYTES):
-                with buffers.staging(piece.size) as buffer:
-                    piece.read_into(buffer)
-                    yield buffer
+            with self._lanes.take(source.kind.gpu, 1) as (lane,):
+                for _, piece in pieces(source, staged.BUFFER_BYTES):
+                    piece.read_into(lane.buffer)
+                    yield lane.buffer[: piece.size]
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
-        for buffers in self._buffers.values():
-            buffers.close()
+        self._lanes.close()
 
 
 def combined(chunks: Iterable[Future[bytes]]) -> bytes:

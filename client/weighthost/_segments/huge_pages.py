@@ -7,7 +7,7 @@ from typing import Any
 
 from weighthost._common.closing import Closing
 from weighthost._segments import memfd, pages
-from weighthost._segments.base import Handle, Read, WritableSegment, address_of, round_up
+from weighthost._segments.base import Handle, HostSegment, Read, address_of, round_up
 from weighthost._segments.memfd import Memfd, libc, map_memory
 
 # Where huge pages have another size, nothing here gets one, and the pages stay small.
@@ -76,17 +76,17 @@ def memfd_of(buffer: memoryview) -> tuple[int, int] | None:
 class HugeMemfd(Memfd):
     """Threads fill a segment through a mapping, since writes to one memfd would take turns."""
 
-    def create(self, size: int) -> WritableSegment:
+    def create(self, size: int) -> HostSegment:
         size = self.rounded(size)
         return self._mapped(memfd.new_memfd("weighthost-segment", size), size, huge=True)
 
-    def create_mapped_file(self, size: int) -> WritableSegment:
-        """As `create_file`, with a `host_address`. Its pages are small, so its holes stay holes."""
+    def create_mapped_file(self, size: int) -> HostSegment:
+        """As `create_file`, with an `address`. Its pages are small, so its holes stay holes."""
         if not size:
             return self.create_file(size)
         return self._mapped(memfd.code_memfd(size), size, huge=False)
 
-    def _mapped(self, fd: int, size: int, *, huge: bool) -> WritableSegment:
+    def _mapped(self, fd: int, size: int, *, huge: bool) -> HostSegment:
         self._owned.callback(os.close, fd)
         mapping = self._owned.enter_context(Mapping(fd, size, writable=True))
 
@@ -99,4 +99,4 @@ class HugeMemfd(Memfd):
             mapping.close()
             return memfd.seal(fd, size)
 
-        return WritableSegment(fill, export, host_address=mapping.address)
+        return HostSegment(export, fill, mapping.address)

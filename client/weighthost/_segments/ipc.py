@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 
 from weighthost._segments import cuda
-from weighthost._segments.base import Handle, WritableSegment, round_up
+from weighthost._segments.base import GpuSegment, Handle, round_up
 from weighthost._segments.gpu import GpuKind
 from weighthost.errors import DeviceError, UsageError, WeightHostError
 
@@ -53,15 +53,16 @@ class Ipc(GpuKind):
     def rounded(self, size: int) -> int:
         return round_up(max(size, 1), BLOCK_BYTES)
 
-    def create(self, size: int) -> WritableSegment:
+    def create(self, size: int) -> GpuSegment:
         if self._holder is None:
             raise UsageError("an ipc segment can be created only by way of a holder")
         handle = self._holder(self.gpu.uuid, self.rounded(size))
         self._owned.callback(os.close, handle.fd)
-        return self._writable(
-            self.map(handle),
-            lambda: Handle(handle.size, os.dup(handle.fd), handle.token),
-        )
+
+        def export() -> Handle:
+            return Handle(handle.size, os.dup(handle.fd), handle.token)
+
+        return GpuSegment(export, self.gpu, self.map(handle))
 
     def map(self, handle: Handle) -> int:
         self._lifeline = os.dup(handle.fd)

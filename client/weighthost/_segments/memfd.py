@@ -10,7 +10,7 @@ from typing import Self
 
 from weighthost._common import host_memory
 from weighthost._segments import base
-from weighthost._segments.base import Handle, Read, SegmentKind, WritableSegment
+from weighthost._segments.base import Handle, HostSegment, Read, SegmentKind
 from weighthost._segments.cuda import Gpu
 from weighthost._segments.spans import InMemory
 
@@ -57,11 +57,11 @@ class Memfd(SegmentKind):
     def rounded(self, size: int) -> int:
         return base.round_up(max(size, 1), mmap.PAGESIZE)
 
-    def create(self, size: int) -> WritableSegment:
+    def create(self, size: int) -> HostSegment:
         size = self.rounded(size)
         return self._writable(new_memfd("weighthost-segment", size), size)
 
-    def create_file(self, size: int) -> WritableSegment:
+    def create_file(self, size: int) -> HostSegment:
         """A memfd of exactly `size` bytes that may hold code. What is not filled takes no room."""
         return self._writable(code_memfd(size), size)
 
@@ -70,7 +70,7 @@ class Memfd(SegmentKind):
         writable.fill(0, len(data), InMemory(data).read_into)
         return writable.export()
 
-    def _writable(self, fd: int, size: int) -> WritableSegment:
+    def _writable(self, fd: int, size: int) -> HostSegment:
         self._owned.callback(os.close, fd)
 
         def fill(offset: int, count: int, read: Read) -> None:
@@ -78,7 +78,7 @@ class Memfd(SegmentKind):
             read(buffer)
             write_all(fd, buffer, offset)
 
-        return WritableSegment(fill, lambda: seal(fd, size))
+        return HostSegment(lambda: seal(fd, size), fill)
 
     def map(self, handle: Handle) -> int:
         return self._map(handle, mmap.PROT_READ)

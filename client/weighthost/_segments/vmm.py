@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 
 from weighthost._segments import cuda
-from weighthost._segments.base import Handle, WritableSegment, round_up
+from weighthost._segments.base import GpuSegment, Handle, round_up
 from weighthost._segments.gpu import GpuKind
 from weighthost.errors import WeightHostError
 
@@ -33,7 +33,7 @@ class Vmm(GpuKind):
             "cuMemGetAllocationGranularity", self._properties, cuda.GRANULARITY_RECOMMENDED
         )
 
-    def create(self, size: int) -> WritableSegment:
+    def create(self, size: int) -> GpuSegment:
         size = self.rounded(size)
         with self.gpu.current():
             memory = cuda.fetch("cuMemCreate", size, self._properties, 0)
@@ -49,7 +49,7 @@ class Vmm(GpuKind):
             os.set_inheritable(fd.value, False)
             return Handle(size, fd.value)
 
-        return self._writable(address, export)
+        return GpuSegment(export, self.gpu, address)
 
     def map(self, handle: Handle) -> int:
         with self.gpu.current(), _imported(handle) as memory:

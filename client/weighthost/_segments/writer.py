@@ -90,7 +90,8 @@ class ReplicaWriter(Closing):
         )
         new = [plan for plan in plans if plan.reused is None]
         kept = {plan.reused for plan in plans if plan.reused is not None}
-        kept |= {each.descriptor for runner in runners for each in (runner, *runner.files)}
+        kept |= {runner.descriptor for runner in runners}
+        kept |= {file.descriptor for runner in runners for file in runner.files}
         kept |= {file.descriptor for file in files}
         self.reserve(new, kept)
         self._filled.extend(fill(new))

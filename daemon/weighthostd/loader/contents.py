@@ -5,8 +5,7 @@ import math
 from weighthost._protocol.manifest import Constant, Route, Target
 from weighthost._protocol.record import record
 from weighthost._protocol.reports import RunnerInfo, Unshared
-from weighthost._segments.spans import Bytes as Bytes
-from weighthost._segments.spans import Span
+from weighthost._segments.spans import Bytes, Span
 from weighthostd.loader import dtypes
 
 

@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 from weighthost._protocol.manifest import MANIFEST, File, Runner, Target, used_bytes
 from weighthost._protocol.messages import ConfigurationFile
 from weighthost._protocol.names import CPU
-from weighthost._segments import reuse
+from weighthost._segments import comparing, reuse
 from weighthost._segments.base import Handle, SegmentKind
+from weighthost._segments.copier import Copier
 from weighthost._segments.huge_pages import HugeMemfd
 from weighthost._segments.layout import Plan
 from weighthost._segments.reusable import ReusableParts
@@ -17,7 +18,6 @@ from weighthost._segments.spans import InMemory, Mapped, Span
 from weighthost._segments.writer import ReplicaWriter
 from weighthostd.core.jobs import Job, LoadResult
 from weighthostd.loader.contents import Code, Contents, Image, Storage, View
-from weighthostd.loader.copies.copying import Copier
 from weighthostd.loader.daemon_channel import DaemonChannel
 from weighthostd.loader.formats import small_files
 from weighthostd.loader.formats.pt2.external_weights import for_hosted_package
@@ -49,22 +49,21 @@ def _write(writer: ReplicaWriter, copier: Copier, job: Job, contents: Contents) 
         views = reuse.in_order_of(current, views)
 
     def equal(storage: Storage, theirs: Mapped) -> bool:
-        return copier.equal(storage.span, theirs)
+        return comparing.equal(storage.span, theirs, copier.pool)
 
     def fill_segments(plans: Sequence[Plan[Storage]]) -> Iterator[Handle]:
+        needed = writer.device_bytes(plans)
         if kind.gpu:
             start_context(kind.gpu)
-            kind.check_room(writer.name, writer.device_bytes(plans))
-        size = sum(plan.size for plan in plans)
-        with kind.explaining_no_room(writer.name, size):
-            copier.prepare(kind, size)
+            kind.check_room(writer.name, needed)
         copier.advance(0)
         writables = list(writer.create(plans, contents.code_bytes))
-        copier.copy(
-            (writable, offset, source)
-            for plan, writable in zip(plans, writables, strict=True)
-            for offset, source in hashes.to_copy(plan.storages)
-        )
+        with kind.explaining_no_room(writer.name, needed):  # For the pinned buffers.
+            copier.copy(
+                (writable, offset, source)
+                for plan, writable in zip(plans, writables, strict=True)
+                for offset, source in hashes.to_copy(plan.storages)
+            )
         copied = sum(storage.size for plan in plans for storage in plan.storages)
         copier.advance(contents.weight_bytes - copied)  # What is reused counts as done.
         return (writable.export() for writable in writables)

@@ -6,15 +6,15 @@ import os
 from collections.abc import Callable, Sequence
 
 from weighthost._protocol import messages
-from weighthost._segments.base import Handle, WritableSegment
+from weighthost._segments.base import GpuSegment, Handle
+from weighthost._segments.copier import Copier
 from weighthost._segments.memfd import Memfd
+from weighthost._segments.pinned import HostCopy, map_if_huge
 from weighthost._segments.vmm import Vmm
 from weighthost._transport.channel import close_all
 from weighthostd.core import jobs
 from weighthostd.core.warm_jobs import Exchange, Parked
-from weighthostd.loader.copies import parking
-from weighthostd.loader.copies.copying import Copier
-from weighthostd.loader.copies.host_copy import HostCopy
+from weighthostd.loader import parking
 from weighthostd.loader.daemon_channel import DaemonChannel
 from weighthostd.loader.placement import find_gpu, start_context
 
@@ -51,43 +51,40 @@ def _copy(
 ) -> list[int]:
     """Returns the unparked segments' descriptors."""
     assert job.gpu_uuid is not None
-    start_context(gpu := find_gpu(job.gpu_uuid))
+    gpu = find_gpu(job.gpu_uuid)
+    start_context(gpu)
     handles = [Handle(part.size, fd) for part, fd in zip(job.out + job.back, fds, strict=True)]
     waiting = collections.deque(zip(job.back, handles[len(job.out) :], strict=True))
     leaving, coming = (sum(part.size for part in parts) for parts in (job.out, job.back))
-    writables: list[WritableSegment] = []
+    segments: list[GpuSegment] = []
 
-    def unpark_next() -> int:
-        part, memfd = waiting.popleft()
-        if part.id not in _pinned and (copy := parking.map_if_huge(gpu, memfd)):
-            _pinned[part.id] = copy
+    def unpark_within(room: int) -> int:
+        """Unpark as many of the waiting segments as fit. Returns the room that is left."""
+        batch = []
+        while waiting and waiting[0][0].size <= room:
+            part, memfd = waiting.popleft()
+            room -= part.size
+            if part.id not in _pinned and (copy := map_if_huge(gpu, memfd)):
+                _pinned[part.id] = copy
+            batch.append((memfd, _pinned.get(part.id)))
         with device.explaining_no_room(job.name, coming):
-            writables.append(parking.unpark(device, memfd, _pinned.get(part.id), copier))
-        os.close(memfd.fd)
-        return part.size
+            segments.extend(parking.unpark(device, batch, copier, may_wait=not leaving))
+        close_all(memfd.fd for memfd, _ in batch)
+        return room
 
     with Vmm(gpu) as device, Copier(coming, daemon.report) as copier:
-        if leaving and leaving > Memfd().free_bytes():
-            raise Memfd().no_room(job.name, leaving)
-        if coming > (free := device.free_bytes()) + leaving:
+        Memfd().check_room(job.name, leaving)
+        free = device.free_bytes()
+        if coming > free + leaving:
             raise device.no_room(job.name, coming)
         gpu.make_current()
         copier.advance(0)
-        kept = [_pinned[part.id] for part in job.back if part.id in _pinned]
-        if not leaving and sum(copy.pinned for copy in kept) == coming:
-            with device.explaining_no_room(job.name, coming):
-                writables += parking.unpark_pinned(device, kept, copier)
-            close_all([handle.fd for handle in handles])
-            waiting.clear()
         room = min(job.room, free)
         with contextlib.closing(parking.park(gpu, handles[: len(job.out)])) as parked:
             for index, (memfd, copy) in enumerate(parked):
                 _pinned[job.out[index].id] = copy
                 hand_over(index, memfd.fd)
-                room += memfd.size
-                while waiting and waiting[0][0].size <= room:
-                    room -= unpark_next()
-        while waiting:
-            unpark_next()
+                room = unpark_within(room + memfd.size)
+        unpark_within(coming)
         gpu.synchronize()
-        return [writable.export().fd for writable in writables]
+        return [segment.export().fd for segment in segments]

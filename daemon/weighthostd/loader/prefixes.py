@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from weighthost._segments.copier import STREAM_THREADS
 from weighthost._segments.hashing import PREFIX_BYTES, prefix_hash
 from weighthost._segments.spans import Bytes, read
 from weighthostd.loader import streams
 from weighthostd.loader.contents import Contents, Storage
-from weighthostd.loader.copies.copying import STREAM_THREADS
 
 # Bytes, and their offset in a segment.
 Placed = tuple[int, Bytes]

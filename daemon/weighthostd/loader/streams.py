@@ -15,12 +15,12 @@ from dataclasses import dataclass
 from weighthost._common import render
 from weighthost._protocol.messages import Load
 from weighthost._segments.base import FILL_BYTES
+from weighthost._segments.copier import STREAM_THREADS
 from weighthost._segments.huge_pages import memfd_of
 from weighthost._segments.memfd import write_all
 from weighthost._segments.spans import Span
 from weighthost._source.streams import MAX_REASON_BYTES, REQUEST, WRITTEN
 from weighthost.errors import SourceError
-from weighthostd.loader.copies.copying import STREAM_THREADS
 
 # A smaller read takes no less time, so it fetches a whole block, which its neighbours will want.
 _BLOCK_BYTES = 64 << 10

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 from weighthost._common.closing import Closing
@@ -23,7 +23,8 @@ from weighthost._publish.channel import ClientChannel
 from weighthost._publish.transfer import digests
 from weighthost._publish.transfer.description import Chunk, ShardDescription, size_of
 from weighthost._publish.transfer.outgoing import data_of
-from weighthost._segments.base import FILL_BYTES, WritableSegment
+from weighthost._segments.base import GpuSegment, HostSegment, WritableSegment
+from weighthost._segments.copier import Copier
 from weighthost._segments.cuda import Gpu
 from weighthost._segments.hashing import Hasher, combined
 from weighthost._segments.huge_pages import HugeMemfd
@@ -31,6 +32,7 @@ from weighthost._segments.layout import Plan
 from weighthost._segments.reusable import ReusableParts
 from weighthost._segments.reuse import MOST_ASKED
 from weighthost._segments.spans import InMemory, Mapped
+from weighthost._segments.staged import Lanes
 from weighthost._segments.vmm import Vmm
 from weighthost._segments.writer import ReplicaWriter, new_id
 from weighthost._transport.channel import duplicate_all
@@ -58,7 +60,7 @@ class IncomingReplica(Closing):
         self._source = described.manifest
         self._kept: dict[int, int] = {}
         self._new: dict[int, WritableSegment] = {}
-        self._unallocated: collections.deque[Chunk] = collections.deque()
+        self._unallocated: collections.deque[tuple[HostSegment, Chunk]] = collections.deque()
         self._allocating: dict[Chunk, Future[None]] = {}
         self._arrived: dict[Chunk, Future[bytes]] = {}
         with contextlib.ExitStack() as owned:
@@ -67,8 +69,8 @@ class IncomingReplica(Closing):
             writer = ReplicaWriter(channel, name, kind, host, described.shard)
             self._writer = owned.enter_context(writer)
             self._hasher = owned.enter_context(Hasher())
-            self._threads = ThreadPoolExecutor(_CHUNKS_AHEAD, "weighthost-transfer")
-            owned.callback(self._threads.shutdown, cancel_futures=True)
+            lanes = owned.enter_context(Lanes())
+            self._copier = owned.enter_context(Copier(lanes=lanes))
             self._parts = self._as_here(described.publication.parts)
             firsts = (part.samples[:HASH_BYTES] for part in self._parts[:MOST_ASKED])
             self._offered = writer.borrow(b"".join(firsts))
@@ -130,24 +132,25 @@ class IncomingReplica(Closing):
         self._new.update(zip(segments, made, strict=True))
         for at in files:
             self._new[at] = self._host.create_mapped_file(lacking[at].size)
-        in_pages = (at for at, part in lacking.items() if part.kind != "vmm")
-        self._unallocated.extend(chunk for at in in_pages for chunk in self._chunks[at])
+        for at in lacking:
+            if isinstance(segment := self._new[at], HostSegment):
+                self._unallocated.extend((segment, chunk) for chunk in self._chunks[at])
         return list(lacking)
 
     def _memory(self, index: int) -> Mapped:
         """Where a new part is, until the replica is published."""
-        new, size = self._new[index], self._parts[index].size
-        if new.address:
-            return Mapped(self._writer.kind, new.address, size)
-        assert new.host_address, "a part without chunks is not mapped"
-        return Mapped(self._host, new.host_address, size)
+        new = self._new[index]
+        assert new.address, "a part without chunks is not mapped"
+        kind = self._writer.kind if isinstance(new, GpuSegment) else self._host
+        return Mapped(kind, new.address, self._parts[index].size)
 
     def room_for(self, chunk: Chunk) -> Mapped:
         """The part, for a route that writes the chunks itself, in order, and calls `arrived`."""
         while self._unallocated and len(self._allocating) < _CHUNKS_AHEAD:
-            ahead = self._unallocated.popleft()
-            fill = self._new[ahead.part].fill, ahead.offset, ahead.size, lambda pages: None
-            self._allocating[ahead] = self._threads.submit(*fill)
+            segment, ahead = self._unallocated.popleft()
+            self._allocating[ahead] = self._copier.pool.submit(
+                segment.fill, ahead.offset, ahead.size, lambda pages: None
+            )
         if allocation := self._allocating.pop(chunk, None):
             allocation.result()
         return self._memory(chunk.part)
@@ -156,17 +159,9 @@ class IncomingReplica(Closing):
         self._arrived[chunk] = digests.start_checksum(self._hasher, self._memory(chunk.part), chunk)
 
     def write(self, chunk: Chunk, data: bytes | bytearray | memoryview) -> None:
-        def copy(whole: memoryview) -> None:
-            for start in range(0, chunk.size, FILL_BYTES):
-                block = whole[start : start + FILL_BYTES]
-                self._new[chunk.part].fill(
-                    chunk.offset + start, len(block), InMemory(block).read_into
-                )
-
         if len(data) != chunk.size:
             raise self._damaged(chunk.part)
-        # On a thread of its own, since a copy to a GPU sets the thread's context.
-        self._threads.submit(copy, memoryview(data)).result()
+        self._copier.copy([(self._new[chunk.part], chunk.offset, InMemory(data))])
         self.arrived(chunk)
 
     def check(self, theirs: Mapping[int, bytes]) -> None:

@@ -3,9 +3,9 @@
 import hashlib
 from collections import defaultdict
 
+from weighthost._segments.comparing import equal
 from weighthost._segments.spans import read
 from weighthostd.loader.contents import Storage
-from weighthostd.loader.copies.comparing import equal
 
 # Enough to tell almost any two storages apart without reading them.
 _SAMPLE_BYTES = 4096

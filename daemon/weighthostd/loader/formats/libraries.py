@@ -17,9 +17,8 @@ from weighthost._common.patches import replace
 from weighthost._common.torch import torch
 from weighthost._common.transformers import LAST_STEP, form_of, translate, wanted_dtypes
 from weighthost._protocol.names import FLOAT_DTYPES
-from weighthostd.loader.contents import Bytes, Storage, View
-from weighthostd.loader.copies.copying import read
-from weighthostd.loader.spans import Span
+from weighthost._segments.spans import Bytes, Span, read
+from weighthostd.loader.contents import Storage, View
 
 
 class NoAnswerError(Exception):

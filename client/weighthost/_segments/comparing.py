@@ -28,9 +28,10 @@ def equal(left: Bytes, right: Bytes, pool: Executor | None = None) -> bool:
 
     # Tensors that differ mostly do so at once.
     starts = range(0, left.size, _PIECE_BYTES)
-    for some, spread in ((starts[:1], map), (starts[1:], pool.map if pool else map)):
-        if not differ.is_set():
-            list(spread(compare, some))
+    if starts:
+        compare(0)
+    if not differ.is_set():
+        list((pool.map if pool else map)(compare, starts[1:]))
     return not differ.is_set()
 
 

@@ -1,1 +1,0 @@
-"""Copying and comparing bytes between files, host memory and GPUs."""

@@ -1,1 +1,0 @@
-from weighthost._segments.spans import Span as Span
