@@ -88,7 +88,9 @@ class Daemon:
     def cool_down(self) -> None:
         """End the warm loaders, as their idle time would."""
         self.rest()
-        for loader in (loaders := psutil.Process(self.process.pid).children()):
+        children = psutil.Process(self.process.pid).children()
+        loaders = [each for each in children if each.name() == "idle-loader"]
+        for loader in loaders:
             loader.kill()
         psutil.wait_procs(loaders, STEP_SECONDS)
 

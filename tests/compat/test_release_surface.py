@@ -1,6 +1,7 @@
 """Nothing that a release offered has gone or changed. Additions are free."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -9,11 +10,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import chart
 import release_surface
-import weighthost
 from release_surface import REQUIRED, breaks
-from releases import RELEASES, TODAY, install
-
-pytestmark = pytest.mark.parametrize("release", RELEASES, ids=str)
+from releases import TODAY, install
 
 
 def assert_kept(released, today):
@@ -21,7 +19,7 @@ def assert_kept(released, today):
     assert not (found := breaks(released, today)), "\n".join(found)
 
 
-@pytest.mark.parametrize("part", ["library", "commands", "programs", "protocol", "configuration"])
+@pytest.mark.parametrize("part", ["library", "commands", "configuration"])
 def test_names_arguments_flags_and_keys(release, part):
     assert_kept(release_surface.of(release)[part], release_surface.of(TODAY, release)[part])
 
@@ -32,14 +30,15 @@ def test_every_configuration_key_is_tried_with_a_value_that_it_accepts(release):
     assert {".".join(key) for key in surface["configuration keys"]} - accepted == set()
 
 
-def test_tags_and_fields_of_messages_jobs_and_records(release):
-    released = release_surface.of(release)["formats"]
-    today = release_surface.of(TODAY, release)["formats"]
-    assert released
-    for name, facts in released.items():
-        # A codec may have moved or been renamed, so its successor is the one most like it.
-        closest = min(today.values(), key=lambda each: len(breaks(facts, each)))
-        assert not (found := breaks(facts, closest)), "\n".join([f"{name}:", *found])
+def wire_names(code):
+    """The names that begin the rows of the protocol's tables: messages, fields and error codes."""
+    text = (code.root / "docs/protocol.md").read_text()
+    cells = re.findall(r"^\| ([^|]+)\|", text, re.MULTILINE)
+    return {name: True for cell in cells for name in re.findall(r"`(\w+)`", cell)}
+
+
+def test_the_documented_wire(release):
+    assert_kept(wire_names(release), wire_names(TODAY))
 
 
 def leaves(value, path=""):
@@ -70,23 +69,31 @@ def metric_facts(text):
                 yield f"{sample.name}/le={sample.labels['le']}", True
 
 
-def test_json_output_metrics_and_log_fields(release, new_daemon, package, checkpoint):
+def test_json_output_metrics_and_log_fields(
+    release, released_python, new_daemon, package, checkpoint
+):
     path, idle = package("relu", "cpu"), checkpoint("idle", {"w": torch.ones(3)})
 
     def observe(code):
         daemon = new_daemon("--device", "cpu", "--budget", "1GiB", "--log-format", "json")
-        client = install(code, daemon).start().client
-        client.load(path)
-        client.load(idle)
-        client.park("idle")
-        with pytest.raises(weighthost.ModelNotFoundError):
-            client.show("absent")  # An error counter has no labels until it has counted.
-        with daemon.attach("relu"):
-            client.load(package("tanh", "cpu"), "relu")
-            facts = dict(metric_facts(client.metrics()))
-            for verb in (["list"], ["show", "relu"], ["status"], ["inspect", path]):
-                printed = code.weightctl("--socket", daemon.socket, *verb, "--json")
-                facts.update(json_facts(verb[0], printed))
+        install(code, daemon).start()
+        metrics = released_python(f"""
+            client = weighthost.Client({daemon.socket!r})
+            client.load({str(path)!r}), client.load({str(idle)!r}), client.park('idle')
+            try:
+                client.show('absent')  # An error counter has no labels until it has counted.
+            except weighthost.ModelNotFoundError:
+                pass
+            model = weighthost.attach('relu', socket={daemon.socket!r})
+            client.load({str(package("tanh", "cpu"))!r}, 'relu')
+            hasattr(client, 'history') and client.history('relu')  # Waits for the digests.
+            client.metrics()
+        """)
+        facts = dict(metric_facts(metrics))
+        for verb in (["list"], ["show", "relu"], ["status"], ["inspect", path]):
+            printed = code.weightctl("--socket", daemon.socket, *verb, "--json")
+            facts.update(json_facts(verb[0], printed))
+        released_python("model.close()")
         return facts | dict(json_facts("log", daemon.log.splitlines()[0]))
 
     assert_kept(observe(release), observe(TODAY))

@@ -9,10 +9,8 @@ import torch
 
 import stock
 import weighthost
-from processes import Worker, eventually
-from releases import RELEASES, TODAY, install
-
-pytestmark = pytest.mark.parametrize("release", RELEASES, ids=str)
+from processes import WorkerError, eventually
+from releases import TODAY, install
 
 # With a user who may attach but not load, the daemon records each model's digests.
 WANTS_DIGESTS = "access.attach_users = [54321]\n"
@@ -39,101 +37,95 @@ def weights(daemon, name):
         return model.state_dict()["w"].tolist()
 
 
-def wait_until_idle(daemon):
-    daemon.client.wait(ready=True)
+def wait_until_idle(daemon, released):
+    released("client.wait(ready=True)")
     eventually(lambda: not daemon.children())
 
 
 # Between `pip install` and the restart.
 
 
-def test_the_released_daemon_loads_and_parks_with_our_programs(kind, daemon, package):
-    path = package("relu", kind.device)
-    expected = stock.expected(path, "relu", kind.device)
-    install(TODAY, daemon.configure("").start())
-    daemon.configure(entry("relu", path, kind.device, handles=kind.handles))
-    daemon.client.wait(ready=True)
-    for _ in range(2):
-        with daemon.attach("relu") as model:
-            assert stock.answers(model, "relu", kind.device) == expected
-        eventually(lambda: not daemon.pids("relu"))
-        assert daemon.client.park("relu").state == "parked"
-    assert "ERROR" not in daemon.log
+def test_our_client_asks_for_the_restart(daemon):
+    with pytest.raises(weighthost.IncompatibleError, match="restart"):
+        daemon.start().client.list()
 
 
-def test_our_loader_continues_what_the_released_one_began(device, daemon, checkpoint):
-    base = {"large": torch.randn(1 << 20), "w": torch.ones(2)}
-    daemon.start().client.load(checkpoint("base", base), device=device)
-    daemon.client.park("base")
-    install(TODAY, daemon)
-    assert weights(daemon, "base") == [1, 1]
-    tune = daemon.client.load(checkpoint("tune", base | {"w": torch.zeros(2)}), device=device)
-    assert tune.common_bytes >= 4 << 20 and weights(daemon, "tune") == [0, 0]
-
-
-def test_the_released_daemon_understands_our_programs_failures(daemon, tmp_path):
-    install(TODAY, daemon.configure("").start())
-    (damaged := tmp_path / "damaged.pt2").write_bytes(b"not a model")
-    with pytest.raises(weighthost.SourceError, match=r"damaged\.pt2"):
-        daemon.client.load(damaged, device="cpu")
-    daemon.configure(entry("a", tmp_path / "absent.pt2", "cpu"))
-    eventually(lambda: "absent.pt2: No such file" in "".join(daemon.client.status().unready))
-    daemon.configure("device = 'cuda:99'")
-    (refusal,) = (line for line in daemon.log.splitlines() if "stays as it was" in line)
-    assert "device: " in refusal and "No module named" not in refusal
-
-
-def test_the_released_daemon_finds_its_gpu_with_our_program(cuda, daemon, checkpoint):
-    install(TODAY, daemon.configure("device = 'cpu'").start())
-    daemon.configure("device = 'cuda:0'")
-    assert daemon.client.load(checkpoint("a", {"w": torch.ones(1)})).device == "cuda:0"
-
-
-@pytest.mark.parametrize("restarted", [False, True])
-def test_digests_are_those_of_the_release(release, device, daemon, checkpoint, restarted):
-    """Otherwise today's daemon would refuse what a client without the right to load hands back."""
-    daemon.supervised().configure(WANTS_DIGESTS).start()
-    daemon.client.load(checkpoint("a", {"w": torch.randn(1 << 20)}), device=device)
-    (file,) = eventually(lambda: list(Path(f"{daemon.socket}.state").glob("*.model")))
-
-    def digests():
-        stored = msgpack.unpackb(file.read_bytes())
-        record = stored if stored["format"] == 1 else msgpack.unpackb(stored["record"])
-        return record["copies"][0]["digests"]
-
-    released = eventually(digests)
+def test_our_loader_asks_for_the_restart_and_loses_nothing(device, daemon, released, checkpoint):
+    first, second = (
+        checkpoint(name, {"w": torch.full((2,), 1.0 + at)}) for at, name in enumerate("ab")
+    )
+    daemon.supervised().start()
+    released(f"client.load({str(first)!r}, device={device!r}); client.park('a'); None")
+    install(TODAY, daemon).cool_down()
+    with pytest.raises(WorkerError, match="restart"):
+        released(f"client.load({str(second)!r}, device={device!r}).state")
+    with contextlib.suppress(WorkerError):  # On the CPU, this may need no loader.
+        released("weighthost.attach('a').close()")
     daemon.stop()
-    # The daemon takes the same memory from the store, and has to compute its digests again.
-    record = msgpack.unpackb(file.read_bytes())
-    record["copies"][0]["digests"] = []
-    file.write_bytes(msgpack.packb(record))
-    install(TODAY if restarted else release, daemon).configure("").start()
-    install(TODAY, daemon).configure(WANTS_DIGESTS)
-    assert eventually(digests) == released
+    assert weights(daemon.start(), "a") == [1, 1]
 
 
 # The restart.
 
 
-def test_our_daemon_takes_over_the_descriptor_store(device, daemon, package, checkpoint):
-    path = package("relu", device)
-    client = daemon.supervised().start().client
-    client.load(path, pin=True)
-    for value in (1.0, 2.0):
-        client.load(checkpoint(f"net{value}", {"w": torch.tensor([value])}), "net", device=device)
-    client.load(checkpoint("idle", {"w": torch.tensor([3.0])}), device=device)
-    client.park("idle")
-    weighthost.publish("trained", {"w": torch.tensor([4.0])}, device=device, socket=daemon.socket)
+def test_digests_are_those_of_the_release(device, daemon, released, checkpoint):
+    """Otherwise today's daemon would refuse what a client without the right to load hands back."""
+    path = checkpoint("a", {"w": torch.randn(1 << 20)})
+    daemon.supervised().configure(WANTS_DIGESTS).start()
+    released(f"client.load({str(path)!r}, device={device!r}); None")
+    (file,) = eventually(lambda: list(Path(f"{daemon.socket}.state").glob("*.model")))
 
-    def catalog():
-        models = [(m.name, m.version, m.state, m.source, m.pinned, m.bytes) for m in client.list()]
-        return models, client.status().resident_bytes
+    def record():
+        stored = msgpack.unpackb(file.read_bytes())
+        return stored if stored["format"] == 1 else msgpack.unpackb(stored["record"])
 
-    wait_until_idle(daemon)
-    before = catalog()
+    def digests():
+        return record()["copies"][0]["digests"]
+
+    before = eventually(digests)
+    daemon.stop()
+    # The daemon takes the same memory from the store, and has to compute its digests again.
+    without = record() | {"format": 1}
+    without["copies"][0]["digests"] = []
+    file.write_bytes(msgpack.packb(without))
+    install(TODAY, daemon).start()
+    assert eventually(digests) == before
+
+
+def test_our_loader_finds_the_equal_tensors_that_the_release_loaded(
+    device, daemon, released, checkpoint
+):
+    base = {"large": torch.randn(1 << 20), "w": torch.ones(2)}
+    daemon.supervised().start()
+    released(f"client.load({str(checkpoint('base', base))!r}, device={device!r}); None")
     daemon.stop()
     install(TODAY, daemon).start()
-    assert catalog() == before
+    tune = daemon.client.load(checkpoint("tune", base | {"w": torch.zeros(2)}), device=device)
+    assert tune.common_bytes >= 4 << 20 and weights(daemon, "tune") == [0, 0]
+
+
+def test_our_daemon_takes_over_the_descriptor_store(device, daemon, released, package, checkpoint):
+    path = package("relu", device)
+    files = [
+        str(checkpoint(f"net{value}", {"w": torch.tensor([value])})) for value in (1.0, 2.0, 3.0)
+    ]
+    client = daemon.supervised().start().client
+    released(f"""
+        client.load({str(path)!r}, pin=True)
+        for file, name in zip({files!r}, ('net', 'net', 'idle')):
+            client.load(file, name, device={device!r})
+        client.park('idle')
+        weighthost.publish('trained', dict(w=torch.tensor([4.0])), device={device!r})
+        def catalog():
+            rows = client.list()
+            models = [(m.name, m.version, m.state, m.source, m.pinned, m.bytes) for m in rows]
+            return models, client.status().resident_bytes
+    """)
+    wait_until_idle(daemon, released)
+    before = released("catalog()")
+    daemon.stop()
+    install(TODAY, daemon).start()
+    assert released("catalog()") == before
     with daemon.attach("relu") as model:
         assert stock.answers(model, "relu", device) == stock.expected(path, "relu", device)
     assert client.load(path).version == 1, "the file's identity has changed"
@@ -144,38 +136,40 @@ def test_our_daemon_takes_over_the_descriptor_store(device, daemon, package, che
     daemon.assert_holds_nothing()
 
 
-def test_configured_models_stay_as_they_were(daemon, checkpoint):
+def test_configured_models_stay_as_they_were(daemon, released, checkpoint):
     path = checkpoint("a", {"w": torch.ones(1)})
     text = entry("kept", path, "cpu") + entry("updated", path, "cpu", dtype="float32")
-    wait_until_idle(daemon.supervised().configure(text).start())
-    weighthost.publish("updated", {"w": torch.tensor([2.0])}, device="cpu", socket=daemon.socket)
+    wait_until_idle(daemon.supervised().configure(text).start(), released)
+    released("weighthost.publish('updated', dict(w=torch.tensor([2.0])), device='cpu'); None")
     daemon.stop()
     # If an entry's key had changed, the daemon would load its file over the published version.
-    wait_until_idle(install(TODAY, daemon).start())
+    wait_until_idle(install(TODAY, daemon).start(), released)
     # On SIGHUP the daemon compares files by their identity, and loads any that differ.
     daemon.configure(text)
     eventually(lambda: "updated@2 on cpu stays" in daemon.log or "updated@3" in daemon.states())
-    wait_until_idle(daemon)
+    wait_until_idle(daemon, released)
     assert daemon.states() == {"kept@1": "ready", "updated@2": "ready"}
     assert "ERROR" not in daemon.log
 
 
-def test_a_released_client_keeps_its_model_through_the_restart(release, kind, daemon, package):
+def test_a_released_client_keeps_its_model_through_the_restart(kind, daemon, released, package):
     path, device = package("relu", kind.device), kind.device
     expected = stock.expected(path, "relu", device)
-    daemon.start().client.load(path, handles=kind.handles)
-    weighthost.publish("unheld", {"w": torch.ones(1)}, device="cpu", socket=daemon.socket)
-    with contextlib.closing(Worker(daemon.socket, release.environment)) as worker:
-        worker("import stock; model = weighthost.attach('relu')")
-        daemon.stop()
-        install(TODAY, daemon).start()
-        if kind.name == "ipc":  # The released holder goes on serving the clients that it has.
-            assert daemon.states() == {"relu@1": "lost", "unheld@1": "lost"}
-        else:
-            with daemon.attach("relu") as model:
-                assert stock.answers(model, "relu", device) == expected
-            assert daemon.states() == {"relu@1": "ready", "unheld@1": "lost"}
-            eventually(lambda: daemon.pids("relu") == [worker.pid])
-        assert worker(f"stock.answers(model, 'relu', {device!r})") == expected
+    daemon.start()
+    released(f"""
+        client.load({str(path)!r}, handles={kind.handles!r})
+        weighthost.publish('unheld', dict(w=torch.ones(1)), device='cpu')
+        model = weighthost.attach('relu')
+    """)
+    daemon.stop()
+    install(TODAY, daemon).start()
+    if kind.name == "ipc":  # The released holder goes on serving the clients that it has.
+        assert daemon.states() == {"relu@1": "lost", "unheld@1": "lost"}
+    else:
+        with daemon.attach("relu") as model:
+            assert stock.answers(model, "relu", device) == expected
+        eventually(lambda: daemon.states() == {"relu@1": "ready", "unheld@1": "lost"})
+        eventually(lambda: daemon.pids("relu") == [released.pid])
+    assert released(f"stock.answers(model, 'relu', {device!r})") == expected
     with pytest.raises(weighthost.ModelNotFoundError, match="publish it again"):
         daemon.attach("unheld")

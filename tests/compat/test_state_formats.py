@@ -1,5 +1,7 @@
 """Stored records of earlier formats open, and those of a later format are left alone."""
 
+import dataclasses
+import json
 import shutil
 import subprocess
 import zlib
@@ -31,3 +33,20 @@ def test_the_records_of_format_1_open(new_daemon):
     assert (model.name, model.version, model.state, model.pinned) == ("net", 2, "lost", True)
     assert (model.source, model.bytes, model.tensors) == ("/tmp/net.safetensors", 24, 1)
     assert weighthost.publish("net", {"w": torch.ones(1)}, socket=daemon.socket).version == 3
+
+
+def test_the_records_of_format_2_open(new_daemon):
+    daemon = new_daemon()
+    stored = Path(__file__).with_name("formats") / "2"
+    shutil.copytree(stored / "state", f"{daemon.socket}.state")
+    shutil.copy(stored / "versions", f"{daemon.socket}.versions")
+    client = daemon.start().client
+    # What the release itself printed when it opened these files.
+    for verb, opened in (("list", client.list()), ("history", client.history("net"))):
+        expected = json.loads((stored / f"{verb}.json").read_text())
+        found = json.loads(json.dumps(opened, default=dataclasses.asdict))
+        assert expected and len(found) == len(expected)
+        for before, now in zip(expected, found, strict=True):
+            assert {field: now[field] for field in before} == before
+    assert weighthost.publish("net", {"w": torch.ones(1)}, socket=daemon.socket).version == 4
+    assert weighthost.publish("gone", {"w": torch.ones(1)}, socket=daemon.socket).version == 2

@@ -58,6 +58,12 @@ def is_idle(process):
     return False
 
 
+def is_router(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return "weighthostd.api.router_process" in process.cmdline()
+    return False
+
+
 def holds_weights(process):
     with contextlib.suppress(OSError):
         links = map(os.path.realpath, Path(f"/proc/{process.pid}/fd").iterdir())
@@ -103,7 +109,8 @@ class Daemon:
         with open(self.directory / "log", "a") as log:
             launch = self.manager.start if self.manager else subprocess.Popen
             self.process = launch(self.command, stderr=log)
-        self.client.wait()
+        with contextlib.suppress(weighthost.IncompatibleError):  # A released daemon has answered.
+            self.client.wait()
         return self
 
     def stop(self):
@@ -138,7 +145,9 @@ class Daemon:
         return [each for each in self.all_children() if not is_idle(each)]
 
     def all_children(self):
-        return psutil.Process(self.process.pid).children()
+        """Without the router, which lives as long as the daemon."""
+        children = psutil.Process(self.process.pid).children()
+        return [each for each in children if not is_router(each)]
 
     def idle_loaders(self):
         return [each for each in self.all_children() if is_idle(each)]

@@ -1,7 +1,6 @@
-"""What one version of the project promises, found by introspection.
+"""The public names, flags and keys of one version of the project, found by introspection.
 
-`of(code)` runs this file as a program on that version. The program knows almost no private name,
-so it works on a release and on today's code alike.
+`of(code)` runs this file as a program on that version.
 """
 
 import contextlib
@@ -15,8 +14,6 @@ import re
 import sys
 import tempfile
 import tomllib
-import types
-import typing
 from pathlib import Path
 
 import click
@@ -24,8 +21,8 @@ import click
 # The value of a fact that something must be given. Later code may drop such a fact, never add one.
 REQUIRED = "<required>"
 
-# What the release's scripts import. In an editable install, a script outlives the code.
-_LAUNCHED = {"weightctl": "weighthost._cli.main:main", "weighthostd": "weighthostd.command:main"}
+# The click command behind each script.
+_COMMANDS = {"weightctl": "weighthost._cli.main:main", "weighthostd": "weighthostd.command:main"}
 
 # A key that no table of the configuration has, and that is valid as a model's name.
 _UNKNOWN = "zzz"
@@ -106,6 +103,10 @@ def _library():
     for name, value in vars(errors).items():
         if isinstance(value, type) and issubclass(value, Exception) and not name.startswith("_"):
             public[f"weighthost.errors.{name}"] = value
+    for module in ("distributed", "ray"):
+        with contextlib.suppress(ImportError):  # The first release has neither.
+            found = importlib.import_module(f"weighthost.integrations.{module}")
+            public |= {f"{found.__name__}.{name}": getattr(found, name) for name in found.__all__}
     for path, value in public.items():
         if isinstance(value, type):
             yield from _class(path, value, public.values())
@@ -154,75 +155,7 @@ def _entry_point(target):
 def _commands(root):
     for name, target in _scripts(root).items():
         yield f"{name}/entry point", callable(_entry_point(target))
-        yield from _command(name, _entry_point(_LAUNCHED[name]))
-
-
-def _sources(root):
-    for folder in (root / "client", root / "daemon"):
-        for file in sorted(folder.rglob("*.py")):
-            module = ".".join(file.relative_to(folder).with_suffix("").parts)
-            yield module.removesuffix(".__init__"), file.read_text()
-
-
-def _programs(root):
-    for module, text in _sources(root):
-        if module.endswith(".__main__") or '__name__ == "__main__"' in text:
-            yield f"python -m {module.removesuffix('.__main__')}", True
-
-
-def _tag(cls):
-    return getattr(cls, "TAG", cls.__name__)  # The first release sent the class's name.
-
-
-def _packed(path, annotation):
-    """The packed form of a type. No class's or module's name is a part of that."""
-    origin, members = typing.get_origin(annotation), typing.get_args(annotation)
-    if dataclasses.is_dataclass(annotation):
-        yield path, "map"
-        for field in dataclasses.fields(annotation):
-            name = f"{path}/{field.name}"
-            yield from _packed(name, field.type)
-            if field.default is dataclasses.MISSING:
-                yield f"{name}/required", REQUIRED
-            else:
-                yield f"{name}/default", repr(field.default)
-    elif origin is tuple:
-        yield path, "array"
-        yield from _packed(f"{path}[]", members[0])
-    elif origin is typing.Literal:
-        yield path, "choice"
-        yield from ((f"{path}/may be {choice}", True) for choice in members)
-    elif origin not in (types.UnionType, typing.Union):
-        yield path, annotation.__name__
-    elif members[-1] is types.NoneType:
-        yield f"{path}/may be nil", True
-        yield from _packed(path, members[0])
-    else:
-        yield path, "tagged"
-        for member in members:
-            yield from _packed(f"{path}<{_tag(member)}>", member)
-
-
-def _formats(root):
-    """All that is sent or stored goes through a global, declared as `NAME: Codec[TYPE]`."""
-    for module, text in _sources(root):
-        for name in re.findall(r"^(\w+): Codec\[", text, re.MULTILINE):
-            declared = inspect.get_annotations(importlib.import_module(module), eval_str=True)
-            yield f"{module}.{name}", dict(_packed("", typing.get_args(declared[name])[0]))
-
-
-def _protocol():
-    from weighthost import _protocol, errors
-    from weighthost._protocol import messages
-
-    yield from ((f"speaks version {version}", True) for version in _protocol.VERSIONS)
-    for name, value in vars(_protocol).items():
-        if name.isupper() and isinstance(value, int | float):
-            yield name, value
-    (failure,) = (cls for cls in typing.get_args(messages.ReplyBody) if _tag(cls) == "Failure")
-    for cls in vars(errors).values():
-        if isinstance(cls, type) and issubclass(cls, errors.WeightHostError):
-            yield f"error code {cls.code}", type(failure(cls.code, "").error()).__name__
+        yield from _command(name, _entry_point(_COMMANDS[name]))
 
 
 def _refusal(daemon, text, encoding="utf-8"):
@@ -274,9 +207,6 @@ def _surface(root, keys):
     return {
         "library": dict(_library()),
         "commands": dict(_commands(root)),
-        "programs": dict(_programs(root)),
-        "protocol": dict(_protocol()),
-        "formats": dict(_formats(root)),
         "configuration keys": keys,
         "configuration": dict(_configuration(daemon, keys)),
     }

@@ -75,6 +75,7 @@ class Code:
 TODAY = Code()
 RELEASES = [
     Code("da82679"),
+    Code("8d3d832"),
 ]
 
 
