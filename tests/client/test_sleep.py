@@ -3,6 +3,7 @@
 Sleep concerns the whole process, so every sleeper is a worker.
 """
 
+import contextlib
 import ctypes
 import math
 import os
@@ -22,6 +23,7 @@ import weighthost
 from kinds import Kind
 from processes import WorkerError, eventually, short_of_descriptors
 from weighthost._sleep import blocked, tripwires
+from weighthost._sleep.helper import Helper
 
 MIB = 1 << 20
 
@@ -513,3 +515,10 @@ def test_many_cycles_leave_memory_and_descriptors_flat(daemon, load, new_worker,
 
     (before, first), (later, last) = after(3), after(int(os.environ.get("CYCLES", 200)))
     assert later == before and last - first < 16 * MIB
+
+
+def test_the_helper_process_asks_nvml():
+    with contextlib.closing(Helper()) as helper:
+        assert helper.ask("used_bytes", "GPU-unknown") is None
+        with pytest.raises(weighthost.DeviceError, match="NVML does not tell the free memory"):
+            helper.ask("free_bytes", "GPU-unknown")

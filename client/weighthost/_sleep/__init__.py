@@ -1,4 +1,10 @@
-"""Giving an idle process's GPU memory back: its models' and its CUDA context's."""
+"""Giving an idle process's GPU memory back: its models' and its CUDA context's.
+
+To fall asleep, `process` waits until no call runs, unmaps every model, and has a helper process
+suspend the CUDA context (`context`, `helper`, `driver`). A model's next call wakes the process, and
+so does any other use that `tripwires`, `dormant` or `blocked` notices. `returns` then gets each
+model's weights back while the context is restored. `idle` decides when to sleep unasked.
+"""
 
 import functools
 import numbers
@@ -6,7 +12,7 @@ import numbers
 from weighthost._common.background import uninterrupted
 from weighthost._common.read_write_lock import Entry
 from weighthost._eager import hooks
-from weighthost._rpc.connection import Deadline
+from weighthost._rpc.deadline import Deadline
 from weighthost._sleep import idle, process
 from weighthost._sleep.context import why_contexts_cannot_sleep
 from weighthost._weights import awake

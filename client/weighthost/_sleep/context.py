@@ -1,7 +1,6 @@
 """Moving this process's CUDA contexts to host memory, and back once there is room."""
 
 import contextlib
-import ctypes
 import errno
 import os
 import resource
@@ -10,9 +9,10 @@ from collections.abc import Iterator, Mapping
 
 from weighthost._common import render
 from weighthost._protocol import messages
-from weighthost._rpc.connection import Connection, Deadline
+from weighthost._rpc.connection import Connection
+from weighthost._rpc.deadline import Deadline
 from weighthost._segments import cuda
-from weighthost._sleep.helper import Helper
+from weighthost._sleep.helper import Helper, RestoreError
 from weighthost._weights import awake, release
 from weighthost.errors import DeviceError, OutOfMemoryError, WeightHostError
 
@@ -30,13 +30,7 @@ def open_gpus() -> list[cuda.Gpu]:
     torch = sys.modules.get("torch")
     if not (torch and hasattr(torch, "cuda") and torch.cuda.is_initialized()) or cuda.forked():
         return []
-    state_of = ctypes.CDLL("libcuda.so.1").cuDevicePrimaryCtxGetState
-    flags, active = ctypes.c_uint(), ctypes.c_int()
-    return [
-        gpu
-        for gpu in cuda.gpus()
-        if not state_of(gpu._device, ctypes.byref(flags), ctypes.byref(active)) and active.value
-    ]
+    return [gpu for gpu in cuda.gpus() if gpu.has_context]
 
 
 class Context:
@@ -102,10 +96,9 @@ class Context:
     def restore(self) -> None:
         try:
             self.helper.ask("resume")
-        except DeviceError as error:
-            if "cuCheckpointProcessRestore" in str(error):
-                self._broken = f"the CUDA context cannot come back: {error}; restart this process"
-            raise DeviceError(self._broken or str(error)) from None
+        except RestoreError as error:
+            self._broken = f"the CUDA context cannot come back: {error}; restart this process"
+            raise DeviceError(self._broken) from None
         self.sizes, awake.context_is_suspended = {}, False
 
 

@@ -6,6 +6,7 @@ import os
 import socket
 import sys
 import threading
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from weighthost.errors import DeviceError
@@ -17,6 +18,10 @@ _TRIES = 5
 
 # A context of tens of gigabytes moves in under a minute, so a helper this slow is stopped or stuck.
 _ANSWER_SECONDS = 120.0
+
+
+class RestoreError(DeviceError):
+    """The driver has refused the restore itself, which cannot be tried again."""
 
 
 class Helper:
@@ -43,21 +48,25 @@ class Helper:
                 self.close()
             else:
                 raise DeviceError(f"the helper process for sleeping gives no answer: {why}")
-        if "error" in (reply := json.loads(packet)):
-            raise DeviceError(reply["error"])
+        reply = json.loads(packet)
+        if "error" in reply:
+            kind = RestoreError if reply["step"] == "Restore" else DeviceError
+            raise kind(reply["error"])
         return reply["value"]
 
     def _socket(self) -> socket.socket:
         import subprocess
 
         if self._running is None:
-            script = os.path.join(os.path.dirname(__file__), "driver.py")
+            # Without `site`, no customisation of the program's runs in the helper.
+            script = Path(__file__).with_name("driver.py")
+            folders = [str(script.parents[2]), *map(str, sys.path)]
             ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             with theirs:
                 try:
                     # In a session of its own, Ctrl-C and Ctrl-Z do not reach the helper.
                     process = subprocess.Popen(
-                        [sys.executable, "-I", "-S", script],
+                        [sys.executable, "-I", "-S", script, *folders],
                         stdin=theirs.fileno(),
                         stdout=subprocess.DEVNULL,
                         start_new_session=True,

@@ -63,8 +63,9 @@ class Watch:
             return
         activity = _activity()
         used = activity != self._activity or bool(awake.lock.running())
-        if self._computed - before > _BUSY_SHARE * _TICK_SECONDS:
-            used |= any(each.gpu is None for each in sleepers)
+        is_busy = self._computed - before > _BUSY_SHARE * _TICK_SECONDS
+        if is_busy and any(each.gpu is None for each in sleepers):
+            used = True
         for lease in leases:
             if used or not lease.has_sent(messages.MaySleep):
                 lease.notify(messages.MaySleep())
@@ -78,9 +79,9 @@ class Watch:
                 process.fall_asleep(0, lambda: _activity() == activity)
             except (WeightHostError, RuntimeError) as error:  # Or a module changed meanwhile.
                 self._not_before = now + _RETRY_SECONDS
-                if self._complaint != (complaint := str(error)):
-                    self._complaint = complaint
-                    warnings.warn(complaint, stacklevel=1)
+                if self._complaint != str(error):
+                    self._complaint = str(error)
+                    warnings.warn(self._complaint, stacklevel=1)
 
 
 def _activity() -> object:

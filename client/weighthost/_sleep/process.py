@@ -218,7 +218,7 @@ def _restore_at_exit() -> None:
                 for stream in (sys.stdout, sys.stderr):
                     with contextlib.suppress(Exception):
                         stream.flush()
-                os._exit(hasattr(sys, "last_value"))
+                os._exit(1 if hasattr(sys, "last_value") else 0)
 
     atexit.register(restore)
 
