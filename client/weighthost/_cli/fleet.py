@@ -29,7 +29,8 @@ def _cluster_options(command: Command) -> Command:
     """On the group and on each verb, so that they may stand before or after the verb."""
     shared = functools.partial(click.option, expose_value=False, callback=_remember)
     address = shared(
-        *("--ray", "address"),
+        "--ray",
+        "address",
         metavar="ADDRESS",
         help="The cluster's head. Default: RAY_ADDRESS, else the cluster of this machine.",
     )
@@ -76,7 +77,8 @@ def _change(verb: str, subject: str, as_json: bool, **options: Any) -> None:
     show = print_json if as_json else _outcomes
     try:
         with _joined() as joined, display.progress_bar(shown(subject)) as progress:
-            options |= {} if verb == "unload" else {"progress": progress}
+            if verb != "unload":
+                options["progress"] = progress
             report = getattr(joined, verb)(subject, **options)
     except FleetError as error:
         if error.report:
@@ -124,7 +126,8 @@ def list_(name: str | None, as_json: bool) -> None:
     """Show which nodes have which digest."""
     with _joined() as joined:
         report = joined.list(name)
-    (print_json if as_json else _listing)(report)
+    show = print_json if as_json else _listing
+    show(report)
     _exit_if_failed(report, "could not be asked")
 
 
@@ -179,14 +182,14 @@ def _outcomes(report: FleetReport) -> None:
             str(held.version) if held else "-",
             ",".join(held.devices) if held else "-",
             render.size(node.received_bytes),
-            node.reason if node.outcome == "skipped" and node.reason else _read(node),
+            _remark(node),
         )
 
     head = ("NODE", "OUTCOME", "VERSION", "DEVICE", "RECEIVED", "")
     display.table([head, *map(row, report.nodes)])
     if report.digest:
         states = [v.state for n in report.nodes for v in n.versions if v.digest == report.digest]
-        current, staged = sum(map(states.count, ("ready", "parked"))), states.count("staged")
+        current, staged = states.count("ready") + states.count("parked"), states.count("staged")
         daemons = sum(node.outcome != "skipped" for node in report.nodes)
         click.echo(
             f"{report.name}@{_short(report.digest)} is current on {current} of {daemons} node(s)"
@@ -194,7 +197,9 @@ def _outcomes(report: FleetReport) -> None:
         )
 
 
-def _read(node: NodeReport) -> str:
+def _remark(node: NodeReport) -> str:
+    if node.outcome == "skipped" and node.reason:
+        return node.reason
     return "read the source" if node.read_source else ""
 
 

@@ -15,7 +15,7 @@ from weighthost._common import render
 from weighthost._common.torch import torch
 from weighthost._model.group import Group
 from weighthost._publish.transfer.description import Chunk
-from weighthost._publish.transfer.memory import Memory
+from weighthost._segments.spans import Mapped
 from weighthost._weights.views import bytes_at
 from weighthost.errors import UsageError
 
@@ -33,7 +33,7 @@ _LENGTH_BYTES = 8
 class Hop(NamedTuple):
     """A chunk comes from the rank `before`, if any, and goes on to the rank `after`, if any."""
 
-    memory: Memory
+    memory: Mapped
     chunk: Chunk
     before: int | None
     after: int | None

@@ -1,4 +1,9 @@
-"""One version on every node of a Ray cluster: what `weightctl fleet` does."""
+"""One version on every node of a Ray cluster: what `weightctl fleet` does.
+
+For the length of one verb, `_nodes` keeps an `Agent` on each node, which is a client of that node's
+daemon. `_choice` decides from their histories which version is meant. A `Rollout` then stages it on
+every node, with `_spread` moving the bytes to those that lack it, and promotes it once all have it.
+"""
 
 from weighthost.integrations.ray._fleet import Fleet
 from weighthost.integrations.ray._reports import FleetError, FleetReport, NodeReport, NodeVersion

@@ -103,9 +103,9 @@ class Agent:
 
     def read(self, shard: int, part: int, first: int, count: int) -> list[Any]:
         original = self._outgoing.shards[shard]
-        memory, chunks = original.memory[part], original.chunks[part]
+        chunks = original.chunks[part][first : first + count]
         # Ray stores such a buffer as it is, and a reader gets a view of its object store.
-        return [pickle.PickleBuffer(memory.copy(chunk)) for chunk in chunks[first : first + count]]
+        return [pickle.PickleBuffer(original.read(chunk)) for chunk in chunks]
 
     def expect(self, description: Description, label: str, options: Mapping[str, Any]) -> None:
         self._receiving.close()
@@ -132,7 +132,8 @@ class Agent:
         return self._incoming.version
 
     def switch(self, name: str, version: int, *, back: bool) -> None:
-        (self._client.rollback if back else self._client.promote)(f"{name}@{version}")
+        switch = self._client.rollback if back else self._client.promote
+        switch(f"{name}@{version}")
         self.let_go()
 
     def wait_for_followers(self, name: str, version: int, timeout: float) -> None:

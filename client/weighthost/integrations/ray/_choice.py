@@ -32,6 +32,11 @@ def content(version: VersionInfo) -> Content:
     return Content(version.digest, version.files_digest)
 
 
+def short(digest: str | None) -> str:
+    """As much of a digest as tables and messages show."""
+    return (digest or "-").removeprefix("sha256:")[:12]
+
+
 def facts(version: VersionInfo) -> dict[str, Any]:
     found = version.metadata.get(KEY)
     return found if isinstance(found, dict) else {}
@@ -94,7 +99,8 @@ def to_promote(name: str, histories: Sequence[History]) -> VersionInfo:
     """The newest staged version or, so that a repeat only brings nodes level, the leading one."""
     newest = []
     for history in _level(histories):
-        since = now.version if (now := current(history)) else 0
+        now = current(history)
+        since = now.version if now else 0
         newest += [each for each in history if each.state == "staged" and each.version > since][-1:]
     chosen = max(newest, key=lambda each: each.time or "", default=None) or leading(histories)
     if chosen is None:

@@ -24,7 +24,7 @@ from weighthost.errors import (
     WeightHostError,
 )
 from weighthost.integrations.ray import _choice
-from weighthost.integrations.ray._choice import content, facts, split_digest
+from weighthost.integrations.ray._choice import content, facts, short, split_digest
 from weighthost.integrations.ray._reports import FleetReport
 
 if TYPE_CHECKING:
@@ -34,8 +34,6 @@ if TYPE_CHECKING:
 # The states from which a version can be made current, the cheapest first.
 _FORWARD = ("current", "staged")
 _ANY = (*_FORWARD, "draining", "retired")
-
-_PROMOTED = "the other nodes are on the new version. Run this again to bring these level"
 
 
 class Fleet(Closing):
@@ -109,8 +107,7 @@ class Fleet(Closing):
             _stage(rollout, version, verb, _FORWARD, devices=given["device"], pin=pin)
             if stage:
                 return rollout.finish("the other nodes have staged it", keep_going=keep_going)
-            rollout.promote(keep_going=keep_going)
-            return rollout.finish(_PROMOTED, keep_going=keep_going)
+            return rollout.promote(keep_going=keep_going)
 
     def list(self, name: str | None = None) -> FleetReport:
         """Every node's versions, or those of one name. Nodes that fail are in the report."""
@@ -136,14 +133,13 @@ class Fleet(Closing):
         arguments.check(wait=wait, keep_going=keep_going, progress=progress)
         name, digest = split_digest(name)
         with self._rollout(progress) as rollout:
-            histories = _survey(rollout, name)
+            histories = rollout.survey(name)
             if digest:
                 version = _choice.by_digest(name, digest, histories)
             else:
                 version = _choice.to_promote(name, histories)
             _stage(rollout, version, "promote", _FORWARD)
-            rollout.promote(keep_going=keep_going, wait=wait)
-            return rollout.finish(_PROMOTED, keep_going=keep_going)
+            return rollout.promote(keep_going=keep_going, wait=wait)
 
     def rollback(
         self, name: str, *, keep_going: bool = False, progress: OnProgress | None = None
@@ -156,7 +152,7 @@ class Fleet(Closing):
         arguments.check(keep_going=keep_going, progress=progress)
         name, digest = split_digest(name)
         with self._rollout(progress) as rollout:
-            histories = _survey(rollout, name)
+            histories = rollout.survey(name)
             if digest:
                 version = _choice.by_digest(name, digest, histories)
             else:
@@ -165,8 +161,7 @@ class Fleet(Closing):
                 rollout.tidy()
             else:
                 _stage(rollout, _read_again(rollout, name, version), "rollback", _ANY)
-            rollout.promote(keep_going=keep_going)
-            return rollout.finish(_PROMOTED, keep_going=keep_going)
+            return rollout.promote(keep_going=keep_going)
 
     def unload(self, name: str, *, force: bool = False, keep_going: bool = False) -> FleetReport:
         """Take `name` out of every node's catalog, or with `name@DIGEST` that staged version.
@@ -176,14 +171,15 @@ class Fleet(Closing):
         arguments.check(force=force, keep_going=keep_going)
         name, digest = split_digest(name)
         with self._rollout() as rollout:
-            histories, nodes = _survey(rollout, name), rollout.nodes
+            histories, nodes = rollout.survey(name), rollout.nodes
             if digest:
                 rollout.digest = _choice.by_digest(name, digest, histories).digest
             doomed: dict[Any, Any] = {}
             for node, held in nodes.each(lambda node: node.agent.versions.remote(name)).items():
                 if digest:
                     held = [v for v in held if (v.digest, v.state) == (rollout.digest, "staged")]
-                if (clients := sum(each.clients for each in held)) and not force:
+                clients = sum(each.clients for each in held)
+                if clients and not force:
                     node.fail(
                         f"{name} is in use by {clients} client(s); stop them, or pass --force"
                     )
@@ -258,17 +254,11 @@ def _marked(
     return {**(metadata or {}), _choice.KEY: {"verb": verb, **kept}}
 
 
-def _survey(rollout: Rollout, name: str) -> list[_choice.History]:
-    if not (histories := rollout.survey(name)):
-        raise rollout.error("every node has failed")
-    return histories
-
-
 def _stage(
     rollout: Rollout, version: VersionInfo, verb: str, states: tuple[str, ...], **placement: Any
 ) -> None:
     if not rollout.stage(version, verb, states, **placement):
-        absent = f"no node has {_short(rollout.name, version)} staged or current"
+        absent = f"no node has {rollout.name}@{short(version.digest)} staged or current"
         if rollout.has_failures:
             raise rollout.error(f"{absent}, and these have failed")
         raise ModelNotFoundError(f"{absent}; load it, or go back to it with a rollback")
@@ -289,9 +279,11 @@ def _refuse_to_replace(rollout: Rollout, reader: Any, version: VersionInfo, sour
 
 
 def _read_again(rollout: Rollout, name: str, wanted: VersionInfo) -> VersionInfo:
-    options, gone = dict(facts(wanted)), f"no node holds {_short(name, wanted)} any more"
+    gone = f"no node holds {name}@{short(wanted.digest)} any more"
     remedy = "load or publish the weights that you want"
-    if not isinstance(source := options.pop("source", None), str):
+    options = facts(wanted)
+    source = options.get("source")
+    if not isinstance(source, str):
         raise ModelNotFoundError(f"{gone}, and no fleet has read it from a source; {remedy}")
     # Metadata is anybody's to write, so only what a load records is taken from it.
     known = ("device", "weights", "dtype", "key", "variant", "subfolder")
@@ -306,7 +298,3 @@ def _read_again(rollout: Rollout, name: str, wanted: VersionInfo) -> VersionInfo
             rollout.discard(reader, version)
         raise ModelNotFoundError(f"{gone}, and {shown(source)} has changed since; {remedy}")
     return version
-
-
-def _short(name: str | None, version: VersionInfo) -> str:
-    return f"{name}@{(version.digest or '').removeprefix('sha256:')[:12]}"

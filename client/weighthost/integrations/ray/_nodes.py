@@ -13,6 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from weighthost._common import render
 from weighthost._common.closing import Closing
+from weighthost._rpc.deadline import Deadline
 from weighthost.errors import ModelInUseError, ModelNotFoundError, WeightHostError
 from weighthost.integrations.ray._agent import Agent
 from weighthost.integrations.ray._reports import NodeReport
@@ -86,7 +87,7 @@ class Nodes(Closing):
                 node.fail("its daemon is from an earlier release; restart it")
             elif first.setdefault(daemon, node) is not node:
                 node.note(outcome="skipped", reason=f"it shares the daemon of {first[daemon]}")
-        for node in self.all:
+        for node in self.all:  # Ray tells only in words why it could not start an actor.
             if "No module named 'weighthost'" in (node.report.reason or ""):
                 node.note(outcome="skipped", reason="weighthost is not installed there")
         if all(node.report.outcome == "skipped" for node in self.all):
@@ -110,6 +111,10 @@ class Nodes(Closing):
             if isinstance(answer, WeightHostError):
                 node.fail(str(answer))
         return {node: answers[node] for node in asked if node.works}
+
+    def one(self, node: Node, call: Any) -> Any:
+        """The answer to one call of the node's agent, or None if the node has failed."""
+        return self.each(lambda _: call, [node]).get(node)
 
     def attempt(self, calls: Mapping[Node, Any]) -> dict[Node, Any]:
         """Each call's answer or error. A call may take any time, while its node answers pings."""
@@ -135,20 +140,22 @@ class Nodes(Closing):
 
     def lock(self, name: str) -> None:
         """Two commands that promoted at once could leave the nodes on different versions."""
+        if name in self._locks:
+            return
         # On any other node, the lock would end if that node died.
         head = next(n["NodeID"] for n in ray.nodes() if n["Alive"] and _HEAD in n["Resources"])
         start: Any = ray.remote(_Lock).options
-        end = time.monotonic() + self.timeout
-        while name not in self._locks:
+
+        def take() -> Any:
             try:
-                self._locks[name] = start(name=name, namespace="weighthost", **_on(head)).remote()
+                return start(name=name, namespace="weighthost", **_on(head)).remote()
             except ValueError:
-                if time.monotonic() > end:
-                    raise ModelInUseError(
-                        f"another fleet command has been at work on {name} for "
-                        f"{self.timeout:g} s; wait for it to end, or interrupt it"
-                    ) from None
-                time.sleep(_TICK_SECONDS)
+                raise ModelInUseError("wait for it to end, or interrupt it") from None
+
+        busy = f"another fleet command has been at work on {name} for {self.timeout:g} s"
+        self._locks[name] = Deadline(self.timeout).retry(
+            take, on=ModelInUseError, pause=_TICK_SECONDS, gave_up=busy
+        )
 
     def close(self) -> None:
         for actor in [*(node.agent for node in self.all), *self._locks.values()]:

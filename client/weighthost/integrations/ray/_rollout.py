@@ -1,5 +1,6 @@
 """One command's work on a name: reading a source once, staging everywhere, and promoting."""
 
+import itertools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -32,6 +33,8 @@ class Rollout:
         self.name = name
         self.nodes.lock(name)
         self._histories |= self.nodes.each(lambda node: node.agent.history.remote(name), nodes)
+        if nodes is None and not self.nodes.working:
+            raise self.error("every node has failed")
         return [self._histories[node] for node in self.nodes.working]
 
     def history(self, node: Node) -> History:
@@ -101,19 +104,19 @@ class Rollout:
         """Get the content onto each node that works, ready for a switch. False if none has it."""
         self.digest, self._ready = wanted.digest, {}
         nodes = [node for node in only or self.nodes.all if node.works]
-        found = {
-            n: _choice.held(self.history(n), content(wanted), states) for n in self.nodes.working
-        }
-        have = {node: version for node, version in found.items() if version}
-        held = self._hold({n: v for n, v in have.items() if n in nodes and v.state != "current"})
-        self._ready = {
-            n: v for n, v in have.items() if n in nodes and (n in held or v.state == "current")
-        }
+        current: dict[Node, VersionInfo] = {}
+        waiting: dict[Node, VersionInfo] = {}
+        for node in self.nodes.working:
+            version = _choice.held(self.history(node), content(wanted), states)
+            if version and version.state == "current":
+                current[node] = version
+            elif version and node in nodes:
+                waiting[node] = version
+        held, have = self._hold(waiting), current | waiting
+        self._ready = {node: have[node] for node in nodes if node in held or node in current}
         if lacking := [node for node in nodes if node.works and node not in self._ready]:
-            others = (node for node, version in have.items() if version.state == "current")
-            holder = (
-                held[0] if held else next((n for n in others if self._hold({n: have[n]})), None)
-            )
+            holders = itertools.chain(held, (n for n in current if self._hold({n: current[n]})))
+            holder = next(holders, None)
             if holder is None:
                 return False
             self._copy(holder, have[holder], lacking, verb, placement)
@@ -139,8 +142,10 @@ class Rollout:
         assert self.name is not None
         metadata = {**version.metadata, _choice.KEY: {**facts(version), "verb": verb}}
         # A node without a GPU has had no choice, so its device says nothing about the others'.
-        has_gpu = self.nodes.each(lambda node: node.agent.has_gpu.remote(), [holder])
-        options = {"like_source": has_gpu.get(holder, True), **placement}
+        options = {
+            "like_source": self.nodes.one(holder, holder.agent.has_gpu.remote()),
+            **placement,
+        }
         numbers = spread(self.nodes, holder, lacking, metadata, options, self._progress)
         self.survey(self.name, list(numbers))
         for node, number in numbers.items():
@@ -152,7 +157,7 @@ class Rollout:
 
     def discard(self, node: Node, version: VersionInfo) -> None:
         if version.state == "staged":
-            self.nodes.each(lambda n: n.agent.discard.remote(self.name, [version.version]), [node])
+            self.nodes.one(node, node.agent.discard.remote(self.name, [version.version]))
 
     def tidy(self) -> None:
         """Discard what commands that failed have left staged, and staged copies of this version."""
@@ -170,7 +175,7 @@ class Rollout:
         untidy = {node: versions for node in self._ready if (versions := spare(node))}
         self.nodes.each(lambda node: node.agent.discard.remote(self.name, untidy[node]), untidy)
 
-    def promote(self, *, keep_going: bool, wait: bool = False) -> None:
+    def promote(self, *, keep_going: bool, wait: bool = False) -> FleetReport:
         if self.has_failures and not keep_going:
             raise self.error(
                 f"{self.name} was not promoted, so every node is on the version that it had. Run "
@@ -183,6 +188,8 @@ class Rollout:
                 lambda n: n.agent.wait_for_followers.remote(self.name, ready[n].version, timeout),
                 ready,
             )
+        level = "the other nodes are on the new version. Run this again to bring these level"
+        return self.finish(level, keep_going=keep_going)
 
     def _switch(self) -> None:
         moving = {node: each for node, each in self._ready.items() if each.state != "current"}

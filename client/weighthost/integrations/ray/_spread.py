@@ -51,12 +51,8 @@ def spread(
     progress: OnProgress | None,
 ) -> dict[Node, int]:
     """Stage what `holder` holds on the others. Returns its number on those that have not failed."""
-
-    def ask(call: Callable[[Any], Any]) -> Any:
-        return nodes.each(lambda node: call(node.agent), [holder]).get(holder)
-
     numbers: dict[Node, int] = {}
-    if described := ask(lambda agent: agent.describe.remote()):
+    if described := nodes.one(holder, holder.agent.describe.remote()):
         description = dataclasses.replace(described[0], metadata=pack_metadata(metadata))
         label, shared = f"{LABEL}, from {holder}", ray.put(description)
         nodes.each(lambda node: node.agent.expect.remote(shared, label, options), others)
@@ -76,20 +72,19 @@ def _spread_shard(
     sizes: Sequence[Sequence[int]],
     progress: OnProgress | None,
 ) -> dict[Node, int]:
-    def answer(call: Any) -> Any:
-        return nodes.each(lambda _: call, [holder]).get(holder)
-
     likely = nodes.each(lambda node: node.agent.begin.remote(shard), others)
     asked = sorted({part for parts in likely.values() for part in parts})
-    if (known := answer(holder.agent.digests.remote(shard, asked))) is None:
+    digests = nodes.one(holder, holder.agent.digests.remote(shard, asked))
+    if digests is None:
         return {}
-    lacking = nodes.each(lambda node: node.agent.reserve.remote(known), others)
+    lacking = nodes.each(lambda node: node.agent.reserve.remote(digests), others)
     coming = holder.agent.checksums.remote(shard, sorted(set().union(*lacking.values())))
     read = functools.partial(holder.agent.read.remote, shard)
     _Mover(nodes, holder, read, progress).move(sizes, {n: set(p) for n, p in lacking.items()})
-    if (known := answer(coming)) is None:
+    checksums = nodes.one(holder, coming)
+    if checksums is None:
         return {}
-    return nodes.each(lambda node: node.agent.finish.remote(known), others)
+    return nodes.each(lambda node: node.agent.finish.remote(checksums), others)
 
 
 def batches(part: int, sizes: Sequence[int], limit: int = OBJECT_BYTES) -> list[Batch]:
@@ -155,7 +150,7 @@ class _Mover:
 
     def _blame(self, node: Node, reason: str) -> None:
         """A node cannot write what the holder no longer gives."""
-        self._nodes.each(lambda holder: holder.agent.ping.remote(), [self._holder])
+        self._nodes.one(self._holder, self._holder.agent.ping.remote())
         if self._holder.works:
             node.fail(reason)
 
