@@ -13,25 +13,12 @@ from weighthost._rpc.pieces import gpu_uuid_of
 from weighthost._segments import KINDS, cuda, pages
 from weighthost._segments.base import Handle, SegmentKind
 from weighthost._segments.cuda import Gpu
-from weighthost._segments.memfd import Memfd
+from weighthost._segments.memfd import CopyOnWrite
 from weighthost._weights import release
 
 
 class Anchor:
     """Every view refers to an anchor, by way of its storage. The mapping goes with the anchor."""
-
-
-class _CopyOnWrite(Memfd):
-    """Host segments, mapped so that a page which this process writes becomes its own."""
-
-    def map(self, handle: Handle) -> int:
-        return self.copy_on_write(handle)
-
-    def map_at(self, address: int, handle: Handle) -> None:
-        self.copy_on_write(handle, address)
-
-    def remap(self, address: int, old: Handle, new: Handle) -> None:
-        self.copy_on_write(new, address)
 
 
 @dataclass(eq=False)
@@ -80,7 +67,7 @@ class Mapping:
         _, uuid = key = segment.kind, gpu_uuid_of(self.lease.manifest, segment)
         if key not in self._kinds:
             gpu = next((each for each in self.gpus if each.uuid == uuid), self.gpu)
-            kind = _CopyOnWrite if segment.kind == "memfd" else KINDS[segment.kind]
+            kind = CopyOnWrite if segment.kind == "memfd" else KINDS[segment.kind]
             self._kinds[key] = self._owned.enter_context(kind.on(gpu))
         return self._kinds[key]
 
@@ -97,7 +84,7 @@ class Mapping:
 
         It sleeps and wakes with the rest, and is unmapped once nothing refers to the result.
         """
-        kind, segment = _CopyOnWrite(), self.lease.manifest.segments[index]
+        kind, segment = CopyOnWrite(), self.lease.manifest.segments[index]
         region = Region(index, kind.map(_handle(self.lease, segment)))
         release.when_unreachable(region, None, kind.close)
         self._further.add(region)
