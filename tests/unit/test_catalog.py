@@ -25,6 +25,7 @@ from weighthostd.core.history import Version
 from weighthostd.core.jobs import LoadResult
 from weighthostd.core.replicas import (
     PUBLISHED_IDENTITY_BYTES,
+    Lease,
     ReloadSpec,
     Replica,
     Residency,
@@ -209,7 +210,7 @@ class Life(RuleBasedStateMachine):
             replica.loaded = self.fill(replica, replica.loaded.device, 0)
         for entry in self.state.pool.of(replica):
             if entry.parked:
-                self.state.pool.move(entry, os.dup(self.file))
+                self.state.move(entry, os.dup(self.file))
         replica.move_to(Residency.DEVICE)
         self.catalog.changed(replica.name)
 
@@ -224,13 +225,13 @@ class Life(RuleBasedStateMachine):
                 with pytest.raises(ModelNotFoundError):
                     self.catalog.find(*place)
             self.unpark(replica)
-            self.catalog.attach(replica, lease := object(), ClientInfo(0, 1, "worker"))
+            self.catalog.attach(lease := Lease(replica, ClientInfo(0, 1, "worker"), print))
             self.leases.append((replica, lease))
 
     @precondition(lambda self: self.leases)
     @rule(which=WHICH)
     def release(self, which):
-        self.catalog.release(*self.leases.pop(which % len(self.leases)))
+        self.catalog.release(self.leases.pop(which % len(self.leases))[1])
 
     @rule(device=DEVICES, drop=st.booleans())
     def evict(self, device, drop):
@@ -238,7 +239,7 @@ class Life(RuleBasedStateMachine):
             users = eviction.users_of(segments)
             drop = drop and all(replica.reload for replica in users)
             for entry in () if drop else segments:
-                self.state.pool.move(entry, os.dup(self.file))
+                self.state.move(entry, os.dup(self.file))
             for replica in users:
                 replica.move_to(Residency.DROPPED if drop else Residency.HOST)
                 self.catalog.changed(replica.name)
@@ -269,9 +270,9 @@ class Life(RuleBasedStateMachine):
         )
         if not (name in self.current or self.staged[name]) or (in_use and not force):
             with pytest.raises(ModelInUseError if in_use else ModelNotFoundError):
-                self.catalog.unload(name, force=force)
+                self.catalog.unload(self.catalog.need_listed(name), name, force=force)
         else:
-            self.catalog.unload(name, force=force)
+            self.catalog.unload(self.catalog.need_listed(name), name, force=force)
             self.current.pop(name, None)
             self.staged[name].clear()
 
@@ -285,7 +286,8 @@ class Life(RuleBasedStateMachine):
         by_id = {replica.id: replica for replica in self.catalog}
         self.leases = [(by_id[replica.id], lease) for replica, lease in self.leases]
         for (replica, lease), mark in zip(self.leases, locks, strict=True):
-            self.catalog.attach(replica, lease, ClientInfo(0, 1, "worker"))
+            lease.replica = replica
+            self.catalog.attach(lease)
             os.close(mark)
         recovery.look(self.catalog)
 

@@ -68,9 +68,19 @@ class Load:
             object.__setattr__(self, "dtype", check_dtype(self.dtype))
 
     @property
+    def transient(self) -> bool:
+        return self.naming == "transient"
+
+    @property
     def is_streamed(self) -> bool:
         """Whether any of it comes through the client, and so cannot be read once that has gone."""
         return bool(self.source.sizes or (self.weights and self.weights.sizes))
+
+    @property
+    def brings_no_files(self) -> bool:
+        """Whether it is weights alone, which keep the configuration of the version before."""
+        names = (self.weights or self.source).files
+        return not self.small_files and set(names).isdisjoint(CONFIGURATION)
 
     @property
     def choices(self) -> tuple[object, ...]:

@@ -100,6 +100,8 @@ class Build(_Named):
 
     label: str = ""
     rank: int = 0
+    # Wait for the turn even if `name` is hosted, to publish its next version.
+    again: bool = False
 
 
 @message("Borrow")

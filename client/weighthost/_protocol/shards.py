@@ -43,9 +43,12 @@ class Shard:
         return self.rank, self.piece
 
     def __str__(self) -> str:
-        rank = [f"rank {self.rank} of {self.world_size}"] * (self.world_size > 1)
-        piece = [f"piece {self.piece} of {self.pieces}"] * (self.pieces > 1)
-        return ", ".join(rank + piece) or "whole"
+        words = []
+        if self.world_size > 1:
+            words.append(f"rank {self.rank} of {self.world_size}")
+        if self.pieces > 1:
+            words.append(f"piece {self.piece} of {self.pieces}")
+        return ", ".join(words) or "whole"
 
 
 WHOLE = Shard()

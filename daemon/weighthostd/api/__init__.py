@@ -1,1 +1,7 @@
-"""Serving clients: sockets, permission checks, replies and metrics."""
+"""Serving clients: sockets, permission checks and replies.
+
+The `Server` gives each client a `Session`, and passes its requests to the `Service`. That checks
+the client's right, and then has `lifecycle/` or `memory/` do the work. `Leases` ties replicas to
+the sessions that use them. `Queries` answers the requests that change nothing, with the reports
+that `Reporting` makes.
+"""

@@ -7,7 +7,6 @@ import logging
 import math
 import time
 from collections import Counter
-from dataclasses import dataclass
 from typing import Any
 
 from weighthost._common import render
@@ -16,7 +15,7 @@ from weighthost._protocol.reports import ClientInfo
 from weighthost.errors import LimitError
 from weighthostd.api.session import Session
 from weighthostd.config.settings import LiveSettings
-from weighthostd.core.replicas import Replica, State
+from weighthostd.core.replicas import Lease, Replica, State
 from weighthostd.state.daemon_state import DaemonState
 
 log = logging.getLogger(__name__)
@@ -28,19 +27,8 @@ _FIRST_CLIENT_SECONDS = 5.0
 MAX_REASON_LENGTH = 1000
 
 
-@dataclass(eq=False)
-class Lease:
-    session: Session
-    replica: Replica
-    client: ClientInfo
-    # The last version that a follower was told of.
-    told: int = 0
-    may_sleep: bool = False
-
-
-def leases_on(replica: Replica) -> list[Lease]:
-    """The leases of the clients that are awake."""
-    return [lease for lease in replica.leases if isinstance(lease, Lease)]
+def _describe(lease: Lease, **facts: Any) -> None:
+    lease.client = dataclasses.replace(lease.client, **facts)
 
 
 class Leases:
@@ -62,10 +50,16 @@ class Leases:
 
     def grant(self, session: Session, replica: Replica, client: ClientInfo) -> Lease:
         self.check_limit(session)
-        lease = Lease(session, replica, client)
+
+        def tell(frame: messages.Frame) -> None:
+            # A client whose socket is full has many such frames still to read.
+            with contextlib.suppress(OSError):
+                session.channel.send(frame)
+
+        lease = Lease(replica, client, tell)
         self._by_session.setdefault(session, []).append(lease)
         self._by_user[session.peer.uid] += 1
-        self._catalog.attach(replica, lease, client)
+        self._catalog.attach(lease)
         self._catalog.touch(replica)
         replica.used_at = time.time()
         after_the_reply = asyncio.get_running_loop().call_soon
@@ -75,7 +69,8 @@ class Leases:
     def put_to_sleep(self, session: Session, replica: Replica, client: ClientInfo) -> None:
         held = (each for each in self._by_session.get(session, ()) if each.replica is replica)
         lease = next(held, None) or self.grant(session, replica, client)
-        self._describe(lease, asleep=True, sleep_note=client.sleep_note)
+        _describe(lease, asleep=True, sleep_note=client.sleep_note)
+        self._catalog.attach(lease)
         log.info("%s sleeps on %s", client, replica)
         self._catalog.changed(replica.name)
 
@@ -86,19 +81,15 @@ class Leases:
         for lease in self._by_session.get(session, ()):
             match notice:
                 case messages.Behind(reason):
-                    self._describe(lease, behind=render.plain(reason[:MAX_REASON_LENGTH]))
+                    _describe(lease, behind=render.plain(reason[:MAX_REASON_LENGTH]))
                 case messages.Usage(shared_bytes, unshared):
                     shared_bytes = max(0, min(shared_bytes, lease.replica.loaded.bytes))
-                    self._describe(lease, shared_bytes=shared_bytes, unshared=unshared)
+                    _describe(lease, shared_bytes=shared_bytes, unshared=unshared)
                 case messages.Woke(seconds) if 0 <= seconds < math.inf:
-                    self._describe(lease, wake_seconds=round(seconds, 6))
+                    _describe(lease, wake_seconds=round(seconds, 6))
                 case messages.MaySleep():
                     lease.may_sleep = True
                     self._catalog.touch(lease.replica)
-
-    def _describe(self, lease: Lease, **facts: Any) -> None:
-        lease.client = dataclasses.replace(lease.client, **facts)
-        self._catalog.attach(lease.replica, lease, lease.client)
 
     def end(self, session: Session) -> None:
         for lease in self._by_session.pop(session, ()):
@@ -108,7 +99,7 @@ class Leases:
                 self._state.write_soon(lease.replica.name)
             else:
                 lease.replica.used_at = time.time()
-            self._catalog.release(lease.replica, lease)
+            self._catalog.release(lease)
             self._state.notify_change(lease.replica.name)
             self._expire_later(lease.replica.name, self._settings.now.linger_seconds)
 
@@ -117,21 +108,20 @@ class Leases:
         before = self._newest.pop(name, None)
         if ready := self._catalog.ready(name):
             self._newest[name] = ready[0].version
-            for replica in self._catalog.of(name) if ready[0].version != before else ():
-                for lease in leases_on(replica):
-                    self.tell_if_behind(lease)
+            if ready[0].version != before:
+                for replica in self._catalog.of(name):
+                    for lease in replica.leases:
+                        self.tell_if_behind(lease)
 
     def tell_if_behind(self, lease: Lease) -> None:
         newest = self._newest.get(lease.replica.name)
         if lease.client.behind:  # The reason was about another version.
-            self._describe(lease, behind=None)
+            _describe(lease, behind=None)
         if lease.replica.state in (State.CURRENT, State.STAGED):
             lease.told = 0
-        elif lease.client.follow and newest not in (None, lease.told):
-            lease.told = newest or 0
-            # A client whose socket is full has many of these still to read.
-            with contextlib.suppress(OSError):
-                lease.session.channel.send(messages.Replaced())
+        elif lease.client.follow and newest and newest != lease.told:
+            lease.told = newest
+            lease.tell(messages.Replaced())
 
     def expect_client(self, name: str) -> None:
         self._expire_later(name, max(self._settings.now.linger_seconds, _FIRST_CLIENT_SECONDS))

@@ -7,18 +7,17 @@ from collections.abc import Sequence
 from weighthost._protocol import messages
 from weighthost._protocol.reports import DaemonStatus, ModelDetails, ModelInfo
 from weighthost.errors import IncompatibleError, ModelNotFoundError
-from weighthostd.api.metrics import Metrics
 from weighthostd.api.reporting import Reporting
 from weighthostd.core import manifests
 from weighthostd.core.catalog import Visible
 from weighthostd.core.replicas import Replica, State
 from weighthostd.lifecycle.assembly import Lifecycle
-from weighthostd.workers.loaders import Report
+from weighthostd.workers.loader_pool import Report
 
 
 class Queries:
-    def __init__(self, lifecycle: Lifecycle, reporting: Reporting, metrics: Metrics) -> None:
-        self._lifecycle, self._reporting, self.metrics = lifecycle, reporting, metrics
+    def __init__(self, lifecycle: Lifecycle, reporting: Reporting) -> None:
+        self._lifecycle, self._reporting = lifecycle, reporting
         self._state, self._catalog = lifecycle.state, lifecycle.state.catalog
         self._loads = lifecycle.loads
 
@@ -61,12 +60,14 @@ class Queries:
     async def show(self, request: messages.Show, visible: Visible) -> ModelDetails:
         name, version = request.name, request.version
         if request.current:
-            rows = [*self._reporting.infos(replicas := self._catalog.of(name, State.CURRENT))]
+            replicas = self._catalog.of(name, State.CURRENT)
+            rows = list(self._reporting.infos(replicas))
         else:
             rows, replicas = self._rows(name), self._catalog.listed(name)
         if not rows:
             raise self._not_found(name, visible, wanted=False)
-        if version is not None and not (rows := [row for row in rows if row.version == version]):
+        rows = [row for row in rows if version in (None, row.version)]
+        if not rows:
             raise ModelNotFoundError(
                 f"{name}@{version} is not held; `weightctl history {name}` lists the versions"
             )
@@ -86,11 +87,11 @@ class Queries:
 
     async def history(self, name: str, visible: Visible, *, wait: bool) -> messages.Versions:
         if wait:
-            await self._lifecycle.contents.finish(name)
+            await self._lifecycle.digests.finish(name)
             await self._lifecycle.unparker.check_sources(self._catalog.of(name, State.RETIRED))
-        if not (versions := self._reporting.history(name)):
-            raise self._not_found(name, visible, wanted=False)
-        return messages.Versions(versions)
+        if versions := self._reporting.history(name):
+            return messages.Versions(versions)
+        raise self._not_found(name, visible, wanted=False)
 
     async def arrival(self, replicas: Sequence[Replica]) -> tuple[ModelInfo, ...]:
         """A new version, with notes on the running followers that probably cannot update to it."""
@@ -98,17 +99,16 @@ class Queries:
         new = {(r.loaded.gpu_uuid, r.shard): r for r in replicas}
         notes: list[str] = []
         for old in self._catalog.of(replicas[0].name, State.CURRENT, State.DRAINING):
-            if old in replicas or not (count := sum(each.follow for each in old.clients)):
+            count = sum(each.follow for each in old.clients)
+            if old in replicas or not count:
                 continue
+            same_place = new.get((old.loaded.gpu_uuid, old.shard))
             why: str | None = None
-            if (same_device := new.get((old.loaded.gpu_uuid, old.shard))) is None:
-                is_split = old.siblings or replicas[0].siblings
-                why = (
-                    "it is split in another way"
-                    if is_split
-                    else f"it is not on {old.loaded.device}"
-                )
-            elif (packed := same_device.loaded.manifest) != old.loaded.manifest:
+            if same_place is None and (old.siblings or replicas[0].siblings):
+                why = "it is split in another way"
+            elif same_place is None:
+                why = f"it is not on {old.loaded.device}"
+            elif (packed := same_place.loaded.manifest) != old.loaded.manifest:
                 why = await asyncio.to_thread(manifests.misfit, old.loaded.manifest, packed)
             if why:
                 notes.append(f"this version does not fit {count} follower(s) of {old}: {why}")
@@ -129,4 +129,4 @@ class Queries:
         return self._reporting.status(shown, ready=not unready)
 
     def exposition(self, visible: Visible) -> str:
-        return self.metrics.text(self.status(visible), self.models(visible))
+        return self._lifecycle.metrics.text(self.status(visible), self.models(visible))

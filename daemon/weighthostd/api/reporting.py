@@ -35,7 +35,8 @@ _STATES = {
 def _saved_bytes(replica: Replica) -> int:
     """What the clients would hold privately, less what is held for them."""
     usual = replica.loaded.shared_bytes
-    shared = (usual if c.shared_bytes is None else c.shared_bytes for c in replica.leases.values())
+    reported = (lease.client.shared_bytes for lease in replica.leases)
+    shared = (usual if each is None else each for each in reported)
     return max(0, sum(shared) - replica.loaded.bytes)
 
 
@@ -69,9 +70,8 @@ class Reporting:
         self._catalog, self._pool = state.catalog, state.pool
         self._budgets, self._settings = budgets, settings
         self._fell_back, self._locks = state.fell_back, state.locks
-        # By name and session: a follower of a version that the daemon does not hold.
-        self._orphans: dict[str, dict[object, str]] = {}
-        self._orphaned: dict[object, str] = {}
+        # By session: the name whose version a follower runs but the daemon lacks, and a sentence.
+        self.orphans: dict[object, tuple[str, str]] = {}
         self._started, self._instance = time.monotonic(), os.urandom(16).hex()
 
     def info(
@@ -81,10 +81,9 @@ class Reporting:
         common = 0
         for id, used in zip(replica.part_ids, loaded.used, strict=True):
             users = entry.users if (entry := self._pool.get(id)) else ()
-            if replica in users:  # A lost or dropped replica has nothing in common.
-                common += used * any(
-                    isinstance(u, Replica) and u not in (replica, *gone) for u in users
-                )
+            others = (isinstance(user, Replica) and user not in (replica, *gone) for user in users)
+            if replica in users and any(others):  # A lost or dropped replica has nothing in common.
+                common += used
         return ModelInfo(
             name=replica.name,
             version=replica.version,
@@ -116,24 +115,13 @@ class Reporting:
             **vars(replica.shard),
         )
 
-    def note_orphan(self, session: object, name: str, text: str) -> None:
-        self.forget_orphan(session)
-        self._orphaned[session] = name
-        self._orphans.setdefault(name, {})[session] = text
-
-    def forget_orphan(self, session: object) -> None:
-        if (name := self._orphaned.pop(session, None)) is not None:
-            del self._orphans[name][session]
-            if not self._orphans[name]:
-                del self._orphans[name]
-
     def _cut_off(self, replica: Replica) -> tuple[str, ...]:
         if self._catalog.of(replica.name, State.CURRENT)[:1] != [replica]:
             return ()
         draining = self._catalog.of(replica.name, State.DRAINING)
         absent = filter(self._locks.has_earlier_clients, draining)
         texts = [f"a client of {each} has not reconnected since the restart" for each in absent]
-        return (*self._orphans.get(replica.name, {}).values(), *texts)
+        return (*(text for name, text in self.orphans.values() if name == replica.name), *texts)
 
     def _clients(self, replica: Replica) -> tuple[ClientInfo, ...]:
         def why_behind(client: ClientInfo) -> str | None:

@@ -1,6 +1,5 @@
 """What each request does, and who may make it."""
 
-import contextlib
 import dataclasses
 import functools
 import logging
@@ -12,7 +11,6 @@ from weighthost._common import render
 from weighthost._protocol import messages
 from weighthost.errors import ModelNotFoundError, ProtocolError
 from weighthostd.api.leases import MAX_REASON_LENGTH, Leases
-from weighthostd.api.metrics import Metrics
 from weighthostd.api.queries import Queries
 from weighthostd.api.reporting import Reporting
 from weighthostd.api.session import Session
@@ -21,11 +19,9 @@ from weighthostd.config.settings import LiveSettings
 from weighthostd.core.catalog import Visible
 from weighthostd.core.replicas import Replica
 from weighthostd.lifecycle.assembly import Lifecycle
-from weighthostd.lifecycle.publications import publication_of
-from weighthostd.lifecycle.reservations import Reservation
-from weighthostd.memory.sleepers import Sleepers
+from weighthostd.lifecycle.published import publication_of
 from weighthostd.state.sources import identify
-from weighthostd.workers.loaders import Report
+from weighthostd.workers.loader_pool import Report
 
 log = logging.getLogger(__name__)
 
@@ -34,13 +30,10 @@ class Service:
     def __init__(self, settings: LiveSettings, lifecycle: Lifecycle) -> None:
         self._settings, self._lifecycle, self._state = settings, lifecycle, lifecycle.state
         self._catalog, self._loads = lifecycle.state.catalog, lifecycle.loads
-        self.metrics = Metrics()
-        self._loads.on_loaded = self.metrics.load_seconds.observe
+        self.metrics = lifecycle.metrics
         self._leases = Leases(self._state, settings)
         self._reporting = Reporting(self._state, lifecycle.budgets, settings)
-        self._sleepers = Sleepers(self._state, lifecycle.evictor)
-        self.queries = Queries(lifecycle, self._reporting, self.metrics)
-        self._reservations: dict[Session, Reservation] = {}
+        self.queries = Queries(lifecycle, self._reporting)
 
     @property
     def _access(self) -> Access:
@@ -52,61 +45,79 @@ class Service:
     async def handle(
         self, session: Session, request: messages.Request, report: Report
     ) -> messages.ReplyBody:
-        body, visible = request.body, self._visible(session)
+        if isinstance(request.body, messages.Load | messages.Resume | messages.Publish):
+            async with session.fds_of(request.id, request.body.descriptors) as fds:
+                return await self._answer(session, request, fds, report)
+        return await self._answer(session, request, [], report)
+
+    def _check_right(self, session: Session, body: messages.RequestBody) -> None:
         match body:
+            case messages.List() | messages.Status() | messages.Metrics() | messages.MakeRoom():
+                pass  # These name no model.
             case messages.Load():
-                async with session.fds_of(request.id, body.descriptors) as fds:
-                    return await self._load(session, body, fds, report)
-            case messages.Resume():
-                async with session.fds_of(request.id, body.descriptors) as fds:
-                    return await self._resume(session, body, request.id, fds)
-            case messages.Publish():
-                async with session.fds_of(request.id, body.descriptors) as fds:
-                    return await self._publish(session, body, fds)
-            case messages.Borrow():
-                offered, fds = await (await self._begin_publish(session, body)).offer(body)
-                session.send_fds(request.id, fds)
-                return offered
-            case messages.Reserve():
-                await self._reservation_of(session, body.name).reserve(body)
-                return messages.Reserved()
-            case messages.Find():
+                pass  # Its right depends on whether the source is hosted already.
+            case messages.Rollback() | messages.Promote() | messages.Park() | messages.Unload():
+                verb = type(body).__name__.lower()
+                self._access.need_load(session.peer, body.name, verb, body.name)
+            case messages.Borrow() | messages.Reserve() | messages.Publish():
+                self._need_publish(session, body.name)
+                if len(session.requests) > 1 and not isinstance(body, messages.Borrow):
+                    raise ProtocolError("a session that publishes makes one request at a time")
+            case _:
                 self._access.need_attach(session.peer, body.name)
-                return await self.queries.find(body, visible, report)
+
+    async def _answer(
+        self, session: Session, request: messages.Request, fds: list[int], report: Report
+    ) -> messages.ReplyBody:
+        body, visible, lifecycle = request.body, self._visible(session), self._lifecycle
+        self._check_right(session, body)
+        match body:
             case messages.Attach():
                 return await self._attach(session, body, request.id)
+            case messages.Resume():
+                return await self._resume(session, body, request.id, fds)
+            case messages.Load():
+                return await self._load(session, body, fds, report)
+            case messages.Borrow():
+                offered, lent = await lifecycle.publications.borrow(session, body)
+                session.send_fds(request.id, lent)
+                return offered
+            case messages.Reserve():
+                await lifecycle.publications.reserve(session, body)
+                return messages.Reserved()
+            case messages.Publish():
+                client, user = session.client(body.label), session.peer.user
+                replicas = await lifecycle.publications.publish(session, body, fds, client, user)
+                if body.more:
+                    return messages.Reserved()
+                return messages.Loaded(await self.queries.arrival(replicas), changed=True)
             case messages.Unload():
                 return self._unload(session, body, visible)
             case messages.Rollback(name, version):
-                self._access.need_load(session.peer, name, "rollback", name)
-                replicas = await self._lifecycle.rollouts.roll_back(name, version, visible)
+                replicas = await lifecycle.rollouts.roll_back(name, version, visible)
                 return messages.Models(self._reporting.infos(replicas))
             case messages.Promote(name, version):
-                self._access.need_load(session.peer, name, "promote", name)
-                replicas = await self._lifecycle.rollouts.promote(name, version, visible)
+                replicas = await lifecycle.rollouts.promote(name, version, visible)
                 return messages.Models(self._reporting.infos(replicas))
             case messages.Park(name):
-                self._access.need_load(session.peer, name, "park", name)
-                park = functools.partial(self._lifecycle.evictor.park, name)
-                if not (replicas := await self._lifecycle.contents.despite_touches(park)):
-                    raise self._catalog.not_found(name, visible)
-                return messages.Models(self._reporting.infos(replicas))
-            case messages.Build(name, _, rank):
-                self._access.need_attach(session.peer, name)
+                if replicas := await lifecycle.evictor.park(name):
+                    return messages.Models(self._reporting.infos(replicas))
+                raise self._catalog.not_found(name, visible)
+            case messages.Build(name):
                 may_build = functools.partial(self._need_publish, session, name)
-                replicas = await self._lifecycle.builds.wait(name, rank, session, may_build)
+                replicas = await lifecycle.builds.wait(body, session, may_build)
                 self._leases.expect_client(name)
                 return messages.Models(self._reporting.infos(replicas, clients=False))
             case messages.Sleep():
                 return self._sleep(session, body)
             case messages.MakeRoom():
-                await self._sleepers.make_room(session, body)
+                await lifecycle.evictor.reserve_context(session, body)
                 return messages.Reserved()
-            case messages.Show(name):
-                self._access.need_attach(session.peer, name)
+            case messages.Find():
+                return await self.queries.find(body, visible, report)
+            case messages.Show():
                 return await self.queries.show(body, visible)
             case messages.History(name):
-                self._access.need_attach(session.peer, name)
                 return await self.queries.history(name, visible, wait=body.wait)
             case messages.List():
                 return messages.Models(self.queries.models(visible))
@@ -121,7 +132,6 @@ class Service:
         self._leases.notice(session, notice)
 
     def _sleep(self, session: Session, request: messages.Sleep) -> messages.Reserved:
-        self._access.need_attach(session.peer, request.name)
         name, version, shard = wanted = request.name, request.version, request.shard
         held = self._leases.replicas_of(session)
         replica = next((r for r in held if (r.name, r.version, r.shard) == wanted), None)
@@ -135,7 +145,7 @@ class Service:
         self, session: Session, request: messages.Load, files: list[int], report: Report
     ) -> messages.Loaded:
         source, visible = identify(request, files), self._visible(session)
-        if request.naming == "transient":
+        if request.transient:
             name = f"{request.name}-{source.identity[:6].hex()}"
             request = dataclasses.replace(request, name=name, pin=None)
 
@@ -144,7 +154,7 @@ class Service:
             self._access.need_load(session.peer, request.name, "load", source.path, *devices)
 
         # Finding a file that is hosted already takes no more right than attaching it does.
-        if request.naming != "transient":
+        if not request.transient:
             check_may_start()
         replicas, changed = await self._loads.load(
             request, files, session.peer.user, check_may_start, report, visible
@@ -156,50 +166,10 @@ class Service:
     def _need_publish(self, session: Session, name: str) -> None:
         self._access.need_load(session.peer, name, "load", "FILE", f"--name={name}")
 
-    def _reservation_of(self, session: Session, name: str) -> Reservation:
-        self._need_publish(session, name)
-        if (reservation := self._reservations.get(session)) is None or reservation.name != name:
-            raise ProtocolError("Borrow, Reserve and Publish come in that order, for one name")
-        if len(session.requests) > 1:
-            raise ProtocolError("a session that publishes makes one request at a time")
-        return reservation
-
-    def _end_reservation(self, session: Session) -> None:
-        if reservation := self._reservations.pop(session, None):
-            reservation.close()
-
-    async def _begin_publish(self, session: Session, request: messages.Borrow) -> Reservation:
-        self._need_publish(session, name := request.name)
-        earlier = self._reservations.get(session)
-        if not (earlier and earlier.name == name and earlier.finished):
-            self._end_reservation(session)
-            await self._lifecycle.publications.wait_for_load(name)
-            self._end_reservation(session)
-            self._reservations[session] = self._lifecycle.reserve(name, queued=False)
-        self._lifecycle.publications.begin(self._reservations[session], request.shard)
-        return self._reservations[session]
-
-    async def _publish(
-        self, session: Session, request: messages.Publish, fds: list[int]
-    ) -> messages.Loaded | messages.Reserved:
-        publications = self._lifecycle.publications
-        reservation = self._reservation_of(session, request.name)
-        with contextlib.ExitStack() as ending:
-            ending.enter_context(self._reservations.pop(session))
-            await publications.take(reservation, request, fds)
-            if request.more:
-                ending.pop_all()
-                self._reservations[session] = reservation
-                return messages.Reserved()
-            publisher = session.client(request.label)
-            replicas = await publications.commit(reservation, request, publisher, session.peer.user)
-        return messages.Loaded(await self.queries.arrival(replicas), changed=True)
-
     async def _attach(
         self, session: Session, request: messages.Attach, request_id: int
     ) -> messages.Attached:
         began = time.monotonic()
-        self._access.need_attach(session.peer, request.name)
         if request.retired:
             self._need_publish(session, request.name)
         self._leases.check_limit(session)
@@ -219,7 +189,6 @@ class Service:
     async def _resume(
         self, session: Session, request: messages.Resume, request_id: int, fds: list[int]
     ) -> messages.Resumed:
-        self._access.need_attach(session.peer, request.name)
         trusted = self._access.may_load(session.peer, request.name)
         try:
             replica = await self._lifecycle.recovery.resume(request, fds, trusted=trusted)
@@ -229,7 +198,7 @@ class Service:
             if request.version:
                 log.warning("%s: %s", request.name, text)
             if request.follow:
-                self._reporting.note_orphan(session, request.name, text)
+                self._reporting.orphans[session] = request.name, text
             raise
         return messages.Resumed(self._grant(session, replica, request, request_id, []))
 
@@ -252,15 +221,14 @@ class Service:
         self, session: Session, request: messages.Unload, visible: Visible
     ) -> messages.Models:
         name = request.name
-        self._access.need_load(session.peer, name, "unload", name)
         if request.version is None:
             self._loads.need_idle(name)
-        if not (replicas := self._catalog.listed(name)):
-            raise self._catalog.not_found(name, visible)
+        replicas = self._catalog.need_listed(name, visible)
         if request.version is not None:
             replicas = self._catalog.staged(name, request.version)
         infos = self._reporting.leaving(replicas)
-        self._catalog.unload(name, force=request.force, version=request.version)
+        what = name if request.version is None else replicas[0]
+        self._catalog.unload(replicas, what, force=request.force)
         if request.version is None and name in self._state.fell_back:
             del self._state.fell_back[name]
             self._state.write(name)
@@ -268,9 +236,9 @@ class Service:
         return messages.Models(infos)
 
     def end(self, session: Session) -> None:
-        self._end_reservation(session)
-        self._sleepers.end(session)
-        self._reporting.forget_orphan(session)
+        self._lifecycle.publications.end(session)
+        self._lifecycle.evictor.end(session)
+        self._reporting.orphans.pop(session, None)
         self._lifecycle.builds.end(session)
         replicas = self._leases.replicas_of(session)
         self._leases.end(session)

@@ -5,9 +5,7 @@ import sys
 
 from weighthost._protocol.codec import Codec
 from weighthost._transport.channel import Channel
-from weighthostd.core import jobs, warm_jobs
-
-Message = jobs.Message | warm_jobs.Message
+from weighthostd.core.jobs import Message
 
 # A manifest of 100,000 tensors takes about 20 MiB.
 MAX_FRAME_BYTES = 256 << 20

@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 from weighthost._common import render
 from weighthost._protocol.messages import Load
-from weighthost._protocol.reports import ClientInfo
 from weighthost._protocol.shards import WHOLE, Shard
 from weighthost.errors import ModelInUseError, ModelNotFoundError, NameConflictError
 from weighthostd.core.history import History, Version
-from weighthostd.core.replicas import TRANSITIONS, Event, Replica, Residency, Source, State
+from weighthostd.core.replicas import TRANSITIONS, Event, Lease, Replica, Residency, Source, State
 
 Visible = Callable[[str], bool]
 OnChange = Callable[[str, Sequence[Replica], Sequence[Replica], bool], None]
@@ -57,6 +56,11 @@ class Catalog:
     def listed(self, name: str) -> list[Replica]:
         return self.of(name, State.CURRENT, State.STAGED, State.DRAINING)
 
+    def need_listed(self, name: str, visible: Visible = _all) -> list[Replica]:
+        if replicas := self.listed(name):
+            return replicas
+        raise self.not_found(name, visible)
+
     def version(self, replica: Replica) -> Version:
         return self.history.get(replica.name, replica.version)
 
@@ -82,7 +86,8 @@ class Catalog:
         hosted = [each for each in self.names() if self.ready(each) and visible(each)]
         # A model is called by the last part of its path or its hub address, less the extension.
         last = name.rstrip("/").rpartition("/")[2]
-        if meant := next((each for each in (last, last.rpartition(".")[0]) if each in hosted), ""):
+        meant = next((each for each in (last, last.rpartition(".")[0]) if each in hosted), None)
+        if meant:
             remedy = f"if you mean {meant}, use that name"
         elif wanted:
             remedy = f"load it with `weightctl load FILE --name {name}`"
@@ -105,7 +110,7 @@ class Catalog:
 
     def serving(self, request: Load, source: Source, visible: Visible = _all) -> list[Replica]:
         """The replicas that already are what `request` asks for, if there are such."""
-        for name in self._replicas if request.naming == "transient" else [request.name]:
+        for name in self._replicas if request.transient else [request.name]:
             replicas = self.made_of(name, source, stage=request.stage)
             if replicas and visible(name) and not _lacking(request.devices, replicas):
                 _check_handles(request, replicas)
@@ -168,9 +173,8 @@ class Catalog:
         newest = staged[0].version if staged else 0
         found = [r for r in staged if r.version == (newest if version is None else version)]
         if version is not None:
-            numbers = render.some([*dict.fromkeys(str(r.version) for r in staged)])
             if not found:
-                those = numbers or "none"
+                those = render.some([*dict.fromkeys(str(r.version) for r in staged)]) or "none"
                 raise ModelNotFoundError(f"{name}@{version} is not staged (staged: {those})")
             return found
         # Repeating a promotion must not go on to an older version.
@@ -193,7 +197,8 @@ class Catalog:
 
     def previous(self, name: str, version: int | None = None) -> list[Replica]:
         """What a rollback would go back to: `version`, or else the one before the current one."""
-        if not (current := self.of(name, State.CURRENT)):
+        current = self.of(name, State.CURRENT)
+        if not current:
             raise self.not_found(name)
         wanted = current[0].before if version is None else version
         replicas = self.of(name, State.DRAINING, State.RETIRED)
@@ -212,11 +217,14 @@ class Catalog:
         remedy = self._way_back(name) or "load or publish the weights that you want"
         raise ModelNotFoundError(f"{why}; {remedy}")
 
+    def earlier(self, name: str) -> list[Replica]:
+        """The replicas that a rollback could make current, the newest first."""
+        return [r for r in self.of(name, State.DRAINING, State.RETIRED) if not r.lost]
+
     def _way_back(self, name: str) -> str | None:
-        for replica in self.of(name, State.DRAINING, State.RETIRED):
-            if not replica.lost:
-                command = f"weightctl rollback {name}@{replica.version}"
-                return f"go back to one that is there with `{command}`"
+        if earlier := self.earlier(name):
+            command = f"weightctl rollback {name}@{earlier[0].version}"
+            return f"go back to one that is there with `{command}`"
         return None
 
     def roll_back(self, replicas: Sequence[Replica]) -> None:
@@ -258,33 +266,41 @@ class Catalog:
         for each in replica.shards:
             each.last_used = use
 
-    def attach(self, replica: Replica, lease: object, client: ClientInfo) -> None:
-        """Also to say something new of a lease's client, or that it has fallen asleep."""
-        replica.leases.pop(lease, None)
-        (replica.sleepers if client.asleep else replica.leases)[lease] = client
+    def attach(self, lease: Lease) -> None:
+        """Count a new lease, or one whose client has fallen asleep."""
+        if lease.client.asleep:
+            lease.replica.leases.pop(lease, None)
+            lease.replica.sleepers[lease] = None
+        else:
+            lease.replica.leases[lease] = None
 
-    def release(self, replica: Replica, lease: object) -> None:
-        if replica.leases.pop(lease, None):
-            self.touch(replica)
-        replica.sleepers.pop(lease, None)
-        self.tidy(replica)
+    def release(self, lease: Lease) -> None:
+        if lease.client.asleep:
+            del lease.replica.sleepers[lease]
+        else:
+            del lease.replica.leases[lease]
+            self.touch(lease.replica)
+        self.tidy(lease.replica)
+
+    def pin(self, replicas: Sequence[Replica], pinned: bool | None) -> None:
+        """None leaves them as they are."""
+        if pinned is not None and any(r.pinned != pinned for r in replicas):
+            for replica in replicas:
+                replica.pinned = pinned
+            self.changed(replicas[0].name)
 
     def tidy(self, replica: Replica) -> None:
         """Call this when a replica may have lost its last client."""
         if replica.state not in _KEPT and not replica.wanted and replica in self:
             self._let_go(replica.name, replica.shards, urgent=False)
 
-    def unload(self, name: str, *, force: bool, version: int | None = None) -> list[Replica]:
-        if not (replicas := self.listed(name) if version is None else self.staged(name, version)):
-            raise self.not_found(name)
+    def unload(self, replicas: Sequence[Replica], what: object, *, force: bool) -> None:
         if any(r.busy or r.sleepers for r in replicas) and not force:
             raise ModelInUseError(
-                f"{name if version is None else replicas[0]} is in use by {clients_of(replicas)}; "
-                "stop them, or pass --force to take it out of the catalog now and free it when "
-                "the last has gone"
+                f"{what} is in use by {clients_of(replicas)}; stop them, or pass --force to take "
+                "it out of the catalog now and free it when the last has gone"
             )
         self.withdraw(replicas)
-        return replicas
 
     def withdraw(self, replicas: Sequence[Replica]) -> None:
         """Take these replicas of a name out of the catalog, whoever is using them."""
@@ -356,7 +372,8 @@ def _lacking(devices: Sequence[str], replicas: Sequence[Replica]) -> tuple[str, 
 
 
 def _check_handles(request: Load, replicas: Sequence[Replica]) -> None:
-    if request.handles not in (None, theirs := replicas[0].loaded.handles):
+    theirs = replicas[0].loaded.handles
+    if request.handles not in (None, theirs):
         raise NameConflictError(
             f"{replicas[0].name} is already loaded from this file with {theirs} "
             f"handles; unload it first, or choose another --name, to have {request.handles}"

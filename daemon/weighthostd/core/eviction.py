@@ -1,14 +1,19 @@
-"""Which segments may leave a memory tier to make room, and in which order. No I/O."""
+"""What may leave a memory tier to make room, and in which order. No I/O."""
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import cast
 
 from weighthostd.core.pool import Pool, PoolEntry
-from weighthostd.core.replicas import Replica, Residency, State
+from weighthostd.core.replicas import Lease, Replica, Residency, State
+
+
+def in_order(replicas: Iterable[Replica]) -> list[Replica]:
+    """The order in which replicas give way: the least recently used first."""
+    return sorted(replicas, key=lambda replica: replica.last_used)
 
 
 def is_idle(user: object) -> bool:
+    """Whether this user of a segment lets the segment be parked."""
     if not isinstance(user, Replica) or user.busy or user.pinned:
         return False
     slept_on = any(each.slept_on for each in user.shards)
@@ -17,12 +22,15 @@ def is_idle(user: object) -> bool:
 
 
 def users_of(segments: Iterable[PoolEntry]) -> list[Replica]:
-    users = {user for entry in segments for user in entry.users if isinstance(user, Replica)}
-    return sorted(users, key=lambda replica: replica.last_used)
+    return in_order({u for entry in segments for u in entry.users if isinstance(u, Replica)})
+
+
+def size_of(segments: Iterable[PoolEntry]) -> int:
+    return sum(entry.part.size for entry in segments)
 
 
 def candidates(replicas: Iterable[Replica], pool: Pool, tier: str) -> list[list[PoolEntry]]:
-    """The segments that only idle models use, by model, the least recently used first.
+    """The segments that only idle models use, by model, in order.
 
     A segment of several models goes with the last of them. A version's shards go together.
     """
@@ -30,10 +38,26 @@ def candidates(replicas: Iterable[Replica], pool: Pool, tier: str) -> list[list[
     groups: dict[Replica, list[PoolEntry]] = defaultdict(list)
     for entry in segments:
         if entry.tier == tier and all(map(is_idle, entry.users)):
-            last = max(cast("set[Replica]", entry.users), key=lambda c: c.last_used)
-            groups[last.shards[0]].append(entry)
-    return [groups[r] for r in sorted(groups, key=lambda r: r.last_used)]
+            groups[users_of([entry])[-1].shards[0]].append(entry)
+    return [groups[replica] for replica in in_order(groups)]
 
 
-def size_of(segments: Iterable[PoolEntry]) -> int:
-    return sum(entry.part.size for entry in segments)
+def leases_to_ask(replica: Replica) -> list[Lease]:
+    """The clients whose sleep would leave the replica idle, or none if one of them will not."""
+    if replica.pinned or any(each.awaited for each in replica.shards):
+        return []
+    leases = [lease for each in replica.shards for lease in each.leases]
+    return leases if all(lease.may_sleep for lease in leases) else []
+
+
+def sleep_candidates(
+    replicas: Iterable[Replica], pool: Pool, tier: str, lacking: int
+) -> list[Replica]:
+    """The replicas whose clients may be asked to sleep, in order. None if all are too little."""
+    sizes = {
+        replica: size_of(entry for entry in pool.of(replica) if entry.tier == tier)
+        for replica in filter(leases_to_ask, replicas)
+    }
+    if sum(sizes.values()) < lacking:
+        return []
+    return in_order(replica for replica, size in sizes.items() if size)

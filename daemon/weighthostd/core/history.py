@@ -7,6 +7,9 @@ from dataclasses import dataclass
 # Of one name, beside the versions that are still held. A trainer may publish thousands.
 MAX_REMEMBERED = 100
 
+# Stands for the user, in the history of a configured model.
+CONFIGURATION = "(configuration)"
+
 
 @dataclass(kw_only=True)
 class Version:

@@ -1,4 +1,7 @@
-"""The messages between the daemon and its own subprocesses, the loaders and the holders."""
+"""The messages between the daemon and its own subprocesses, the loaders and the holders.
+
+Both ends are of one release, so any of these may change, except for what a docstring calls stored.
+"""
 
 import dataclasses
 import hashlib
@@ -10,6 +13,9 @@ from weighthost._protocol.manifest import Part
 from weighthost._protocol.record import message
 from weighthost._protocol.reports import RunnerInfo, Unshared
 from weighthost._protocol.shards import WHOLE, Shard
+
+# Inside LoadResult, `bytes` is a field.
+PartId = bytes
 
 
 @message("Job")
@@ -48,20 +54,26 @@ class Preload:
 
 @message("Fetch")
 class Fetch:
-    """Open or download a configured model. The answer is a Load, with its files sent ahead."""
+    """Open or download a configured model. `Done` has a Load, whose files were sent ahead."""
 
     name: str
     preload: Preload
 
 
-@message("Move")
-class Move:
-    """Copy these segments off this GPU into host memory or, with `back`, the other way."""
+@message("Exchange")
+class Exchange:
+    """Park the segments `out`, and meanwhile unpark `back`. Their descriptors come in that order.
+
+    Unparking may take `room` bytes of the GPU, and whatever parking has freed. `Done` carries the
+    unparked segments. First of all, the loader unmaps the host copies of the parts in `unpin`.
+    """
 
     name: str
     gpu_uuid: str | None
-    parts: tuple[Part, ...]
-    back: bool
+    out: tuple[Part, ...] = ()
+    back: tuple[Part, ...] = ()
+    room: int = 0
+    unpin: tuple[bytes, ...] = ()
 
 
 @message("Digest")
@@ -95,7 +107,7 @@ class LoadResult:
     digest of the sorted prefix hashes of its source, which reading again must give too.
     """
 
-    TAG = "Filled"
+    TAG = "LoadResult"
 
     device: str
     device_bytes: int
@@ -117,12 +129,42 @@ class LoadResult:
     configuration: tuple[messages.ConfigurationFile, ...] = ()
     shard: Shard = WHOLE
 
+    @property
+    def file_ids(self) -> list[PartId]:
+        """The parts that hold code, a configuration or small files."""
+        return [part.id for part in self.parts if part.kind == "file"]
+
+    def shares_code_with(self, other: "LoadResult") -> bool:
+        """For packages. Their versions share files only by keeping their code."""
+        return not set(self.file_ids).isdisjoint(other.file_ids)
+
+
+@message("Parked")
+class Parked:
+    """The memfd of `out[index]` was sent ahead. `Reserved` answers once the segment is freed."""
+
+    index: int
+
 
 @message("Done")
 class Done:
-    """A Move's new descriptors were sent ahead. A Digest's answer is in `digests`."""
+    """The end of any job, with a digest job's `digests` or a Fetch's `request`."""
 
     digests: tuple[bytes, ...] = ()
+    request: messages.Load | None = None
+
+
+@message("Idle")
+class Idle:
+    """The loader stays for another job. Its CUDA contexts take `context_bytes` of these GPUs."""
+
+    gpu_uuids: tuple[str, ...] = ()
+    context_bytes: tuple[int, ...] = ()
+
+
+@message("Ping")
+class Ping:
+    """An idle loader sends this back, so that no job goes to a loader that is dying."""
 
 
 @message("Allocate")
@@ -138,9 +180,9 @@ class Allocated:
     token: bytes
 
 
-Work = Job | Fetch | Move | Digest | DigestContent | DigestSource
+Work = Job | Fetch | Exchange | Digest | DigestContent | DigestSource
 Message = (
-    Work | LoadResult | Done | Allocate | Allocated
-    | messages.Load | messages.Progress | messages.Descriptors | messages.Failure
+    Work | LoadResult | Parked | Done | Idle | Ping | Allocate | Allocated
+    | messages.Progress | messages.Descriptors | messages.Failure
     | messages.Borrow | messages.Lent | messages.Reserve | messages.Reserved
 )  # fmt: skip

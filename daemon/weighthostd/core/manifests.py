@@ -32,13 +32,13 @@ def misfit(old: bytes, new: bytes) -> str | None:
     before, after = MANIFEST.unpack(old), MANIFEST.unpack(new)
     if before.runners:  # The client builds a runner of whatever code there is.
         return None if after.runners else "it has no code"
-    forms = {tensor.name: (tensor.dtype, tensor.shape) for tensor in after.tensors}
-    missing = [each.name for each in before.tensors if each.name not in forms]
-    changed = [
-        f"{each.name} is {form[0]} {list(form[1])} instead of {each.dtype} {list(each.shape)}"
-        for each in before.tensors
-        if (form := forms.get(each.name)) and form != (each.dtype, each.shape)
+    had = {each.name: f"{each.dtype} {list(each.shape)}" for each in before.tensors}
+    has = {each.name: f"{each.dtype} {list(each.shape)}" for each in after.tensors}
+    faults = [
+        f"{name} is {has[name]} instead of {form}"
+        for name, form in had.items()
+        if has.get(name, form) != form
     ]
-    lack = f"it lacks {render.some(missing, 4)} (which is harmless for a non-persistent buffer)"
-    faults = [lack] * bool(missing) + changed
+    if missing := render.some([name for name in had if name not in has], 4):
+        faults.insert(0, f"it lacks {missing} (which is harmless for a non-persistent buffer)")
     return render.plain(render.some(faults, 3)) or None

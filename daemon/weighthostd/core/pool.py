@@ -40,12 +40,10 @@ class PoolEntry:
 
 
 class Pool:
-    """The pool calls `on_keep` when it takes a file descriptor, and `on_free` to close one."""
+    """`on_free` is told of each part that has lost its last user, and closes its descriptor."""
 
-    def __init__(
-        self, on_keep: Callable[[PoolEntry], None], on_free: Callable[[PoolEntry], None]
-    ) -> None:
-        self._on_keep, self._on_free = on_keep, on_free
+    def __init__(self, on_free: Callable[[PoolEntry], None]) -> None:
+        self._on_free = on_free
         self._entries: dict[bytes, PoolEntry] = {}
         self._by_user: dict[object, dict[bytes, PoolEntry]] = {}
         self._by_hash: dict[bytes, tuple[PoolEntry, ...]] = {}
@@ -65,17 +63,12 @@ class Pool:
         found = {entry for prefix_hash in hashes for entry in self._by_hash.get(prefix_hash, ())}
         return sorted(found, key=lambda entry: entry.arrival)
 
-    def add(self, user: object, entry: PoolEntry, *, known: bool = False) -> bool:
-        """Whether the part is new, so the pool took its descriptor. `known` skips `on_keep`."""
-        if new := entry.part.id not in self._entries:
-            self._entries[entry.part.id] = entry
-            self.usage[entry.tier] += entry.part.size
-            for prefix_hash in entry.hashes:
-                self._by_hash[prefix_hash] = (*self._by_hash.get(prefix_hash, ()), entry)
-            if not known:
-                self._on_keep(entry)
-        self.hold(user, [entry.part.id])
-        return new
+    def add(self, entry: PoolEntry) -> None:
+        """Take over a new part. The caller goes on to `hold` it."""
+        self._entries[entry.part.id] = entry
+        self.usage[entry.tier] += entry.part.size
+        for prefix_hash in entry.hashes:
+            self._by_hash[prefix_hash] = (*self._by_hash.get(prefix_hash, ()), entry)
 
     def hold(self, user: object, ids: Iterable[bytes]) -> None:
         """Add `user` to each of these parts that is in the pool."""
@@ -86,7 +79,8 @@ class Pool:
     def release(self, user: object, *, but: Iterable[bytes] = ()) -> None:
         mine = self._by_user.get(user, {})
         for id in mine.keys() - set(but):
-            (entry := mine.pop(id)).users.remove(user)
+            entry = mine.pop(id)
+            entry.users.remove(user)
             if not entry.users:
                 del self._entries[id]
                 self.usage[entry.tier] -= entry.part.size
@@ -97,14 +91,14 @@ class Pool:
 
     def _unindex(self, entry: PoolEntry) -> None:
         for prefix_hash in entry.hashes:
-            if len(holders := self._by_hash.pop(prefix_hash)) > 1:
+            holders = self._by_hash.pop(prefix_hash)
+            if len(holders) > 1:
                 self._by_hash[prefix_hash] = tuple(each for each in holders if each is not entry)
 
-    def move(self, entry: PoolEntry, fd: int) -> None:
-        """Park or unpark the entry. `fd` is the new copy of its bytes."""
+    def move(self, entry: PoolEntry, fd: int) -> PoolEntry:
+        """Park or unpark the entry, and return it as it was. `fd` is the new copy of its bytes."""
         before = PoolEntry(entry.part, entry.gpu_uuid, entry.fd, entry.parked)
         entry.fd, entry.parked = fd, not entry.parked
         self.usage[before.tier] -= entry.part.size
         self.usage[entry.tier] += entry.part.size
-        self._on_keep(entry)
-        self._on_free(before)
+        return before

@@ -2,10 +2,12 @@
 
 import enum
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from weighthost._protocol.loading import CONFIGURATION
-from weighthost._protocol.messages import Load
+from weighthost._protocol.manifest import Part
+from weighthost._protocol.messages import Frame, Load
+from weighthost._protocol.names import CPU
 from weighthost._protocol.reports import ClientInfo
 from weighthost._protocol.shards import Shard
 from weighthostd.core.jobs import LoadResult
@@ -114,6 +116,10 @@ class SourceFile:
     device: int = 0
     inode: int = 0
 
+    @property
+    def part(self) -> Part:
+        return Part(self.id, "file", self.size)
+
 
 @dataclass(frozen=True)
 class ReloadSpec:
@@ -122,11 +128,17 @@ class ReloadSpec:
     request: Load
     files: tuple[SourceFile, ...]
 
-    @property
-    def brings_no_files(self) -> bool:
-        """Whether it is weights alone, which keep the configuration of the version before."""
-        names = (self.request.weights or self.request.source).files
-        return not self.request.small_files and set(names).isdisjoint(CONFIGURATION)
+
+@dataclass(eq=False)
+class Lease:
+    """One client's hold on a replica. `tell` sends that client a frame, if it can."""
+
+    replica: "Replica"
+    client: ClientInfo
+    tell: Callable[[Frame], None]
+    # The last version that a follower was told of.
+    told: int = 0
+    may_sleep: bool = False
 
 
 @dataclass(eq=False)
@@ -157,9 +169,9 @@ class Replica:
     # The catalog's count of uses, which orders eviction, and the clock's time, which is shown.
     last_used: int = 0
     used_at: float | None = None
-    leases: dict[object, ClientInfo] = field(default_factory=dict)
+    leases: dict[Lease, None] = field(default_factory=dict)
     # Leases that keep the version in the catalog, but let its memory be parked.
-    sleepers: dict[object, ClientInfo] = field(default_factory=dict)
+    sleepers: dict[Lease, None] = field(default_factory=dict)
     # After a restart, until the clients that slept on this replica have had time to reconnect.
     expects_sleepers: bool = False
     # Whether a restart, and not a budget, took the replica off its device.
@@ -183,6 +195,11 @@ class Replica:
     def shards(self) -> "tuple[Replica, ...]":
         """The replicas that only together are a model."""
         return self.siblings or (self,)
+
+    @property
+    def tier(self) -> str:
+        """The memory tier that is its device."""
+        return self.loaded.gpu_uuid or CPU
 
     def move_to(self, residency: Residency, reason: str = "") -> None:
         """The only way to change `residency`. `reason` says why a replica is lost."""
@@ -226,7 +243,7 @@ class Replica:
 
     @property
     def clients(self) -> list[ClientInfo]:
-        return [*self.leases.values(), *self.sleepers.values()]
+        return [lease.client for lease in (*self.leases, *self.sleepers)]
 
     @property
     def published(self) -> bool:
@@ -246,9 +263,10 @@ class Replica:
     def remedy(self) -> str:
         """What to do once the replica is lost."""
         staged = self.state == State.STAGED
-        again = f"load {self.source.path} again" + " with --stage" * staged
         if self.published:
-            again = "publish it again" + " with stage=True" * staged
+            again = "publish it again with stage=True" if staged else "publish it again"
+        else:
+            again = f"load {self.source.path} again{' with --stage' if staged else ''}"
         if self.loaded.keeps_code and not staged:
             return f"load its package with `--name {self.name}`, and then {again}"
         return again if self.published else f"{again}, with its options and `--name {self.name}`"
@@ -262,6 +280,11 @@ class Replica:
         return [file for spec in (self.reload, self.package) if spec for file in spec.files]
 
     @property
+    def inherits_files(self) -> bool:
+        """Whether it was read from weights alone, and has an earlier version's small files."""
+        return self.reload is not None and self.reload.request.brings_no_files
+
+    @property
     def needs(self) -> list[bytes]:
         """The parts that have to be kept for this replica."""
         files = [file.id for file in self.source_files]
@@ -270,5 +293,6 @@ class Replica:
         if self.residency != Residency.DROPPED:
             return files + self.part_ids
         # What it has inherited, such as a tokenizer, cannot be read again from its own source.
-        inherits = self.reload and self.reload.brings_no_files and not self.loaded.runners
-        return files + [part.id for part in self.loaded.parts if inherits and part.kind == "file"]
+        if self.inherits_files and not self.loaded.runners:
+            return files + self.loaded.file_ids
+        return files

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from weighthost._protocol.messages import Build
 from weighthostd.core.replicas import Replica
 from weighthostd.state.daemon_state import DaemonState
 
@@ -11,28 +12,25 @@ class Builds:
         self._state = state
         # By name and rank.
         self._builders: dict[tuple[str, int], object] = {}
-        self._keys: dict[object, set[tuple[str, int]]] = {}
 
     async def wait(
-        self, name: str, rank: int, client: object, check_may_build: Callable[[], None]
+        self, request: Build, client: object, check_may_build: Callable[[], None]
     ) -> list[Replica]:
-        """The name's replicas once it is hosted, or none once `client` is to build `rank`."""
-        key = name, rank
+        """The name's replicas once it is hosted, or none once `client` is to build its rank."""
+        name, key = request.name, (request.name, request.rank)
         while True:
-            replicas = self._state.catalog.ready(name)
+            replicas = [] if request.again else self._state.catalog.ready(name)
             if replicas and not any(r.recovering for r in replicas):
                 self._builders.pop(key, None)
                 return replicas
             if not replicas and self._builders.get(key, client) is client:
                 check_may_build()
                 self._builders[key] = client
-                self._keys.setdefault(client, set()).add(key)
                 return []
             await self._state.wait_for_change(name)
 
     def end(self, client: object) -> None:
         """The next process that waits takes over whatever `client` has not published."""
-        for key in self._keys.pop(client, ()):
-            if self._builders.get(key) is client:
-                del self._builders[key]
-                self._state.notify_change(key[0])
+        for name, rank in [key for key, builder in self._builders.items() if builder is client]:
+            del self._builders[name, rank]
+            self._state.notify_change(name)

@@ -3,34 +3,30 @@
 import asyncio
 import dataclasses
 import logging
-import os
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from weighthost._common import render
-from weighthost._protocol.messages import Load, Progress, Publish
-from weighthost._protocol.names import CPU
+from weighthost._protocol.messages import Load, Progress
 from weighthost._protocol.reports import ModelInfo
 from weighthost._transport.channel import close_all, duplicate_all
 from weighthost.errors import ModelInUseError, SourceError, WeightHostError
 from weighthostd.common.async_io import cancel_all
+from weighthostd.common.metrics import Metrics
 from weighthostd.config.settings import LiveSettings
 from weighthostd.core import jobs
 from weighthostd.core.catalog import Visible
 from weighthostd.core.history import Version
-from weighthostd.core.replicas import ReloadSpec, Replica, Source, State
-from weighthostd.lifecycle.contents import Contents
-from weighthostd.lifecycle.reservations import NewReservation, Reservation
+from weighthostd.core.replicas import Replica, Source
+from weighthostd.lifecycle.new_versions import BeginVersion, NewVersion
 from weighthostd.lifecycle.unparker import Unparker
+from weighthostd.memory.source_checks import SourceChecks
 from weighthostd.state import sources
 from weighthostd.state.daemon_state import DaemonState
-from weighthostd.workers.loaders import Loaders, Outcome, Report
+from weighthostd.workers.loader_pool import Report
+from weighthostd.workers.loaders import Loaders
 
 log = logging.getLogger(__name__)
-
-# Stands for the user, in the history of a configured model.
-CONFIGURATION = "(configuration)"
 
 
 class Running:
@@ -39,10 +35,7 @@ class Running:
     task: asyncio.Task[list[Replica]]
 
     def __init__(self, request: Load, source: Source, version: int, user: str) -> None:
-        self.user = user
-        self.request = request
-        self.source = source
-        self.version = version
+        self.request, self.source, self.version, self.user = request, source, version, user
         self.progress = Progress()
         self.reports: list[Report] = []
         self.made = False
@@ -65,6 +58,10 @@ class Running:
                 self.task.cancel()
         return None if self.task.cancelled() else self.task.result()
 
+    def check_source(self, files: Sequence[int]) -> None:
+        if sources.identify(self.request, files) != self.source:
+            raise SourceError(f"{self.source.path} changed while it was being read; load it again")
+
     def info(self) -> ModelInfo:
         return ModelInfo(
             name=self.request.name,
@@ -72,7 +69,7 @@ class Running:
             state="loading",
             device=",".join(self.request.devices) or "auto",
             source=self.source.path,
-            transient=self.request.naming == "transient",
+            transient=self.request.transient,
             bytes=self.progress.total,
         )
 
@@ -84,14 +81,14 @@ class Loads:
         settings: LiveSettings,
         loaders: Loaders,
         unparker: Unparker,
-        contents: Contents,
-        reserve: NewReservation,
+        checks: SourceChecks,
+        begin_version: BeginVersion,
+        metrics: Metrics,
     ) -> None:
         self._state, self._catalog, self._settings = state, state.catalog, settings
-        self._loaders, self._unparker, self._reserve = loaders, unparker, reserve
-        self._contents = contents
+        self._loaders, self._unparker, self._checks = loaders, unparker, checks
+        self._begin_version, self._metrics = begin_version, metrics
         self.running: dict[str, Running] = {}
-        self.on_loaded: Callable[[float], None] = lambda seconds: None
 
     async def load(
         self,
@@ -118,12 +115,13 @@ class Loads:
             same_path = current and current[0].source.path == source.path and not source.streamed
             if same_path and current[0].source != source and not compared:
                 compared = True
-                await self._contents.adopt(current, request, files)
+                await self._checks.adopt(current, request, files)
                 continue
             other = self._in_the_way(request, source)
             running = other or self._start(request, source, files, user)
             try:
-                if (made := await running.join(report)) and not other:
+                made = await running.join(report)
+                if made and not other:
                     return made, True
             except WeightHostError:
                 # Another client's stream may have failed only because that client has gone.
@@ -135,17 +133,15 @@ class Loads:
         self, request: Load, replicas: list[Replica], files: Sequence[int]
     ) -> list[Replica]:
         with self._state.in_use(*replicas):
+            if not request.transient:
+                await self._unparker.unpark(*replicas)
+            self._catalog.pin(replicas, request.pin)
             for replica in replicas:
-                if request.naming != "transient":
-                    await self._unparker.unpark(replica)
-                if request.pin not in (None, replica.pinned):
-                    replica.pinned = bool(request.pin)
-                    self._catalog.changed(replica.name)
                 # A replica may have lost its files in a restart. Here they are again.
                 lacks_files = not (replica.reload or replica.loaded.keeps_code)
                 if lacks_files and not request.is_streamed and replica in self._catalog:
                     reload = sources.reload_spec(request, files)
-                    self._state.take(replica, sources.parts_of(reload.files), None, files)
+                    self._state.take_files(replica, reload.files, files)
                     replica.reload = reload
                     self._catalog.changed(replica.name)
                 self._catalog.touch(replica)
@@ -153,7 +149,7 @@ class Loads:
 
     def _in_the_way(self, request: Load, source: Source) -> Running | None:
         for running in self.running.values():
-            same_file = request.naming == "transient" and running.source == source
+            same_file = request.transient and running.source == source
             if same_file or running.request.name == request.name:
                 return running
         return None
@@ -163,15 +159,12 @@ class Loads:
         current = self._catalog.ready(name)
         version = self._catalog.version_for(name, source, stage=request.stage)
         devices = self._catalog.devices_to_fill(request, source)
+        to_fill = dataclasses.replace(request, devices=devices)
         inherits = current and (version == current[0].version or not devices)
-        on_ipc = inherits and not request.handles and current[0].loaded.handles == "ipc"
-        job = jobs.Job(
-            dataclasses.replace(
-                request, devices=devices, handles="ipc" if on_ipc else request.handles
-            ),
-            self._settings.now.device,
-            tuple(r.loaded.gpu_uuid or CPU for r in current if r.shard.is_whole),
-        )
+        if inherits and not request.handles and current[0].loaded.handles == "ipc":
+            to_fill = dataclasses.replace(to_fill, handles="ipc")
+        tiers = tuple(r.tier for r in current if r.shard.is_whole)
+        job = jobs.Job(to_fill, self._settings.now.device, tiers)
         # The load gets its own file descriptors, since it may outlast the request that began it.
         files = duplicate_all(files)
         running = self.running[name] = Running(request, source, version, user)
@@ -188,86 +181,48 @@ class Loads:
     async def _run(self, running: Running, job: jobs.Job, files: Sequence[int]) -> list[Replica]:
         request, source, began = running.request, running.source, time.monotonic()
         log.info("loading %s from %s", request.name, source.path)
-
-        def check_source() -> None:
-            if sources.identify(request, files) != source:
-                raise SourceError(f"{source.path} changed while it was being read; load it again")
-
         try:
-            with self._reserve(request.name, queued=True) as reserved:
-                reserved.inherits = ReloadSpec(request, ()).brings_no_files
-                try:
-                    loading = self._loaders.run(job, files, source.path, reserved, running.report)
-                    async with loading as outcome:
-                        reload = None if source.streamed else sources.reload_spec(request, files)
-                        check_source()
-                        if reload:
-                            self._state.take(reserved, sources.parts_of(reload.files), None, files)
-                        replicas = self._add_loaded(running, reserved, outcome, reload)
-                        running.made = True
-                        reserved.close()
-                except WeightHostError:
-                    check_source()  # A changed file would explain the loader's error.
-                    raise
+            with self._begin_version(request.name, request) as new:
+                async with self._loaders.run(job, files, source.path, new, running.report) as run:
+                    replicas = self._commit(running, new, files, run.seconds)
+                    new.close()  # Others need not wait for the loader's exit.
         except BaseException as error:
-            if not running.made:
-                why = render.plain(str(error)) or "nobody waits for it"
-                log.warning("did not load %s: %s", request.name, why)
+            if running.made:
+                raise
+            why = render.plain(str(error)) or "nobody waits for it"
+            log.warning("did not load %s: %s", request.name, why)
+            if isinstance(error, WeightHostError):
+                running.check_source(files)  # A changed file would explain the loader's error.
             raise
-        self.on_loaded(seconds := time.monotonic() - began)
-        for replica in replicas[-len(outcome.loaded) :]:
-            size = render.size(replica.loaded.bytes)
-            log.info(
-                "loaded %s: %s as %s in %.2f s", replica, size, replica.loaded.handles, seconds
-            )
+        seconds = time.monotonic() - began
+        self._metrics.load_seconds.observe(seconds)
+        for each in replicas[-len(new.finished) :]:
+            size = render.size(each.loaded.bytes)
+            log.info("loaded %s: %s as %s in %.2f s", each, size, each.loaded.handles, seconds)
         return replicas
 
-    def _add_loaded(
-        self, running: Running, reserved: Reservation, outcome: Outcome, reload: ReloadSpec | None
+    def _commit(
+        self, running: Running, new: NewVersion, files: Sequence[int], seconds: float
     ) -> list[Replica]:
-        request, origin = running.request, running.request.source
+        request, source = running.request, running.source
+        # New weights for a package can be read again only together with that package.
+        readable = not source.streamed and (new.package or not new.finished[0].keeps_code)
+        reload = sources.reload_spec(request, files) if readable else None
+        running.check_source(files)
+        if reload:
+            self._state.take_files(new, reload.files, files)
         about = Version(
-            source=running.source.path,
-            files=tuple(map(render.plain, origin.files)),
-            commit=origin.commit and render.plain(origin.commit),
+            source=source.path,
+            files=tuple(map(render.plain, request.source.files)),
+            commit=request.source.commit and render.plain(request.source.commit),
             user=running.user,
             metadata=request.metadata,
         )
-        # New weights for a package can be read again only together with that package.
-        readable = reserved.package or not outcome.loaded[0].keeps_code
-        return self.add(
-            *(reserved, running.source, outcome.loaded, about, request),
-            reload=reload if readable else None,
-            transient=request.naming == "transient",
-            fill_seconds=outcome.seconds,
+        replicas = new.commit(
+            source, new.finished, about, request, reload=reload, fill_seconds=seconds
         )
-
-    def add(
-        self,
-        reserved: Reservation,
-        source: Source,
-        results: Sequence[jobs.LoadResult],
-        about: Version,
-        request: Load | Publish,
-        **fields: Any,
-    ) -> list[Replica]:
-        """Make replicas whose parts are in the pool visible. `fields` go to each Replica."""
-        name, catalog = request.name, self._catalog
-        same = catalog.made_of(name, source, stage=request.stage)
-        version = catalog.version_for(name, source, stage=request.stage)
-        inherited = any(r.pinned for r in same or catalog.of(name, State.CURRENT))
-        state = same[0].state if same else State.STAGED if request.stage else State.CURRENT
-        fields |= {"state": state, "pinned": inherited if request.pin is None else request.pin}
-        replicas = [
-            Replica(os.urandom(16), name, version, source, each, package=reserved.package, **fields)
-            for each in results
-        ]
-        about.time = time.time()
-        if state == State.CURRENT and not same and about.user != CONFIGURATION:
-            self._state.fell_back.pop(name, None)
-        visible = catalog.add(replicas, about)
-        self._contents.begin(replicas[0])
-        return visible
+        running.made = True
+        return replicas
 
     def need_idle(self, name: str) -> None:
         if name in self.running:

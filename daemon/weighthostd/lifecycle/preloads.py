@@ -3,22 +3,37 @@
 import asyncio
 import logging
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from weighthost.errors import NameConflictError, WeightHostError
 from weighthostd.common.async_io import cancel_all
 from weighthostd.config.settings import LiveSettings
+from weighthostd.core.history import CONFIGURATION
 from weighthostd.core.jobs import Fetch, Preload
-from weighthostd.core.replicas import Replica, Residency, State
-from weighthostd.lifecycle.loads import CONFIGURATION, Loads
+from weighthostd.core.replicas import Residency, State
+from weighthostd.lifecycle.loads import Loads
 from weighthostd.lifecycle.unparker import Unparker
 from weighthostd.state.daemon_state import DaemonState
 from weighthostd.state.records import Configured
 from weighthostd.state.sources import why_not_readable
 from weighthostd.workers.loaders import Loaders
+from weighthostd.workers.turns import pauses
 
 log = logging.getLogger(__name__)
 
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 1.0, 300.0
+
+@dataclass
+class _Entry:
+    """One configured model, and the task that keeps it loaded."""
+
+    name: str
+    preload: Preload
+    # Whether the model is to be compared with its files, once any load is over.
+    compare: bool
+    task: asyncio.Task[None] = field(init=False)
+    pending: bool = True
+    loading: bool = False
+    failure: str | None = None
 
 
 class Preloads:
@@ -32,90 +47,89 @@ class Preloads:
     ) -> None:
         self._loaders, self._loads, self._unparker = loaders, loads, unparker
         self._state, self._catalog, self._settings = state, state.catalog, settings
-        self._tasks: dict[str, tuple[Preload, asyncio.Task[None]]] = {}
-        self._failures: dict[str, str] = {}
-        self._loading: set[str] = set()
-        self._to_compare: set[str] = set()
-        # The names that a client, and systemd, should wait for.
-        self.pending: set[str] = set()
+        self._entries: dict[str, _Entry] = {}
 
     def apply(self, *, again: bool = False) -> None:
         """With `again`, a model that nobody has updated since is compared with its files anew."""
-        wanted = self._settings.now.preloads
-        for name, (entry, task) in list(self._tasks.items()):
-            if wanted.get(name) == entry and name in self._loading:
-                self._to_compare.add(name)  # Once that load is over.
-                continue
-            task.cancel()
-            self._state.notify_change(name)
-            del self._tasks[name]
-            self.pending.discard(name)
-            self._loading.discard(name)
-            self._failures.pop(name, None)
-        for name, entry in wanted.items():
-            if name not in self._tasks:
-                self.pending.add(name)
-                self._to_compare.update([name] * again)
-                self._tasks[name] = entry, asyncio.create_task(self._keep(name, entry))
+        before, self._entries = self._entries, {}
+        for name, preload in self._settings.now.preloads.items():
+            if name in before and before[name].preload == preload and before[name].loading:
+                entry = before.pop(name)
+                entry.compare = True
+            else:
+                entry = _Entry(name, preload, compare=again)
+                entry.task = asyncio.create_task(self._keep(entry))
+            self._entries[name] = entry
+        for entry in before.values():
+            entry.task.cancel()
+            self._state.notify_change(entry.name)
         self._state.notify_change()
+
+    @property
+    def pending(self) -> set[str]:
+        """The names that a client, and systemd, should wait for."""
+        return {name for name, entry in self._entries.items() if entry.pending}
 
     def failure(self, name: str) -> str | None:
         """Why the latest load of this name's entry failed."""
-        return self._failures.get(name)
+        return self._entries[name].failure if name in self._entries else None
 
     def unready(self) -> Iterator[tuple[str, str]]:
-        for name in self._settings.now.preloads:
+        for name, entry in self._entries.items():
             replicas = self._catalog.ready(name)
-            returning = name in self.pending and any(r.displaced for r in replicas)
+            returning = entry.pending and any(r.displaced for r in replicas)
             if not replicas or returning or any(r.recovering for r in replicas):
-                why = "it is on its way" if name in self.pending else "it was unloaded"
-                yield name, f"{name} is not ready: {self._failures.get(name, why)}"
+                why = "it is on its way" if entry.pending else "it was unloaded"
+                yield name, f"{name} is not ready: {entry.failure or why}"
 
-    async def _keep(self, name: str, entry: Preload) -> None:
-        first = True
+    async def close(self) -> None:
+        await cancel_all(entry.task for entry in self._entries.values())
+
+    async def _keep(self, entry: _Entry) -> None:
+        name, first = entry.name, True
         while True:
-            while any(r.recovering for r in self._catalog.listed(name)):
-                await self._state.wait_for_change(name)
-            await self._see_to(name, entry, first=first)
+            await self._state.until(
+                lambda: not any(r.recovering for r in self._catalog.listed(name)), name
+            )
+            await self._see_to(entry, first=first)
             first = False
-            self.pending.discard(name)
-            self._state.notify_change(name)
-            while name not in self._to_compare and not self._is_lost(name):
-                await self._state.wait_for_change(name)
+            self._end_wait(entry)
+            await self._state.until(lambda: entry.compare or self._is_lost(name), name)
+
+    def _end_wait(self, entry: _Entry) -> None:
+        entry.pending = False
+        self._state.notify_change(entry.name)
 
     def _is_lost(self, name: str) -> bool:
         return bool(self._catalog.of(name, State.CURRENT)) and not self._catalog.ready(name)
 
-    async def _see_to(self, name: str, entry: Preload, *, first: bool) -> None:
-        compare, made = name in self._to_compare, self._state.configured.get(name)
-        self._to_compare.discard(name)
-        same_entry = made is not None and made.key == entry.identity
+    async def _see_to(self, entry: _Entry, *, first: bool) -> None:
+        name, catalog = entry.name, self._catalog
+        compare, entry.compare = entry.compare, False
+        made = self._state.configured.get(name)
+        same_entry = made is not None and made.key == entry.preload.identity
         if made and same_entry:
             await self._bring_back(name, made)
-        elif made or self._catalog.has(name):
+        elif made or catalog.has(name):
             self._state.fell_back.pop(name, None)
-        elif self._catalog.last_version.get(name, 0) > 1 and not self._catalog.history.of(name):
+        elif catalog.last_version.get(name, 0) > 1 and not catalog.history.of(name):
             self._say_fell_back(name, "its record was lost, and with that any update")
-        replicas, pause = self._catalog.ready(name), _FIRST_PAUSE_SECONDS
+        replicas = catalog.ready(name)
         if not replicas or not same_entry:
-            # Somebody may load it by hand meanwhile, and that is not to be replaced.
-            while self._catalog.ready(name) in ([], replicas) and not await self._load(name, entry):
+            for pause in pauses():
+                # Somebody may load it by hand meanwhile, and that is not to be replaced.
+                if catalog.ready(name) not in ([], replicas) or await self._load(entry):
+                    break
                 await asyncio.sleep(pause)
-                pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
-            self._failures.pop(name, None)
+            entry.failure = None
             return
-        if entry.pin not in (None, replicas[0].pinned):
-            for replica in replicas:
-                replica.pinned = bool(entry.pin)
-            self._catalog.changed(name)
-        if made != Configured(entry.identity, replicas[0].version):
+        catalog.pin(replicas, entry.preload.pin)
+        if made != Configured(entry.preload.identity, replicas[0].version):
             if compare:
                 log.info("%s stays: it is not the version that the configuration made", replicas[0])
         elif compare or (first and why_not_readable(replicas[0], self._state.pool)):
-            # The version serves meanwhile, and goes on if this fails.
-            self.pending.discard(name)
-            self._state.notify_change(name)
-            await self._load(name, entry)
+            self._end_wait(entry)  # The version serves meanwhile, and goes on if this fails.
+            await self._load(entry)
 
     async def _bring_back(self, name: str, made: Configured) -> None:
         """After a restart: the current version or, where that is lost, the best that is left."""
@@ -123,8 +137,7 @@ class Preloads:
         while current := catalog.of(name, State.CURRENT):
             try:
                 with self._state.in_use(*current):
-                    for replica in (r for r in current if r.displaced):
-                        await self._unparker.unpark(replica)
+                    await self._unparker.unpark(*(r for r in current if r.displaced))
             except (WeightHostError, OSError) as error:
                 log.warning("cannot read %s again yet: %s", name, error)
             if not self._is_lost(name):
@@ -133,9 +146,10 @@ class Preloads:
             if lost.version == made.version:
                 return  # The configured source is the newest that the name has had.
             self._say_fell_back(name, f"{name}@{lost.version} is lost: {lost.why_lost}")
-            left = [r for r in catalog.of(name, State.DRAINING, State.RETIRED) if not r.lost]
-            if not (left := [r for r in left if r.version == left[0].version]):
+            earlier = catalog.earlier(name)
+            if not earlier:
                 return
+            left = catalog.previous(name, earlier[0].version)
             for replica in left:
                 replica.displaced = replica.residency == Residency.DROPPED
             catalog.roll_back(left)
@@ -144,41 +158,34 @@ class Preloads:
         log.error("%s falls back to earlier weights: %s", name, why)
         self._state.fell_back.setdefault(name, why)
 
-    async def _load(self, name: str, entry: Preload) -> bool:
-        self.pending.update([name] * (not self._catalog.ready(name)))
-        self._loading.add(name)
-        before = self._catalog.ready(name)
-        try:
-            await self._fetch_and_load(name, entry, before)
-            self._failures.pop(name, None)
-            return True
-        except (WeightHostError, OSError) as error:
-            failure = " ".join(str(error).split())
-        finally:
-            self._loading.discard(name)
-        if self._catalog.ready(name) not in ([], before):
-            log.info("%s stays as it is: it was changed after the configured load began", name)
-            return True
-        log.error("cannot load %s as configured: %s", name, failure)
-        self._failures[name] = failure
-        self.pending.discard(name)
-        self._state.notify_change(name)
-        return False
+    async def _load(self, entry: _Entry) -> bool:
+        """False if it failed, and should be tried again."""
+        name, before = entry.name, self._catalog.ready(entry.name)
 
-    async def _fetch_and_load(self, name: str, entry: Preload, before: list[Replica]) -> None:
         def check_unchanged() -> None:
             """A configured load may not undo what somebody has done to the name since it began."""
             if self._catalog.ready(name) != before:
                 raise NameConflictError(f"{name} has been changed meanwhile")
 
-        async with self._loaders.run(Fetch(name, entry), (), name) as fetched:
-            assert fetched.request is not None
-            check_unchanged()
-            replicas, _ = await self._loads.load(
-                fetched.request, fetched.fds, CONFIGURATION, check_unchanged
-            )
-            self._state.configured[name] = Configured(entry.identity, replicas[0].version)
-            self._catalog.changed(name)
-
-    async def close(self) -> None:
-        await cancel_all(task for _, task in self._tasks.values())
+        entry.pending, entry.loading = entry.pending or not before, True
+        try:
+            async with self._loaders.run(Fetch(name, entry.preload), (), name) as fetched:
+                assert fetched.done.request is not None
+                check_unchanged()
+                replicas, _ = await self._loads.load(
+                    fetched.done.request, fetched.received, CONFIGURATION, check_unchanged
+                )
+                version = replicas[0].version
+                self._state.configured[name] = Configured(entry.preload.identity, version)
+                self._catalog.changed(name)
+            entry.failure = None
+        except (WeightHostError, OSError) as error:
+            if self._catalog.ready(name) in ([], before):
+                entry.failure = " ".join(str(error).split())
+                log.error("cannot load %s as configured: %s", name, entry.failure)
+                self._end_wait(entry)
+                return False
+            log.info("%s stays as it is: it was changed after the configured load began", name)
+        finally:
+            entry.loading = False
+        return True

@@ -23,9 +23,8 @@ log = logging.getLogger(__name__)
 
 # For clients that live but do not come: stopped ones, or those of a library that never does.
 GRACE_SECONDS = 30.0
+# Between two looks at up to 50 locks. More take longer, so many models do not keep the daemon busy.
 _POLL_SECONDS = 0.05
-# Looking at one lock takes a fraction of this, so many models do not keep the daemon busy.
-_POLL_SECONDS_EACH = 0.001
 
 # Beyond any real count, and far enough from the limit of a number on the wire.
 _MOST_VERSIONS = 10**15
@@ -40,8 +39,8 @@ _IPC = "the daemon restarted, and ipc segments cannot be taken back"
 class Recovery:
     def __init__(self, state: DaemonState, loaders: Loaders) -> None:
         self._state, self._loaders = state, loaders
-        self._awaited: dict[Replica, None] = {}
-        self._refusals: dict[Replica, str] = {}
+        # The replicas whose clients have yet to come, and why each is lost if none brings it.
+        self._awaited: dict[Replica, str] = {}
         # By part: the replicas that lack it, and may be whole once a client has handed it back.
         self._lacking: dict[bytes, list[weakref.ref[Replica]]] = defaultdict(list)
         self._checking = asyncio.Lock()
@@ -59,7 +58,8 @@ class Recovery:
             state.notifier.remove(name)
             os.close(fd)
 
-        for replica in (replicas := list(state.catalog)):
+        replicas = list(state.catalog)
+        for replica in replicas:
             self._reopen_files(replica)
             if self._is_whole(replica):
                 log.info("took %s over from systemd's store", replica)
@@ -68,7 +68,7 @@ class Recovery:
                     self._lacking[id].append(weakref.ref(replica))
             if replica.loaded.handles != "ipc" and state.locks.has_earlier_clients(replica):
                 replica.awaited += 1
-                self._awaited[replica] = None
+                self._awaited[replica] = _NOBODY
         for replica in replicas:
             if replica.residency == Residency.DROPPED and replica.reload is None:
                 state.lose(replica, replica.reason or _NO_FILES)
@@ -95,19 +95,18 @@ class Recovery:
     def _take_stored(self, replica: Replica, stored: dict[str, int]) -> None:
         pool = self._state.pool
         parts = [part for part in replica.loaded.parts if replica.recovering or part.kind == "file"]
-        for part in parts + sources.parts_of(replica.source_files):
+        for part in parts + [file.part for file in replica.source_files]:
             for parked in (False, True):
                 name = stored_name(part.id, parked=parked)
                 if pool.get(part.id) is None and name in stored:
-                    entry = PoolEntry(part, replica.loaded.gpu_uuid, stored.pop(name), parked)
-                    pool.add(replica, entry, known=True)
+                    pool.add(PoolEntry(part, replica.loaded.gpu_uuid, stored.pop(name), parked))
             pool.hold(replica, [part.id])
 
     def _reopen_files(self, replica: Replica) -> None:
         pool = self._state.pool
         for file in replica.source_files:
             if pool.get(file.id) is None and (fd := sources.reopen(file)) is not None:
-                self._state.take(replica, sources.parts_of([file]), None, [fd])
+                self._state.take_files(replica, [file], [fd])
                 os.close(fd)
             pool.hold(replica, [file.id])
         if not all(pool.get(file.id) for file in replica.source_files):
@@ -137,7 +136,7 @@ class Recovery:
     async def await_clients(self) -> None:
         end = time.monotonic() + GRACE_SECONDS
         while self._awaited:
-            await asyncio.sleep(max(_POLL_SECONDS, _POLL_SECONDS_EACH * len(self._awaited)))
+            await asyncio.sleep(_POLL_SECONDS * max(1, len(self._awaited) / 50))
             late = time.monotonic() >= end and not self._checking.locked()
             self.look(list(self._awaited), give_up=late)
 
@@ -154,10 +153,10 @@ class Recovery:
         state = self._state
         for replica in filter(self._awaited.__contains__, replicas):
             if give_up or not state.locks.has_earlier_clients(replica):
-                del self._awaited[replica]
+                reason = self._awaited.pop(replica)
                 replica.awaited -= 1
                 if replica.recovering:
-                    self._give_up(replica, self._refusals.pop(replica, _NOBODY))
+                    self._give_up(replica, reason)
                 else:
                     state.catalog.changed(replica.name)
 
@@ -169,7 +168,8 @@ class Recovery:
         if trusted and catalog.last_version.get(request.name, 0) < request.version < _MOST_VERSIONS:
             catalog.last_version[request.name] = request.version  # Its record has been lost.
             catalog.changed(request.name)
-        if (replica := self._replica_of(request)).residency in _HELD:
+        replica = self._replica_of(request)
+        if replica.residency in _HELD:
             return replica
         if replica.loaded.handles == "ipc":
             raise ModelNotFoundError(f"{replica} is lost: {replica.reason or _IPC}")
@@ -189,7 +189,6 @@ class Recovery:
     def _take_back(self, replica: Replica, fds: Sequence[int]) -> None:
         catalog = self._state.catalog
         self._state.take(replica, replica.loaded.parts, replica.loaded.gpu_uuid, fds)
-        self._refusals.pop(replica, None)
         if replica.residency == Residency.DROPPED:
             replica.move_to(Residency.DEVICE)
         others = (other() for id in replica.part_ids for other in self._lacking.get(id, ()))
@@ -211,11 +210,10 @@ class Recovery:
         why = "its digests had not been recorded"
         if replica.digests:
             job = jobs.Digest(replica.loaded.gpu_uuid, replica.loaded.parts)
-            async with self._loaders.run(job, fds, replica.name) as outcome:
-                if outcome.digests == replica.digests:
-                    return
+            if await self._loaders.digests(job, fds, replica.name) == replica.digests:
+                return
             why = "its bytes were not those recorded"
         why = f"a client without the right to load handed it back, and {why}"
         if replica in self._awaited:
-            self._refusals[replica] = f"the daemon restarted; {why}"
+            self._awaited[replica] = f"the daemon restarted; {why}"
         raise AccessDeniedError(f"{replica} is not taken back: {why}")

@@ -19,22 +19,23 @@ class Rollouts:
 
     async def roll_back(self, name: str, version: int | None, visible: Visible) -> list[Replica]:
         catalog = self._state.catalog
-        if not catalog.listed(name):
-            raise catalog.not_found(name, visible)
+        catalog.need_listed(name, visible)
         self._loads.need_idle(name)
         await self._unparker.check_sources(catalog.of(name, State.RETIRED))
-        await self._make_current(replicas := catalog.previous(name, version), catalog.roll_back)
+        replicas = catalog.previous(name, version)
+        await self._make_current(replicas, catalog.roll_back)
         log.info("rolled %s back to version %d", name, replicas[0].version)
         return replicas
 
     async def promote(self, name: str, version: int | None, visible: Visible) -> list[Replica]:
         catalog = self._state.catalog
-        if not catalog.listed(name):
-            raise catalog.not_found(name, visible)
-        if (current := catalog.ready(name)) and current[0].version == version:
+        catalog.need_listed(name, visible)
+        current = catalog.ready(name)
+        if current and current[0].version == version:
             return current
         self._loads.need_idle(name)
-        await self._make_current(replicas := catalog.staged(name, version), catalog.promote)
+        replicas = catalog.staged(name, version)
+        await self._make_current(replicas, catalog.promote)
         log.info("promoted %s to version %d", name, replicas[0].version)
         return replicas
 
@@ -45,8 +46,7 @@ class Rollouts:
         name, catalog = replicas[0].name, self._state.catalog
         old = catalog.of(name, State.CURRENT)
         with self._state.in_use(*replicas):
-            for replica in replicas:
-                await self._unparker.unpark(replica)
+            await self._unparker.unpark(*replicas)
             self._loads.need_idle(name)
             unloaded = any(r.state == State.UNLOADED for r in replicas)
             if unloaded or catalog.of(name, State.CURRENT) != old:

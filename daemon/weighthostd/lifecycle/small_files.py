@@ -23,8 +23,7 @@ NOT_KEPT = (
 
 def are_in(loaded: LoadResult) -> bool:
     """Each file of the configuration is a part of its own, so no manifest has to be read."""
-    files = sum(part.kind == "file" for part in loaded.parts)
-    return not loaded.runners and files > len(loaded.configuration)
+    return not loaded.runners and len(loaded.file_ids) > len(loaded.configuration)
 
 
 async def hold(state: DaemonState, user: object, replica: Replica) -> list[File]:
@@ -33,7 +32,7 @@ async def hold(state: DaemonState, user: object, replica: Replica) -> list[File]
     A dropped replica has let that part go, so the part is made again from a source's files.
     """
     loaded = replica.loaded
-    state.pool.hold(user, [part.id for part in loaded.parts if part.kind == "file"])
+    state.pool.hold(user, loaded.file_ids)
     manifest = await asyncio.to_thread(MANIFEST.unpack, loaded.manifest)
     files = [file for file in manifest.files if file.name not in CONFIGURATION]
     # Files that the replica has inherited are in an earlier version's source.
@@ -93,12 +92,11 @@ def _restore(
     state: DaemonState, user: object, part: Part, files: Sequence[File], found: Mapping[str, bytes]
 ) -> None:
     """The loader puts all small files into one part."""
-    with open(
-        os.memfd_create("weighthost-file", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "wb"
-    ) as to:
+    fd = os.memfd_create("weighthost-file", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    with open(fd, "wb") as to:
         for file in files:
             to.seek(file.offset)
             to.write(found[file.name])
         to.truncate(part.size)
         fcntl.fcntl(to, fcntl.F_ADD_SEALS, SEALS | fcntl.F_SEAL_SEAL)
-        state.take(user, [part], None, [to.fileno()])
+        state.take(user, [part], None, [fd])

@@ -1,7 +1,7 @@
 """Do the jobs that arrive on standard input, which is a socket to the daemon.
 
 After a load or an exchange that succeeds, the loader frees what the job held and waits for another.
-After any other job, and after a failure, it exits. A released daemon kills it after the first job.
+After any other job, and after a failure, it exits. The only argument is the daemon's release.
 """
 
 import contextlib
@@ -9,16 +9,17 @@ import ctypes
 import gc
 import os
 import signal
+import sys
 import threading
 import traceback
 
 from weighthost._protocol.messages import Failure
 from weighthost._segments import cuda, mps
-from weighthost._transport.channel import close_all
+from weighthost._transport.channel import Channel, close_all
+from weighthost._version import __version__
 from weighthost.errors import SourceError, WeightHostError
 from weighthostd.common import job_channel
 from weighthostd.core import jobs
-from weighthostd.core.warm_jobs import Exchange
 from weighthostd.loader import placement, warmth
 from weighthostd.loader.daemon_channel import DaemonChannel
 
@@ -32,7 +33,7 @@ def load(daemon: DaemonChannel, job: jobs.Job, files: list[int]) -> None:
     contents = formats.read(request, files, daemon.report)
     if contents.obstacle:
         raise SourceError(f"cannot load {request.source.path}: {contents.obstacle}")
-    if request.naming == "transient" and not (contents.codes or request.source.files):
+    if request.transient and not (contents.codes or request.source.files):
         raise SourceError(
             f"{request.source.path} is a checkpoint, not a .pt2; load it with `weightctl load`, "
             "and attach it by its name"
@@ -45,12 +46,24 @@ def load(daemon: DaemonChannel, job: jobs.Job, files: list[int]) -> None:
     daemon.send(jobs.Done())
 
 
+def fetch(daemon: DaemonChannel, job: jobs.Fetch) -> None:
+    from weighthost._source.request import load_request
+
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # They would go to the daemon's log.
+    options = dict(vars(job.preload))
+    source, device = options.pop("source"), options.pop("devices")
+    with load_request(source, job.name, device, **options) as (request, files):
+        daemon.send(jobs.Done(request=request), files)
+        if request.is_streamed:
+            daemon.receive()  # It answers the other loader until the daemon stops it.
+
+
 def start_driver() -> None:
     with contextlib.suppress(WeightHostError):  # The first call that needs the driver says why.
         cuda.gpus()
 
 
-def work(daemon: DaemonChannel, job: job_channel.Message, fds: list[int]) -> bool:
+def work(daemon: DaemonChannel, job: jobs.Message, fds: list[int]) -> bool:
     """Returns whether the loader is fit for another job."""
     match job:
         case jobs.Job():
@@ -59,18 +72,12 @@ def work(daemon: DaemonChannel, job: job_channel.Message, fds: list[int]) -> boo
                 threading.Thread(target=start_driver, daemon=True).start()
             load(daemon, job, fds)
             return warmth.may_stay()
-        case Exchange():
+        case jobs.Exchange():
             from weighthostd.loader.moves import exchange
 
             exchange(daemon, job, fds)
             return True
-        case jobs.Move():
-            from weighthostd.loader.moves import move
-
-            move(daemon, job, fds)
         case jobs.Fetch():
-            from weighthostd.loader.fetch import fetch
-
             fetch(daemon, job)
         case _:
             from weighthostd.loader.digests import JOBS
@@ -79,7 +86,7 @@ def work(daemon: DaemonChannel, job: job_channel.Message, fds: list[int]) -> boo
     return False
 
 
-def work_or_report(daemon: DaemonChannel, job: job_channel.Message, fds: list[int]) -> bool:
+def work_or_report(daemon: DaemonChannel, job: jobs.Message, fds: list[int]) -> bool:
     try:
         return work(daemon, job, fds)
     except WeightHostError as error:
@@ -94,6 +101,22 @@ def work_or_report(daemon: DaemonChannel, job: job_channel.Message, fds: list[in
     return False
 
 
+def refuse(channel: Channel[jobs.Message]) -> None:
+    """Fail the job of a daemon that has been running since before this release was installed.
+
+    Every release can read a Failure. Its code must not be one that blames the source, or the daemon
+    would give up a model that it could read again after its restart.
+    """
+    error = WeightHostError(
+        f"weighthost {__version__} has been installed, but the daemon still runs another release; "
+        "restart weighthostd (under systemd: `systemctl restart weighthost`)"
+    )
+    channel.send(Failure.of(error))
+    # The daemon reads nothing until it has sent the whole job.
+    while channel.socket.recv(1 << 16):
+        pass
+
+
 def main() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     # With many tensors, scanning them would outgrow the work. The collector runs between jobs.
@@ -102,6 +125,9 @@ def main() -> None:
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
     mps.avoid()
     with job_channel.to_daemon() as channel:
+        if sys.argv[1:] != [__version__]:
+            refuse(channel)
+            return
         daemon = DaemonChannel(channel)
         received = daemon.receive()
         while work_or_report(daemon, *received):

@@ -6,8 +6,8 @@ from typing import TypeVar
 from weighthost._protocol import messages
 from weighthost._segments.base import Handle
 from weighthost._transport.channel import Channel, batches
-from weighthostd.common.job_channel import Message
 from weighthostd.core import jobs
+from weighthostd.core.jobs import Message
 
 R = TypeVar("R")
 

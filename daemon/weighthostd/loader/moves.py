@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from weighthost._protocol import messages
 from weighthost._segments.base import GpuSegment, Handle
@@ -12,8 +12,7 @@ from weighthost._segments.memfd import Memfd
 from weighthost._segments.pinned import HostCopy, map_if_huge
 from weighthost._segments.vmm import Vmm
 from weighthost._transport.channel import close_all
-from weighthostd.core import jobs
-from weighthostd.core.warm_jobs import Exchange, Parked
+from weighthostd.core.jobs import Done, Exchange, Parked
 from weighthostd.loader import parking
 from weighthostd.loader.daemon_channel import DaemonChannel
 from weighthostd.loader.placement import find_gpu, start_context
@@ -24,31 +23,15 @@ _pinned: dict[bytes, HostCopy] = {}
 
 def exchange(daemon: DaemonChannel, job: Exchange, fds: Sequence[int]) -> None:
     """Closes `fds`. After an error, the process has to exit to free the rest."""
-
-    def hand_over(index: int, fd: int) -> None:
-        daemon.ask(Parked(index), messages.Reserved, [fd])
-        os.close(fd)
-
     for id in job.unpin:
         if copy := _pinned.pop(id, None):
             copy.close()
-    unparked = _copy(daemon, job, fds, hand_over) if fds else []
-    daemon.send(jobs.Done(), unparked)
+    unparked = _copy(daemon, job, fds) if fds else []
+    daemon.send(Done(), unparked)
     close_all(unparked)
 
 
-def move(daemon: DaemonChannel, job: jobs.Move, fds: Sequence[int]) -> None:
-    """A released daemon's job, which goes one way and gets all its segments at the end."""
-    out, back = ((), job.parts) if job.back else (job.parts, ())
-    parked: list[int] = []
-    both = Exchange(job.name, job.gpu_uuid, out, back)
-    unparked = _copy(daemon, both, fds, lambda _, fd: parked.append(fd))
-    daemon.send(jobs.Done(), parked + unparked)
-
-
-def _copy(
-    daemon: DaemonChannel, job: Exchange, fds: Sequence[int], hand_over: Callable[[int, int], None]
-) -> list[int]:
+def _copy(daemon: DaemonChannel, job: Exchange, fds: Sequence[int]) -> list[int]:
     """Returns the unparked segments' descriptors."""
     assert job.gpu_uuid is not None
     gpu = find_gpu(job.gpu_uuid)
@@ -83,7 +66,8 @@ def _copy(
         with contextlib.closing(parking.park(gpu, handles[: len(job.out)])) as parked:
             for index, (memfd, copy) in enumerate(parked):
                 _pinned[job.out[index].id] = copy
-                hand_over(index, memfd.fd)
+                daemon.ask(Parked(index), messages.Reserved, [memfd.fd])
+                os.close(memfd.fd)
                 room = unpark_within(room + memfd.size)
         unpark_within(coming)
         gpu.synchronize()

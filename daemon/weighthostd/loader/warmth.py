@@ -10,8 +10,7 @@ import tempfile
 
 from weighthost._common import heap
 from weighthost._segments.cuda import Gpu
-from weighthostd.common.job_channel import Message
-from weighthostd.core.warm_jobs import Context, Idle, Ping
+from weighthostd.core.jobs import Idle, Message, Ping
 from weighthostd.loader import placement
 from weighthostd.loader.daemon_channel import DaemonChannel
 
@@ -45,14 +44,15 @@ def _has_temporary_file() -> bool:
 
 
 @functools.cache
-def _context(gpu: Gpu) -> Context:
+def _context_bytes(gpu: Gpu) -> int:
     from weighthost._segments import nvml
 
-    return Context(gpu.uuid, nvml.own_bytes(gpu.uuid) or _ASSUMED_CONTEXT_BYTES)
+    return nvml.used_bytes(gpu.uuid, os.getpid()) or _ASSUMED_CONTEXT_BYTES
 
 
 def next_job(daemon: DaemonChannel) -> tuple[Message, list[int]]:
-    daemon.send(Idle(tuple(map(_context, placement.started))))
+    gpus = placement.started
+    daemon.send(Idle(tuple(gpu.uuid for gpu in gpus), tuple(map(_context_bytes, gpus))))
     gc.collect()
     heap.trim()
     _libc.prctl(_PR_SET_NAME, IDLE_NAME.encode())

@@ -1,9 +1,9 @@
 """How much may be held in each memory tier: a GPU by its UUID, "cpu", or "parked"."""
 
 import asyncio
+import subprocess
 import sys
 from collections import Counter
-from collections.abc import Callable
 
 from weighthost._common import host_memory
 from weighthost._protocol.names import CPU, check_device
@@ -11,11 +11,12 @@ from weighthostd.config.settings import LiveSettings
 from weighthostd.core.pool import PARKED
 from weighthostd.core.replicas import State
 from weighthostd.state.daemon_state import DaemonState
+from weighthostd.workers.loaders import Loaders
 
 
 class Budgets:
-    def __init__(self, state: DaemonState, settings: LiveSettings) -> None:
-        self._state, self._settings = state, settings
+    def __init__(self, state: DaemonState, settings: LiveSettings, loaders: Loaders) -> None:
+        self._state, self._settings, self._loaders = state, settings, loaders
         self.totals = dict.fromkeys((CPU, PARKED), host_memory.total_bytes())
         self.names = {CPU: CPU, PARKED: PARKED}
         # What loads and publishers are about to fill.
@@ -24,8 +25,6 @@ class Budgets:
         self.arriving: Counter[str] = Counter()
         # The host copies of segments that are on their GPU.
         self.kept_bytes = 0
-        # What the warm loaders' CUDA contexts take of a tier. The evictor provides this.
-        self.loader_bytes: Callable[[str], int] = lambda tier: 0
         state.on_change.append(self._learn)
 
     def _learn(self, name: str) -> None:
@@ -37,10 +36,9 @@ class Budgets:
     async def name_of(self, tier: str) -> str:
         """A GPU's name as the daemon numbers it, or its UUID if only clients see the GPU."""
         if tier not in self.names:
+            command = [sys.executable, "-P", "-m", "weighthostd.loader.placement"]
             probe = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "weighthostd.loader.placement", check_device(tier)),
-                stdout=asyncio.subprocess.PIPE,
-                stderr=asyncio.subprocess.DEVNULL,
+                *command, check_device(tier), stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
             )
             self.names[tier] = (await probe.communicate())[0].decode().strip() or tier
         return self.names[tier]
@@ -48,6 +46,10 @@ class Budgets:
     @property
     def any_for_devices(self) -> bool:
         return len(self._settings.now.budgets) > 1
+
+    def loader_bytes(self, tier: str) -> int:
+        """What the warm loaders' CUDA contexts take of the tier."""
+        return self._loaders.context_bytes(tier)
 
     def limit(self, tier: str) -> int | None:
         budgets = self._settings.now.budgets
@@ -57,6 +59,7 @@ class Budgets:
 
     def excess(self, tier: str, more: int) -> int:
         """By how much `more` bytes would pass the budget."""
-        if (limit := self.limit(tier)) is None:
+        limit = self.limit(tier)
+        if limit is None:
             return 0
         return max(0, self._state.pool.usage[tier] + self.reserved[tier] + more - limit)

@@ -1,24 +1,19 @@
 """The host copies that unparked segments keep, so that parking them again copies nothing."""
 
 import os
-from collections.abc import Callable
 
 from weighthost._common import host_memory
 from weighthostd.core.pool import PARKED, PoolEntry
 from weighthostd.memory.budgets import Budgets
 from weighthostd.state.daemon_state import DaemonState
+from weighthostd.workers.mover import Mover
 
 
 class HostCopies:
-    """They take what parked models leave of `budget.parked`, and a restart forgets them.
+    """They take what parked models leave of `budget.parked`, and a restart forgets them."""
 
-    `unpin` is told the id of each part whose host copy the daemon has closed.
-    """
-
-    def __init__(
-        self, state: DaemonState, budgets: Budgets, unpin: Callable[[bytes], None]
-    ) -> None:
-        self._pool, self._budgets, self._unpin = state.pool, budgets, unpin
+    def __init__(self, state: DaemonState, budgets: Budgets, mover: Mover) -> None:
+        self._state, self._budgets, self._mover = state, budgets, mover
         self._fds: dict[PoolEntry, int] = {}
         state.on_free.append(self._freed)
 
@@ -26,13 +21,14 @@ class HostCopies:
         """Put the entry on its GPU as the segment `fd`, which stays the caller's."""
         self._fds[entry] = os.dup(entry.fd)
         self._budgets.kept_bytes += entry.part.size
-        self._pool.move(entry, os.dup(fd))
+        self._state.move(entry, os.dup(fd))
 
     def park(self, entry: PoolEntry) -> bool:
         """Whether the entry had a host copy, and so is parked now."""
-        if found := entry in self._fds:
-            self._pool.move(entry, self._take(entry))
-        return found
+        if entry not in self._fds:
+            return False
+        self._state.move(entry, self._take(entry))
+        return True
 
     def trim(self, more: int = 0) -> None:
         """Close copies until `more` bytes fit into the budget for parked models."""
@@ -46,17 +42,19 @@ class HostCopies:
         # The newest first, since the model that was used longest ago is the next to be parked.
         before = self._budgets.kept_bytes
         while self._fds and before - self._budgets.kept_bytes < size:
-            os.close(self._take(entry := next(reversed(self._fds))))
-            self._unpin(entry.part.id)
+            self._discard(next(reversed(self._fds)))
         return self._budgets.kept_bytes < before
 
     def _take(self, entry: PoolEntry) -> int:
         self._budgets.kept_bytes -= entry.part.size
         return self._fds.pop(entry)
 
+    def _discard(self, entry: PoolEntry) -> None:
+        os.close(self._take(entry))
+        self._mover.unpin(entry.part.id)
+
     def _freed(self, entry: PoolEntry) -> None:
-        kept = entry in self._fds
-        if kept:
-            os.close(self._take(entry))
-        if kept or (entry.parked and self._pool.get(entry.part.id) is None):
-            self._unpin(entry.part.id)
+        if entry in self._fds:
+            self._discard(entry)
+        elif entry.parked and self._state.pool.get(entry.part.id) is None:
+            self._mover.unpin(entry.part.id)

@@ -3,18 +3,20 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from weighthostd.core import eviction
 from weighthostd.core.eviction import size_of, users_of
+from weighthostd.core.jobs import Exchange
 from weighthostd.core.pool import PARKED, PoolEntry
 from weighthostd.core.replicas import Replica, Residency
-from weighthostd.core.warm_jobs import Exchange
 from weighthostd.memory.budgets import Budgets
 from weighthostd.memory.host_copies import HostCopies
 from weighthostd.state.daemon_state import DaemonState
 from weighthostd.state.sources import why_not_readable
+from weighthostd.workers.digests import Digests
+from weighthostd.workers.loader_pool import Run
 from weighthostd.workers.mover import Mover
 
 log = logging.getLogger(__name__)
@@ -24,8 +26,9 @@ Segments = Sequence[PoolEntry]
 
 @dataclass
 class Departures:
-    """What one request sends away. `returning` bytes leave host memory in exchange."""
+    """What one request sends away from `tier`. `returning` bytes leave host memory in exchange."""
 
+    tier: str
     returning: int = 0
     # Segments whose copy has failed, and that can only be dropped now.
     failed: set[PoolEntry] = field(default_factory=set)
@@ -39,18 +42,12 @@ class Departures:
 
 
 class Parker:
-    """`settle` waits until systemd and the digest loaders have closed what the pool has freed."""
-
     def __init__(
-        self,
-        state: DaemonState,
-        budgets: Budgets,
-        mover: Mover,
-        settle: Callable[[], Awaitable[None]],
+        self, state: DaemonState, budgets: Budgets, mover: Mover, digests: Digests
     ) -> None:
-        self._catalog, self._pool = state.catalog, state.pool
-        self._budgets, self._mover, self._settle = budgets, mover, settle
-        self.host_copies = HostCopies(state, budgets, mover.unpin)
+        self._state, self._catalog, self._pool = state, state.catalog, state.pool
+        self._budgets, self._mover, self._digests = budgets, mover, digests
+        self.host_copies = HostCopies(state, budgets, mover)
 
     def can_go(self, segments: Segments, departures: Departures) -> bool:
         return self._can_park(segments, departures) or not self.why_not_dropped(segments)
@@ -74,12 +71,7 @@ class Parker:
             if entry.users and not self.host_copies.park(entry):
                 departures.chosen[entry] = None
 
-    async def exchange(
-        self,
-        departures: Departures,
-        replica: Replica | None = None,
-        on_arrival: Callable[[float], None] = lambda seconds: None,
-    ) -> None:
+    async def exchange(self, departures: Departures, replica: Replica | None) -> None:
         """Finish the departures, and meanwhile unpark `replica`, for which room is reserved."""
         try:
             self.host_copies.trim(size_of(departures.to_copy) - departures.returning)
@@ -87,7 +79,7 @@ class Parker:
             await self._settle()
             back = [entry for entry in self._pool.of(replica) if entry.parked]
             if departures.to_copy or back:
-                await self._copy(departures.to_copy, back, replica, on_arrival)
+                await self._copy(departures.to_copy, back, replica)
         except BaseException:
             departures.failed.update(departures.to_copy)
             raise
@@ -109,28 +101,18 @@ class Parker:
             ):
                 replica.move_to(Residency.DEVICE)
 
-    async def _copy(
-        self,
-        out: Segments,
-        back: Segments,
-        replica: Replica | None,
-        on_arrival: Callable[[float], None],
-    ) -> None:
+    async def _settle(self) -> None:
+        """Wait until the digest loaders and systemd have closed what the pool has freed."""
+        await self._digests.settle()
+        await self._state.notifier.barrier()
+
+    async def _copy(self, out: Segments, back: Segments, replica: Replica | None) -> None:
         async def parked(index: int, fd: int) -> None:
             if out[index].users:
-                self._pool.move(out[index], os.dup(fd))
+                self._state.move(out[index], os.dup(fd))
                 await self._settle()
             else:
                 self._mover.unpin(out[index].part.id)
-
-        def done(fds: Sequence[int], seconds: float) -> None:
-            for entry, fd in zip(back, fds, strict=True):
-                if entry.users:
-                    self.host_copies.unpark(entry, fd)
-                else:
-                    self._mover.unpin(entry.part.id)
-            self.update_residency(users_of(back))
-            on_arrival(seconds)
 
         tier = [*out, *back][0].gpu_uuid
         assert tier is not None
@@ -141,7 +123,18 @@ class Parker:
             tuple(dataclasses.replace(entry.part, samples=b"") for entry in back),
             room=size_of(back) - self._budgets.excess(tier, self._budgets.loader_bytes(tier)),
         )
-        await self._mover.exchange(job, [entry.fd for entry in (*out, *back)], parked, done)
+        with Run(job, [entry.fd for entry in (*out, *back)], job.name) as run:
+            await self._mover.exchange(run, parked)
+            for entry, fd in zip(back, run.received, strict=True):
+                if entry.users:
+                    self.host_copies.unpark(entry, fd)
+                else:
+                    self._mover.unpin(entry.part.id)
+        self.update_residency(users_of(back))
+        if replica:
+            replica.fill_seconds = run.seconds
+            log.info("brought %s back in %.2f s", replica, replica.fill_seconds)
+            self._catalog.changed(replica.name)
 
     def _host_excess(self, segments: Segments, departures: Departures) -> int:
         # The returning model's room counts as free, or two full budgets would trap it there.

@@ -12,7 +12,8 @@ from weighthostd.state.sources import why_not_readable
 
 def check_fits_alone(budgets: Budgets, name: str, tier: str, size: int) -> None:
     """No parking, and no waiting, helps a model that is larger than the whole budget."""
-    if (limit := budgets.limit(tier)) is not None and size > limit:
+    limit = budgets.limit(tier)
+    if limit is not None and size > limit:
         raise OutOfMemoryError(
             f"{_needs(budgets, name, tier, size)}, so it would not fit even alone; raise the "
             "budget, or load it on another device or with a smaller --dtype"
@@ -27,9 +28,10 @@ def no_room(
         if there := [each for each in state.pool.of(replica) if each.tier == tier]:
             # Each segment counts once, so that the lines add up.
             own = render.size(size_of(each for each in there if each not in counted))
-            rest = " beyond what it shares with those above" * bool(counted & {*there})
+            if not counted.isdisjoint(there):
+                own += " beyond what it shares with those above"
             why = _why_it_stays(state, replica)
-            lines.append(f"\n  {replica.name}@{replica.version}: {own}{rest}, {why}")
+            lines.append(f"\n  {replica.name}@{replica.version}: {own}, {why}")
             counted.update(there)
     if reserved := budgets.reserved[tier]:
         lines.append(f"\n  loads under way: {render.size(reserved)}")
@@ -47,7 +49,8 @@ def _needs(budgets: Budgets, name: str, tier: str, size: int) -> str:
 
 
 def _about_versions(state: DaemonState, name: str) -> str:
-    if not (current := next((r for r in state.catalog.ready(name) if r.on_device), None)):
+    current = next((r for r in state.catalog.ready(name) if r.on_device), None)
+    if current is None:
         return ""
     others = (r for r in state.catalog.of(name) if r.state != State.CURRENT)
     if returning := next((r for r in others if r.awaited and not r.on_device), None):
@@ -64,7 +67,7 @@ def _about_versions(state: DaemonState, name: str) -> str:
 
 def _why_it_stays(state: DaemonState, replica: Replica) -> str:
     if replica.busy:
-        clients = [str(client) for each in replica.shards for client in each.leases.values()]
+        clients = [str(lease.client) for each in replica.shards for lease in each.leases]
         return f"in use by {render.some(clients, 4) or 'a request'}"
     if replica.pinned:
         return "pinned"

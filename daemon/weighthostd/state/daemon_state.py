@@ -12,7 +12,7 @@ from weighthost._protocol.manifest import Part
 from weighthost.errors import WeightHostError
 from weighthostd.core.catalog import Catalog
 from weighthostd.core.pool import Pool, PoolEntry
-from weighthostd.core.replicas import Replica, Residency, State
+from weighthostd.core.replicas import Replica, Residency, SourceFile, State
 from weighthostd.state.ledger import Ledger
 from weighthostd.state.liveness import LivenessLocks
 from weighthostd.state.notify import Notifier
@@ -34,18 +34,18 @@ _REWRITE_SECONDS = 2.0
 _UNHURRIED_SECONDS = 0.5
 
 # How long a load waits for another: enough for a large model, and an end if that one is stuck.
-TIMEOUT_SECONDS = 120.0
+OTHER_LOAD_SECONDS = 120.0
 
 
 def stored_name(id: bytes, *, parked: bool) -> str:
     """What systemd's store knows a part as. The next daemon relies on this."""
-    return id.hex() + ".parked" * parked
+    return f"{id.hex()}.parked" if parked else id.hex()
 
 
 class DaemonState:
     def __init__(self, directory: Path, notifier: Notifier) -> None:
         self.catalog = Catalog(self._changed)
-        self.pool = Pool(self._kept, self._freed)
+        self.pool = Pool(self._freed)
         self.records = Records(directory)
         self.locks = LivenessLocks(directory)
         self.notifier = notifier
@@ -65,13 +65,15 @@ class DaemonState:
         """Wait until something has changed, or something of `name`."""
         await (self._changes_of.setdefault(name, asyncio.Event()) if name else self._change).wait()
 
-    async def until(self, condition: Callable[[], bool]) -> bool:
-        """Whether it came to hold within TIMEOUT_SECONDS."""
+    async def until(
+        self, condition: Callable[[], object], name: str | None = None, seconds: float | None = None
+    ) -> bool:
+        """Wait for `condition`, which depends on `name` if given. False after `seconds` in vain."""
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(TIMEOUT_SECONDS):
+            async with asyncio.timeout(seconds):
                 while not condition():
-                    await self.wait_for_change()
-        return condition()
+                    await self.wait_for_change(name)
+        return bool(condition())
 
     def notify_change(self, name: str | None = None) -> None:
         if name in self._changes_of:
@@ -85,8 +87,20 @@ class DaemonState:
         """Hold these parts for `user`. The descriptors stay the caller's."""
         for part, fd in zip(parts, fds, strict=True):
             if self.pool.get(part.id) is None:
-                self.pool.add(user, PoolEntry(part, gpu_uuid, os.dup(fd)))
+                entry = PoolEntry(part, gpu_uuid, os.dup(fd))
+                self.pool.add(entry)
+                self._kept(entry)
             self.pool.hold(user, [part.id])
+
+    def take_files(self, user: object, files: Sequence[SourceFile], fds: Sequence[int]) -> None:
+        """Keep a source's files open for `user`, to read it again."""
+        self.take(user, [file.part for file in files], None, fds)
+
+    def move(self, entry: PoolEntry, fd: int) -> None:
+        """Park or unpark a segment. The pool takes over `fd`, the new copy of its bytes."""
+        before = self.pool.move(entry, fd)
+        self._kept(entry)
+        self._freed(before)
 
     def fds(self, replica: Replica) -> list[int]:
         return [self.pool[id].fd for id in replica.part_ids]
@@ -151,9 +165,15 @@ class DaemonState:
             if (last := self.catalog.last_version.get(name)) is None:
                 self.records.remove(name)
             else:
-                replicas = tuple(map(StoredReplica.of, self.catalog.of(name)))
-                about = (*self.catalog.history.of(name),), self.fell_back.get(name)
-                record = Record(FORMAT, name, last, self.configured.get(name), replicas, *about)
+                record = Record(
+                    format=FORMAT,
+                    name=name,
+                    last_version=last,
+                    configured=self.configured.get(name),
+                    copies=tuple(map(StoredReplica.of, self.catalog.of(name))),
+                    history=tuple(self.catalog.history.of(name)),
+                    fell_back=self.fell_back.get(name),
+                )
                 self.records.write(record)
             self._failing.discard(name)
         except OSError as error:
@@ -161,7 +181,8 @@ class DaemonState:
                 log.error(
                     "cannot record %s: %s. It is served, but would not survive a restart until "
                     "that is mended",
-                    *(name, error),
+                    name,
+                    error,
                 )
             self._failing.add(name)
             self.write_soon(name, _REWRITE_SECONDS)

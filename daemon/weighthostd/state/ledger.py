@@ -38,7 +38,8 @@ class Ledger:
                 _append(self._path, {name: number})
                 self._lines = lines + 1
             else:
-                (new := self._path.with_suffix(".new")).unlink(missing_ok=True)
+                new = self._path.with_suffix(".new")
+                new.unlink(missing_ok=True)
                 _append(new, self.numbers)
                 new.replace(self._path)
                 self._lines = len(self.numbers)

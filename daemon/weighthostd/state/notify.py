@@ -11,6 +11,7 @@ from weighthostd.common.async_io import readable
 
 log = logging.getLogger(__name__)
 
+_VARIABLES = "NOTIFY_SOCKET WATCHDOG_USEC WATCHDOG_PID LISTEN_PID LISTEN_FDS LISTEN_FDNAMES"
 _FIRST_DESCRIPTOR = 3
 _BUSY_SECONDS = 5.0
 
@@ -22,13 +23,7 @@ class Notifier:
     """Takes its variables out of the environment, so that no subprocess inherits them."""
 
     def __init__(self) -> None:
-        given = {
-            name: os.environ.pop(name, "")
-            for name in (
-                *("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID"),
-                *("LISTEN_PID", "LISTEN_FDS", "LISTEN_FDNAMES"),
-            )
-        }
+        given = {name: os.environ.pop(name, "") for name in _VARIABLES.split()}
         path = given["NOTIFY_SOCKET"]
         self._path = "\0" + path[1:] if path.startswith("@") else path
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) if path else None

@@ -67,7 +67,12 @@ class StoredReplica:
 
     def replica(self, name: str) -> Replica:
         return Replica(
-            *(self.id, name, self.version, self.source, self.filled, self.recipe),
+            id=self.id,
+            name=name,
+            version=self.version,
+            source=self.source,
+            loaded=self.filled,
+            reload=self.recipe,
             transient=self.transient,
             pinned=self.pinned,
             before=self.before,
@@ -106,7 +111,7 @@ class Record(_Versioned):
 
 @dataclass(frozen=True)
 class _Checked(_Versioned):
-    """What a file holds: a packed Record, and its CRC-32."""
+    """What a file holds: a packed Record, and its CRC-32, begun with the format."""
 
     checksum: int
     record: bytes
@@ -130,17 +135,14 @@ def state_directory(path: str) -> Path:
     return Path(path)
 
 
-def _checksum(format: int, packed: bytes) -> int:
-    return zlib.crc32(packed, format)
-
-
 def _unpack(data: bytes) -> tuple[int, Record | None]:
     """The file's format, and its record unless that format is a later one."""
-    if (found := _VERSIONED.unpack(data).format) == 1:
+    found = _VERSIONED.unpack(data).format
+    if found == 1:
         return found, _RECORD.unpack(data)
     checked = _CHECKED.unpack(data)
     # A later format keeps this envelope, so that a damaged number is not taken for one.
-    if checked.checksum != _checksum(found, checked.record):
+    if checked.checksum != zlib.crc32(checked.record, found):
         raise WeightHostError("its checksum is wrong")
     return found, _RECORD.unpack(checked.record) if found <= FORMAT else None
 
@@ -179,7 +181,7 @@ class Records:
         new = path.with_suffix(".new")
         try:
             packed = _RECORD.pack(record)
-            new.write_bytes(_CHECKED.pack(_Checked(FORMAT, _checksum(FORMAT, packed), packed)))
+            new.write_bytes(_CHECKED.pack(_Checked(FORMAT, zlib.crc32(packed, FORMAT), packed)))
             new.replace(path)
         except OSError:
             for each in (new, path):

@@ -5,10 +5,9 @@ import hashlib
 import itertools
 import os
 import stat
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from weighthost._common import render
-from weighthost._protocol.manifest import Part
 from weighthost._protocol.messages import Load
 from weighthost.errors import SourceError
 from weighthostd.core.pool import Pool
@@ -56,10 +55,6 @@ def reload_spec(request: Load, files: Sequence[int]) -> ReloadSpec:
     return ReloadSpec(request, tuple(map(_stamp, files)))
 
 
-def parts_of(files: Iterable[SourceFile]) -> list[Part]:
-    return [Part(file.id, "file", file.size) for file in files]
-
-
 def reopen(file: SourceFile) -> int | None:
     """The file that a client once passed, if that very file is still at its path."""
     with contextlib.suppress(OSError):
@@ -91,7 +86,8 @@ def why_not_readable(replica: Replica, pool: Pool, *, by_times: bool = True) -> 
             return f"{replica.source.path} cannot be read: {error.strerror}"
         # Deleting a file, or renaming another over it, moves its change time and harms nothing.
         touched = now.st_ctime_ns != file.changed_ns and now.st_nlink > 0
-        if now.st_size != file.size or by_times * (touched or now.st_mtime_ns != file.modified_ns):
+        has_new_times = touched or now.st_mtime_ns != file.modified_ns
+        if now.st_size != file.size or (by_times and has_new_times):
             package = replica.package
             path = package.request.source.path if package and file in package.files else ""
             return f"{render.plain(path) or replica.source.path} has changed since it was read"

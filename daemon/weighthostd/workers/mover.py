@@ -5,26 +5,19 @@ host copies that it keeps pinned.
 """
 
 import asyncio
-import contextlib
 import dataclasses
 import logging
-import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 
 from weighthost._protocol import messages
-from weighthost._transport.channel import close_all, duplicate_all
 from weighthost.errors import WeightHostError
-from weighthostd.common.async_io import receive
 from weighthostd.core import jobs
-from weighthostd.core.warm_jobs import Exchange, Parked
-from weighthostd.workers.loader_pool import Loader, LoaderPool, ended_early
+from weighthostd.workers.loader_pool import Loader, LoaderPool, Run
 
 log = logging.getLogger(__name__)
 
 # Takes the memfd of the outgoing segment with this index, and returns once the segment is freed.
 OnParked = Callable[[int, int], Awaitable[None]]
-# Takes the unparked segments, and the seconds from the first byte.
-OnDone = Callable[[Sequence[int], float], None]
 
 
 class Mover:
@@ -33,15 +26,14 @@ class Mover:
         self._freed: set[bytes] = set()
         self._unpinning: asyncio.Task[None] | None = None
 
-    async def exchange(
-        self, job: Exchange, fds: Sequence[int], on_parked: OnParked, on_done: OnDone
-    ) -> None:
-        """The callbacks duplicate the descriptors that they keep."""
-        with contextlib.ExitStack() as unsent:
-            unsent.callback(close_all, fds := duplicate_all(fds))
-            async with self._pool.turns.take():
-                loader = await self._pool.take(job.name)
-                await self._run(loader, job, fds, unsent.close, on_parked, on_done)
+    async def exchange(self, run: Run, on_parked: OnParked) -> None:
+        """Run an Exchange. Afterwards, `run` has received the unparked segments."""
+        async with self._pool.turns.take():
+            await self._pool.settle()
+            await self._run(await self._pool.take(run.what), run, on_parked)
+            # A client that gets its model back need not wait for a loader's exit.
+            if not run.received:
+                await self._pool.settle()
 
     def unpin(self, id: bytes) -> None:
         """The daemon has closed this part's host copy, which the loader may still have mapped."""
@@ -62,7 +54,8 @@ class Mover:
         async with self._pool.turns.take():
             try:
                 while self._freed and (loader := await self._pool.take_warm()):
-                    await self._run(loader, Exchange("freed segments", None), [])
+                    await self._run(loader, Run(jobs.Exchange("", None), [], "freed segments"))
+                    await self._pool.settle()
             except WeightHostError as error:
                 log.warning("%s", error)
             finally:
@@ -70,43 +63,14 @@ class Mover:
                 self._freed.clear()
                 self._unpinning = None
 
-    async def _run(
-        self,
-        loader: Loader,
-        job: Exchange,
-        fds: Sequence[int],
-        on_sent: Callable[[], None] | None = None,
-        on_parked: OnParked | None = None,
-        on_done: OnDone | None = None,
-    ) -> None:
-        job, self._freed = dataclasses.replace(job, unpin=tuple(self._freed)), set()
-        received: list[int] = []
-        first_byte = 0.0
-        try:
-            await loader.send(job, fds)
-            if on_sent:
-                on_sent()
-            while True:
-                message, more = await receive(loader.channel)
-                received += more
-                match message:
-                    case messages.Progress():
-                        first_byte = first_byte or time.monotonic()
-                    case Parked(index) if on_parked:
-                        await on_parked(index, *received)
-                        close_all([received.pop()])
-                        await loader.send(messages.Reserved())
-                    case messages.Failure():
-                        raise message.error()
-                    case jobs.Done():
-                        break
-            if on_done:
-                on_done(received, time.monotonic() - first_byte)
-        except (EOFError, ConnectionError):
-            raise ended_early(job.name, await self._pool.stop(loader)) from None
-        except BaseException:
-            await self._pool.stop(loader)
-            raise
-        finally:
-            close_all(received)
-        await self._pool.keep(loader)
+    async def _run(self, loader: Loader, run: Run, on_parked: OnParked | None = None) -> None:
+        async def answer(message: jobs.Message) -> None:
+            assert on_parked and isinstance(message, jobs.Parked)
+            await on_parked(message.index, *run.received)
+            await loader.send(messages.Reserved())
+
+        assert isinstance(run.job, jobs.Exchange)
+        run.job = dataclasses.replace(run.job, unpin=tuple(self._freed))
+        self._freed.clear()
+        await self._pool.run(loader, run, answer)
+        self._pool.release(loader)

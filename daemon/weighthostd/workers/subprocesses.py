@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from weighthost._protocol.messages import Descriptors
 from weighthost._transport.channel import batches
 from weighthostd.common import job_channel
-from weighthostd.common.job_channel import Message
+from weighthostd.core.jobs import Message
 
 
 class Subprocess:
@@ -45,7 +45,9 @@ class Subprocess:
         self.channel.close()
         self.process.kill()
         status = await asyncio.to_thread(self.process.wait)
-        return signal.strsignal(-status) or "a signal" if status < 0 else f"exit status {status}"
+        if status < 0:
+            return signal.strsignal(-status) or "a signal"
+        return f"exit status {status}"
 
     def dismiss(self) -> None:
         """Close the channel, and let the process exit by itself."""

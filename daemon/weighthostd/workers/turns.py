@@ -1,9 +1,19 @@
-"""Letting a bounded number of jobs run at a time."""
+"""When a job may run: a bounded number at a time, and ever more rarely while it fails."""
 
 import asyncio
 import collections
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
+
+_LONGEST_PAUSE_SECONDS = 300.0
+
+
+def pauses() -> Iterator[float]:
+    """The seconds between the attempts at a job that nobody is waiting for."""
+    pause = 1.0
+    while True:
+        yield pause
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
 
 class Turns:
@@ -22,17 +32,22 @@ class Turns:
     @contextlib.asynccontextmanager
     async def take(self, *, urgent: bool = False) -> AsyncIterator[None]:
         granted: asyncio.Future[None] = asyncio.Future()
-        (self._queue.appendleft if urgent else self._queue.append)(granted)
+        if urgent:
+            self._queue.appendleft(granted)
+        else:
+            self._queue.append(granted)
         self._grant()
         try:
             await granted
             yield
         finally:
-            self._running -= not granted.cancelled()
+            if not granted.cancelled():
+                self._running -= 1
             self._grant()
 
     def _grant(self) -> None:
         while self._queue and self._running < self._limit():
-            if not (granted := self._queue.popleft()).cancelled():
+            granted = self._queue.popleft()
+            if not granted.cancelled():
                 self._running += 1
                 granted.set_result(None)

@@ -1,0 +1,189 @@
+"""Deciding when digests are taken: in the background, one at a time, unless somebody needs one.
+
+Every version gets a digest of its content. A replica also gets a digest of each part if some user
+may attach it but not load it: by those, the next daemon checks what such a user hands back.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import itertools
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Literal
+
+from weighthost._transport.channel import close_all, duplicate_all
+from weighthost.errors import WeightHostError
+from weighthostd.common.async_io import cancel_all
+from weighthostd.config.settings import LiveSettings
+from weighthostd.core import jobs
+from weighthostd.core.eviction import users_of
+from weighthostd.core.pool import PoolEntry
+from weighthostd.core.replicas import Replica, State
+from weighthostd.state.daemon_state import DaemonState
+from weighthostd.workers.loaders import Loaders
+from weighthostd.workers.turns import Turns, pauses
+
+log = logging.getLogger(__name__)
+
+# For a digest that somebody is waiting for.
+_ATTEMPTS = 3
+
+
+@dataclasses.dataclass(eq=False)
+class _Due:
+    """A digest that has not been taken yet."""
+
+    replica: Replica
+    of: Literal["content", "parts"]
+    part_ids: set[bytes]
+    hurry: asyncio.Event = dataclasses.field(default_factory=asyncio.Event)
+    # Whether the pool has freed one of the parts, which this may be keeping alive.
+    outlives_a_part: bool = False
+
+
+class Digests:
+    def __init__(self, state: DaemonState, loaders: Loaders, settings: LiveSettings) -> None:
+        self._state, self._catalog = state, state.catalog
+        self._loaders, self._settings = loaders, settings
+        self._tasks: dict[_Due, asyncio.Task[None]] = {}
+        self._background = Turns(lambda: 1)
+        state.on_free.append(self._freed)
+
+    def begin(self, replica: Replica) -> None:
+        """Take the content digest of a version that is on its devices, unless it has one."""
+        first, shards = replica.shards[0], replica.shards
+        if self.has_or_expects(first) or not all(each.on_device for each in shards):
+            return
+        # File descriptors of its own, since the replica may be parked before its turn has come.
+        try:
+            fds = duplicate_all(fd for each in shards for fd in self._state.fds(each))
+        except OSError as error:
+            log.warning("cannot take the digest of %s: %s", first, error)
+            return
+        due = _Due(first, "content", {id for each in shards for id in each.part_ids})
+        version, results = self._catalog.version(first), [each.loaded for each in shards]
+
+        async def take() -> None:
+            if not version.digest:  # A replica on another device may have come first.
+                version.digest, version.files_digest = await self._of_version(due, results, fds)
+            self._state.write(first.name)
+
+        self._schedule(due, take).add_done_callback(lambda _: close_all(fds))
+
+    def has_or_expects(self, replica: Replica) -> bool:
+        """Whether the replica's content digest has been taken, or is on its way."""
+        if self._catalog.version(replica).digest:
+            return True
+        return any(due.replica is replica and due.of == "content" for due in self._tasks)
+
+    async def finish(self, name: str) -> None:
+        """Wait for the content digests of this name's versions."""
+        for replica in self._catalog.listed(name):
+            self.begin(replica)  # A restart may have come before its turn.
+        wanted = [due for due in self._tasks if due.replica.name == name and due.of == "content"]
+        for due in wanted:
+            due.hurry.set()
+        if wanted:
+            await asyncio.wait([self._tasks[due] for due in wanted])
+
+    async def watch(self) -> None:
+        """Record the digests of the parts of each replica that comes to need them."""
+        while True:
+            if self._settings.now.access.has_mere_attachers:
+                begun = {due.replica for due in self._tasks if due.of == "parts"}
+                lacking = [r for r in self._catalog if r not in begun and self._lacks_parts(r)]
+                for replica in sorted(lacking, key=lambda each: each.last_used):
+                    due = _Due(replica, "parts", set(replica.part_ids))
+                    task = self._schedule(due, functools.partial(self._record_parts, replica))
+                    task.add_done_callback(lambda _: self._state.notify_change())
+            await self._state.wait_for_change()
+
+    async def settle(self) -> None:
+        """Wait until no digest keeps alive what the pool has freed."""
+        if tasks := [task for due, task in self._tasks.items() if due.outlives_a_part]:
+            await asyncio.wait(tasks)
+
+    async def close(self) -> None:
+        await cancel_all(self._tasks.values())
+
+    def _schedule(self, due: _Due, take: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
+        task = self._tasks[due] = asyncio.create_task(self._keep_trying(due, take))
+        task.add_done_callback(lambda _: self._tasks.pop(due))
+        return task
+
+    async def _keep_trying(self, due: _Due, take: Callable[[], Awaitable[None]]) -> None:
+        # A new version's first clients get the machine to themselves for one pause. The parts'
+        # digests cannot wait, since a restart before them may lose the replica.
+        urgent = due.of == "parts"
+        waits = itertools.chain([0], pauses()) if urgent else pauses()
+
+        async def await_turn(pause: float, turn: contextlib.AsyncExitStack) -> None:
+            await asyncio.sleep(pause)
+            await turn.enter_async_context(self._background.take(urgent=urgent))
+
+        for attempt, pause in enumerate(waits, 1):
+            async with contextlib.AsyncExitStack() as turn:
+                hurried = asyncio.create_task(due.hurry.wait())
+                in_turn = asyncio.create_task(await_turn(pause, turn))
+                try:
+                    await asyncio.wait([hurried, in_turn], return_when=asyncio.FIRST_COMPLETED)
+                finally:
+                    await cancel_all([hurried, in_turn])
+                try:
+                    return await take()
+                except (WeightHostError, OSError) as error:
+                    log.warning("cannot take the digest of %s: %s", due.replica, error)
+            if due.hurry.is_set() and attempt >= _ATTEMPTS:
+                return
+
+    def _freed(self, entry: PoolEntry) -> None:
+        for due, task in self._tasks.items():
+            if entry.part.id in due.part_ids:
+                due.outlives_a_part = True
+                if due.of == "content" and due.replica.reload and due.replica in self._catalog:
+                    due.hurry.set()  # Only the digest can vouch for the files from now on.
+                elif not task.cancelling():
+                    task.cancel()
+
+    async def _of_version(
+        self, due: _Due, shards: Sequence[jobs.LoadResult], fds: Sequence[int]
+    ) -> tuple[bytes, ...]:
+        """A set's digests are taken over its shards' own. Stored records rely on this."""
+        rest, digests = iter(fds), []
+        for loaded in shards:
+            job = jobs.DigestContent(loaded.manifest, loaded.parts, not due.hurry.is_set())
+            own = [next(rest) for _ in loaded.parts]
+            digests.append(await self._loaders.digests(job, own, due.replica.name))
+        if shards[0].shard.is_whole:
+            return digests[0]
+        places = [loaded.shard.order for loaded in shards]
+        columns = ([*zip(places, column, strict=True)] for column in zip(*digests, strict=True))
+        return tuple(hashlib.sha256(ascii(column).encode()).digest() for column in columns)
+
+    def _lacks_parts(self, replica: Replica) -> bool:
+        return (
+            not replica.digests
+            and replica.on_device
+            and replica.state != State.UNLOADED
+            and replica.loaded.handles != "ipc"
+            and self._settings.now.access.rule(replica.name).has_mere_attachers
+        )
+
+    async def _record_parts(self, replica: Replica) -> None:
+        if replica not in self._catalog or not self._lacks_parts(replica):
+            return
+        pool, loaded = self._state.pool, replica.loaded
+        known: dict[bytes, bytes] = {}
+        for other in users_of(pool.of(replica)):
+            known.update(zip(other.part_ids, other.digests, strict=False))
+        if parts := tuple(part for part in loaded.parts if part.id not in known):
+            job, fds = jobs.Digest(loaded.gpu_uuid, parts), [pool[part.id].fd for part in parts]
+            digests = await self._loaders.digests(job, fds, replica.name)
+            known.update(zip((part.id for part in parts), digests, strict=True))
+        if replica.loaded is loaded and replica in self._catalog:
+            replica.digests = tuple(known[id] for id in replica.part_ids)
+            self._catalog.changed(replica.name)
+            log.info("recorded the digests of %s", replica)
