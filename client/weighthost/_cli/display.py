@@ -5,13 +5,19 @@ import datetime
 import json
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import click
 
 from weighthost._common import render
 from weighthost._protocol import reports
+from weighthost._protocol.inspection import Inspection
 from weighthost._rpc.connection import OnProgress
+
+_LISTED_TENSORS = 40
+
+# By name, a line or several. A field without a line is left out.
+_Fields = dict[str, str | Sequence[str] | None]
 
 _ROUTES = {
     "weightless": "the library holds no weights",
@@ -29,8 +35,30 @@ def tabulate(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
+def tabulate_columns(rows: Sequence[Mapping[str, str]]) -> str:
+    """Each row has the same keys, which head the columns."""
+    return tabulate([list(rows[0]), *(list(row.values()) for row in rows)])
+
+
 def table(rows: Sequence[Sequence[str]]) -> None:
     click.echo(tabulate(rows))
+
+
+def _fields(values: _Fields) -> None:
+    rows = []
+    for name, value in values.items():
+        if value:
+            lines = [value] if isinstance(value, str) else value
+            rows += [("" if number else name, line) for number, line in enumerate(lines)]
+    table(rows)
+
+
+def yes_or_no(fact: bool) -> str:
+    return "yes" if fact else "no"
+
+
+def _size_if_any(size: int, what: str = "") -> str | None:
+    return f"{render.size(size)}{what}" if size else None
 
 
 @contextlib.contextmanager
@@ -54,23 +82,19 @@ def progress_bar(source: str) -> Iterator[OnProgress | None]:
 
 
 def _title(replica: reports.ModelInfo) -> str:
-    return f"{replica.name}@{replica.version}" + f" ({replica.shard})" * (
-        not replica.shard.is_whole
-    )
+    title = f"{replica.name}@{replica.version}"
+    return title if replica.shard.is_whole else f"{title} ({replica.shard})"
 
 
 def loaded(replicas: Sequence[reports.ModelInfo], *, changed: bool) -> None:
     for replica in replicas:
-        state = "staged" if replica.state == "staged" else "ready" if changed else "already loaded"
-        click.echo(
-            f"{_title(replica)} is {state} on "
-            f"{replica.device}: {render.size(replica.bytes)} ({replica.handles})"
-            + (
-                f", {render.size(replica.common_bytes)} of it held already"
-                if changed and replica.common_bytes
-                else ""
-            )
-        )
+        state = "ready" if changed else "already loaded"
+        if replica.state == "staged":
+            state = "staged"
+        size = f"{render.size(replica.bytes)} ({replica.handles})"
+        if changed and replica.common_bytes:
+            size += f", {render.size(replica.common_bytes)} of it held already"
+        click.echo(f"{_title(replica)} is {state} on {replica.device}: {size}")
     if replicas[0].files:
         click.echo(f"files: {render.some(replicas[0].files)}")
     for line in unshared(replicas[0].unshared):
@@ -98,38 +122,35 @@ def models(replicas: Sequence[reports.ModelInfo]) -> None:
 def listing(replicas: Sequence[reports.ModelInfo]) -> str:
     if not replicas:
         return "No models are loaded. Load one with `weightctl load model.pt2`."
-    rows: list[Sequence[str]] = [
-        (
-            replica.name,
-            str(replica.version),
-            replica.state + ",parked" * (replica.state == "staged" and bool(replica.reason)),
-            replica.device,
-            replica.handles or "-",
-            render.size(replica.bytes),
-            str(len(replica.clients)),
-            render.size(replica.saved_bytes),
-            render.size(replica.common_bytes),
-            "yes" if replica.pinned else "no",
-        )
-        for replica in replicas
-    ]
-    head = ["NAME", "VERSION", "STATE", "DEVICE", "HANDLES", "SIZE", "CLIENTS", "SAVED", "COMMON"]
-    head += ["PINNED"]
-    # Only where there is something to say, since the table is wide already.
-    if any(each.private_bytes for each in replicas):
-        head += ["PRIVATE"]
-        rows = [[*row, render.size(r.private_bytes)] for row, r in zip(rows, replicas, strict=True)]
-    if not all(each.shard.is_whole for each in replicas):
-        head += ["SHARD"]
-        rows = [[*row, str(r.shard)] for row, r in zip(rows, replicas, strict=True)]
-    if any(asleep := [sum(client.asleep for client in each.clients) for each in replicas]):
-        head += ["ASLEEP"]
-        rows = [[*row, str(count)] for row, count in zip(rows, asleep, strict=True)]
-    lost = {
-        f"{c.name}@{c.version} is lost: {c.reason}": None for c in replicas if c.state == "lost"
-    }
-    fell = {f"{c.name} has fallen back: {c.fell_back}": None for c in replicas if c.fell_back}
-    return "\n".join([tabulate([head, *rows]), *lost, *fell])
+    has_private = any(each.private_bytes for each in replicas)
+    has_shards = not all(each.shard.is_whole for each in replicas)
+    has_sleepers = any(client.asleep for each in replicas for client in each.clients)
+    rows = []
+    for replica in replicas:
+        is_parked = replica.state == "staged" and replica.reason
+        row = {
+            "NAME": replica.name,
+            "VERSION": str(replica.version),
+            "STATE": "staged,parked" if is_parked else replica.state,
+            "DEVICE": replica.device,
+            "HANDLES": replica.handles or "-",
+            "SIZE": render.size(replica.bytes),
+            "CLIENTS": str(len(replica.clients)),
+            "SAVED": render.size(replica.saved_bytes),
+            "COMMON": render.size(replica.common_bytes),
+            "PINNED": yes_or_no(replica.pinned),
+        }
+        # Only where there is something to say, since the table is wide already.
+        if has_private:
+            row["PRIVATE"] = render.size(replica.private_bytes)
+        if has_shards:
+            row["SHARD"] = str(replica.shard)
+        if has_sleepers:
+            row["ASLEEP"] = str(sum(client.asleep for client in replica.clients))
+        rows.append(row)
+    notes = [f"{r.name}@{r.version} is lost: {r.reason}" for r in replicas if r.state == "lost"]
+    notes += [f"{r.name} has fallen back: {r.fell_back}" for r in replicas if r.fell_back]
+    return "\n".join([tabulate_columns(rows), *dict.fromkeys(notes)])
 
 
 def history(versions: Sequence[reports.VersionInfo]) -> None:
@@ -149,89 +170,120 @@ def history(versions: Sequence[reports.VersionInfo]) -> None:
 
 
 def _client(client: reports.ClientInfo) -> list[str]:
-    facts = [
-        client.behind and f"behind: {client.behind}",
-        client.asleep and "asleep" + (f": {client.sleep_note}" if client.sleep_note else ""),
-        client.wake_seconds is not None and f"woke in {client.wake_seconds:.2f} s",
-        client.shared_bytes is not None and f"shares {render.size(client.shared_bytes)}",
-        *(f"keeps {line}" for line in unshared(client.unshared, each="")),
-    ]
-    return [str(client), *(f"  {fact}" for fact in facts if fact)]
+    facts = []
+    if client.behind:
+        facts.append(f"behind: {client.behind}")
+    if client.asleep:
+        facts.append(f"asleep: {client.sleep_note}" if client.sleep_note else "asleep")
+    if client.wake_seconds is not None:
+        facts.append(f"woke in {client.wake_seconds:.2f} s")
+    if client.shared_bytes is not None:
+        facts.append(f"shares {render.size(client.shared_bytes)}")
+    facts += [f"keeps {line}" for line in unshared(client.unshared, each="")]
+    return [str(client), *(f"  {fact}" for fact in facts)]
 
 
 def usage(device: reports.DeviceInfo) -> str:
-    budget = "" if device.budget_bytes is None else f" of {render.size(device.budget_bytes)}"
-    loader = f", and {render.size(device.loader_bytes)} for the loader" * bool(device.loader_bytes)
-    return f"{device.device}: {render.size(device.resident_bytes)}{budget}{loader}"
+    line = f"{device.device}: {render.size(device.resident_bytes)}"
+    if device.budget_bytes is not None:
+        line += f" of {render.size(device.budget_bytes)}"
+    if device.loader_bytes:
+        line += f", and {render.size(device.loader_bytes)} for the loader"
+    return line
 
 
 def details(model: reports.ModelDetails) -> None:
-    fields(_about(model))
+    _fields(_about(model))
     for other in model.others:
         click.echo()
-        fields(_about(other))
+        _fields(_about(other))
 
 
 def status(daemon: reports.DaemonStatus) -> None:
-    fields(
+    _fields(
         {
-            "daemon": [f"weighthostd {daemon.version}, pid {daemon.pid}"],
-            "socket": [daemon.socket],
-            "device": [daemon.device],
-            "uptime": [str(datetime.timedelta(seconds=round(daemon.uptime_seconds)))],
-            "models": [str(daemon.models)],
-            "clients": [str(daemon.clients)],
-            "resident": [render.size(daemon.resident_bytes)],
-            "": [usage(device) for device in daemon.devices],
-            "host copies": [render.size(daemon.host_copy_bytes)] * bool(daemon.host_copy_bytes),
+            "daemon": f"weighthostd {daemon.version}, pid {daemon.pid}",
+            "socket": daemon.socket,
+            "device": daemon.device,
+            "uptime": str(datetime.timedelta(seconds=round(daemon.uptime_seconds))),
+            "models": str(daemon.models),
+            "clients": str(daemon.clients),
+            "resident": [render.size(daemon.resident_bytes), *map(usage, daemon.devices)],
+            "host copies": _size_if_any(daemon.host_copy_bytes),
             "saved": [
                 f"{render.size(daemon.saved_bytes)} against private copies",
                 f"{render.size(daemon.deduplicated_bytes)} by holding equal tensors once",
             ],
-            "not ready": [*daemon.unready],
+            "not ready": daemon.unready,
         }
     )
 
 
-def _about(replica: reports.ModelInfo) -> dict[str, list[str]]:
-    about = {
-        "name": [replica.name],
-        "version": [str(replica.version)],
-        "shard": [] if replica.shard.is_whole else [str(replica.shard)],
-        "state": [
-            replica.state + (f": {replica.reason}" if replica.reason else ""),
-            *["goes a while after its last client"] * replica.transient,
-            *["pinned"] * replica.pinned,
-        ],
-        "fell back": [replica.fell_back] if replica.fell_back else [],
-        "source": [replica.source],
-        "files": [render.some(replica.files)] if replica.files else [],
-        "device": [replica.device + (f" ({replica.gpu_uuid})" if replica.gpu_uuid else "")],
+def _about(replica: reports.ModelInfo) -> _Fields:
+    state = [f"{replica.state}: {replica.reason}" if replica.reason else replica.state]
+    if replica.transient:
+        state.append("goes a while after its last client")
+    if replica.pinned:
+        state.append("pinned")
+    about: _Fields = {
+        "name": replica.name,
+        "version": str(replica.version),
+        "shard": None if replica.shard.is_whole else str(replica.shard),
+        "state": state,
+        "fell back": replica.fell_back,
+        "source": replica.source,
+        "files": render.some(replica.files),
+        "device": f"{replica.device} ({replica.gpu_uuid})" if replica.gpu_uuid else replica.device,
     }
     if replica.state == "loading":
         return about
+    is_in_use = any(not each.asleep for each in replica.clients)
+    otherwise = "what its clients keep, below" if replica.private_bytes else "nothing"
     return about | {
-        "weights": [
-            f"{render.size(replica.bytes)}: {replica.tensors} tensor(s) in {replica.segments} "
-            f"{replica.handles} segment(s)"
-        ],
-        "dtype": [replica.dtype] if replica.dtype else [],
-        "digest": [replica.digest] if replica.digest else [],
-        "last use": [
-            "now"
-            if not all(each.asleep for each in replica.clients)
-            else replica.last_used or "never"
-        ],
+        "weights": f"{render.size(replica.bytes)}: {replica.tensors} tensor(s) in "
+        f"{replica.segments} {replica.handles} segment(s)",
+        "dtype": replica.dtype,
+        "digest": replica.digest,
+        "last use": "now" if is_in_use else replica.last_used or "never",
         "runner": runners(replica.runners),
-        "not shared": unshared(replica.unshared)
-        or ["what its clients keep, below" if replica.private_bytes else "nothing"],
-        "note": [*replica.notes],
-        "saved": [render.size(replica.saved_bytes)],
-        "common": [f"{render.size(replica.common_bytes)} with other models or versions"]
-        * bool(replica.common_bytes),
-        "clients": [line for client in replica.clients for line in _client(client)] or ["none"],
-        "cut off": [*replica.cut_off],
+        "not shared": unshared(replica.unshared) or otherwise,
+        "note": replica.notes,
+        "saved": render.size(replica.saved_bytes),
+        "common": _size_if_any(replica.common_bytes, " with other models or versions"),
+        "clients": [line for client in replica.clients for line in _client(client)] or "none",
+        "cut off": replica.cut_off,
     }
+
+
+def inspection(found: Inspection) -> None:
+    _fields(
+        {
+            "source": found.source,
+            "files": render.some(found.files),
+            "format": found.format,
+            "target": found.target,
+            "weights": f"{render.size(found.bytes)} in {len(found.tensors)} tensor(s)",
+            "runner": runners(found.runners),
+            "shared": render.size(found.shared_bytes),
+            "not shared": unshared(found.unshared) or "nothing",
+            "note": found.notes,
+            "runs here": "yes" if found.obstacle is None else f"no: {found.obstacle}",
+        }
+    )
+    rows = [
+        {
+            "TENSOR": render.plain(tensor.name),
+            "DTYPE": tensor.dtype,
+            "SHAPE": str(list(tensor.shape)),
+            "SIZE": render.size(tensor.bytes),
+            "SHARED": yes_or_no(tensor.shared),
+        }
+        for tensor in found.tensors[:_LISTED_TENSORS]
+    ]
+    if rows:
+        click.echo(f"\n{tabulate_columns(rows)}")
+    if rest := len(found.tensors) - len(rows):
+        click.echo(f"and {rest} more, which --json lists")
 
 
 def runners(infos: Sequence[reports.RunnerInfo]) -> list[str]:
@@ -250,8 +302,3 @@ def unshared(parts: Sequence[reports.Unshared], each: str = " per client") -> li
         )
         for part in parts
     ]
-
-
-def fields(values: dict[str, list[str]]) -> None:
-    rows = ((name, at, line) for name, lines in values.items() for at, line in enumerate(lines))
-    table([("" if at else name, line) for name, at, line in rows])

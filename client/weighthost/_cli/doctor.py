@@ -1,5 +1,6 @@
 """`weightctl doctor`: try what a client needs, and say how to mend what fails."""
 
+import contextlib
 import importlib.metadata
 import os
 import stat
@@ -188,7 +189,9 @@ def _mps(gpu: cuda.Gpu, pipes: Path, *, outside: bool) -> Finding:
     if not gpu.has_vmm:
         return Finding("note", "mps", f"runs in {pipes}, and was not tried: {gpu} has no vmm")
     try:
-        with Vmm(gpu) as kind, open((handle := kind.create(1).export()).fd, "rb", buffering=0):
+        with Vmm(gpu) as kind, contextlib.ExitStack() as owned:
+            handle = kind.create(1).export()
+            owned.callback(os.close, handle.fd)
             subprocess.run(
                 [sys.executable, "-c", _MPS_CLIENT, gpu.uuid, str(handle.size), str(handle.fd)],
                 env=os.environ | {mps.PIPE_DIRECTORY: str(pipes)},

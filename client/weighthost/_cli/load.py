@@ -1,14 +1,18 @@
 """The verbs that read a source: `load` and `inspect`."""
 
-from typing import Any, Literal
+import subprocess
+import sys
+from typing import Any
 
 import click
 
 from weighthost._cli import display
 from weighthost._cli.options import json_option, print_json, socket, socket_option
-from weighthost._protocol.messages import Loaded
+from weighthost._protocol import messages
+from weighthost._protocol.inspection import INSPECTION
 from weighthost._rpc.connection import Connection
 from weighthost._source.request import load_request
+from weighthost.errors import SourceError
 
 weights_option = click.option(
     "--weights", metavar="SOURCE", help="A checkpoint, for a .pt2 that holds no weights."
@@ -36,7 +40,6 @@ subfolder_option = click.option(
 )
 @click.option(
     "--device",
-    "devices",
     multiple=True,
     metavar="D",
     help="cpu, or cuda:N as the daemon counts, or a GPU's UUID. Repeat it for a copy on each.",
@@ -58,32 +61,19 @@ subfolder_option = click.option(
     "--stage", is_flag=True, help="Make a version to try as NAME@N, and to promote later."
 )
 @socket_option
-def load(
-    source: str,
-    name: str | None,
-    devices: tuple[str, ...],
-    handles: Literal["vmm", "ipc"] | None,
-    weights: str | None,
-    dtype: str | None,
-    pin: bool | None,
-    stage: bool,
-    **choices: Any,
-) -> None:
+def load(source: str, **options: Any) -> None:
     """Load a model, and return when it is ready.
 
     SOURCE is a .pt2, a checkpoint, a folder, hf://org/name[/path][@revision], or an address that
     begins with s3://, gs://, az:// or https://.
     """
     Connection(socket()).close()  # Without a daemon, say so before a download.
-    asked = load_request(
-        source, name, devices, handles, weights, dtype, pin, stage=stage, **choices
-    )
     with (
-        asked as (request, files),
+        load_request(source, **options) as (request, files),
         Connection(socket()) as connection,
         display.progress_bar(request.source.path) as progress,
     ):
-        loaded = connection.request(request, Loaded, fds=files, on_progress=progress)
+        loaded = connection.request(request, messages.Loaded, fds=files, on_progress=progress)
     display.loaded(loaded.models, changed=loaded.changed)
 
 
@@ -100,6 +90,18 @@ def inspect(source: str, as_json: bool, **options: Any) -> None:
 
     Needs no daemon, and runs none of the model's code.
     """
-    from weighthost._cli.inspect import inspect_source, print_inspection
-
-    (print_json if as_json else print_inspection)(inspect_source(source, **options))
+    # The parsers are the daemon's, which the client does not import.
+    with load_request(source, **options) as (request, fds):
+        done = subprocess.run(
+            [sys.executable, "-P", "-m", "weighthostd.loader.inspection", *map(str, fds)],
+            input=messages.REQUEST.pack(messages.Request(0, b"", 0, request)),
+            stdout=subprocess.PIPE,
+            pass_fds=fds,
+            check=False,
+        )
+    if done.returncode:
+        raise SourceError(f"reading {request.source.path} ended with status {done.returncode}")
+    answer = INSPECTION.unpack(done.stdout)
+    if isinstance(answer, messages.Failure):
+        raise answer.error()
+    (print_json if as_json else display.inspection)(answer)

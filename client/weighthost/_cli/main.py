@@ -1,5 +1,6 @@
 """`weightctl`'s commands and options."""
 
+import atexit
 import gc
 import sys
 from typing import Any
@@ -26,7 +27,7 @@ class _Commands(click.Group):
 @click.version_option(__version__, prog_name="weightctl")
 def main() -> None:
     """Manage the models that weighthostd holds."""
-    gc.freeze()  # Or the interpreter scans all that was imported, once more, when it exits.
+    atexit.register(gc.freeze)  # Or the interpreter scans all that was imported, once more.
 
 
 main.add_command(fleet.fleet)
@@ -91,7 +92,8 @@ def promote(name: str, wait: bool, timeout: float) -> None:
     # Before the wait, which may be interrupted.
     click.echo(f"{model.name} is at version {model.version}")
     if wait:
-        client.promote(current := f"{model.name}@{model.version}", wait=True, timeout=timeout)
+        current = f"{model.name}@{model.version}"
+        client.promote(current, wait=True, timeout=timeout)
         shown = client.show(current)
         count = sum(each.follow for replica in (shown, *shown.others) for each in replica.clients)
         click.echo(f"so are its {count} follower(s)")

@@ -40,16 +40,8 @@ def _seconds(_: click.Context, __: click.Parameter, value: float | None) -> floa
 )
 @socket_option
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def run(
-    follow: bool,
-    sleep_after: float | None,
-    mps: bool,
-    strict: bool,
-    private: tuple[str, ...],
-    command: tuple[str, ...],
-) -> None:
+def run(command: tuple[str, ...], mps: bool, **options: object) -> None:
     """Run COMMAND, whose Python processes then share the weights that they load."""
-    options = {"follow": follow, "sleep_after": sleep_after, "strict": strict, "private": private}
     launch.pass_on(options, with_mps=mps)
     if named := socket():
         os.environ["WEIGHTHOST_SOCKET"] = os.path.abspath(named)

@@ -9,6 +9,7 @@ import click
 from weighthost._cli import display
 from weighthost._client import Client
 from weighthost._common import render
+from weighthost._protocol.reports import ClientInfo, ModelInfo
 from weighthost.errors import DaemonUnavailableError
 
 
@@ -41,39 +42,21 @@ def _screen(client: Client) -> str:
         f"{status.clients} client(s); {render.size(status.saved_bytes)} saved against private "
         f"copies, and {render.size(status.deduplicated_bytes)} by holding equal tensors once"
     )
-    clients = [
-        (
-            f"{model.name}@{model.version}",
-            model.device,
-            str(each.pid or "-"),
-            str(each.uid),
-            "yes" if each.asleep else "no",
-            "-" if each.wake_seconds is None else f"{each.wake_seconds:.2f} s",
-            render.size(sum(part.bytes for part in each.unshared)),
-            "behind" if each.behind else "yes" if each.follow else "no",
-            each.label,
-        )
-        for model in models
-        for each in model.clients
-    ]
     parts = ["\n".join([summary, *map(display.usage, status.devices)]), display.listing(models)]
-    if clients:
-        parts.append(
-            display.tabulate(
-                [
-                    (
-                        "MODEL",
-                        "DEVICE",
-                        "PID",
-                        "UID",
-                        "ASLEEP",
-                        "WOKE IN",
-                        "PRIVATE",
-                        "FOLLOWS",
-                        "CLIENT",
-                    ),
-                    *clients,
-                ]
-            )
-        )
+    if rows := [_row(model, each) for model in models for each in model.clients]:
+        parts.append(display.tabulate_columns(rows))
     return "\n\n".join(parts)
+
+
+def _row(model: ModelInfo, client: ClientInfo) -> dict[str, str]:
+    return {
+        "MODEL": f"{model.name}@{model.version}",
+        "DEVICE": model.device,
+        "PID": str(client.pid or "-"),
+        "UID": str(client.uid),
+        "ASLEEP": display.yes_or_no(client.asleep),
+        "WOKE IN": "-" if client.wake_seconds is None else f"{client.wake_seconds:.2f} s",
+        "PRIVATE": render.size(sum(part.bytes for part in client.unshared)),
+        "FOLLOWS": "behind" if client.behind else display.yes_or_no(client.follow),
+        "CLIENT": client.label,
+    }

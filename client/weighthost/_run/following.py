@@ -12,6 +12,7 @@ from typing import Any
 from weighthost._common import render
 from weighthost._common.patches import Adapter
 from weighthost._model.attach import attach
+from weighthost._model.model import attached_of
 from weighthost._rpc.contact import Contact
 from weighthost._rpc.lease import Lease
 from weighthost._run import program
@@ -61,7 +62,7 @@ def _from_pretrained(original: Callable[..., Any], cls: type, /, *args: Any, **o
             sharing.attempt(name, "is not followed"),
             attach(name, follow=True, socket=sharing.socket, label=sharing.label) as model,
         ):
-            lease = model._open().lease
+            lease = attached_of(model).lease
             rest = {key: value for key, value in options.items() if key != _PATH}
             names.check_choices(lease, rest)
             # sentence-transformers reads the other modules' files from the disk itself.

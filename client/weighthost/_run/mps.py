@@ -39,7 +39,8 @@ def environment() -> dict[str, str]:
 
 def _own_directory() -> Path:
     # Not in XDG_RUNTIME_DIR, which goes at logout, nor in TMPDIR, which differs between jobs.
-    (directory := Path(f"/tmp/weighthost-mps-{os.geteuid()}")).mkdir(0o700, exist_ok=True)
+    directory = Path(f"/tmp/weighthost-mps-{os.geteuid()}")
+    directory.mkdir(0o700, exist_ok=True)
     found = directory.lstat()
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
         raise DeviceError(

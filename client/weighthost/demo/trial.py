@@ -4,7 +4,6 @@ import contextlib
 import json
 import shlex
 import statistics
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from weighthost._client import Client
@@ -78,9 +77,7 @@ def shared_trial(
         (model,), weights = client.list(), client.status().resident_bytes
         # On the CPU, pages that no process has mapped are in nobody's PSS.
         host = meter() - (weights if device == "cuda" else 0)
-        workers, total = _run_workers(
-            bench, meter, count, model.name, then=lambda: bench.run("weightctl", "list")
-        )
+        workers, total = _run_workers(bench, meter, count, model.name, lists=True)
         bench.run("weightctl", "unload", model.name)
     return Trial(workers, total, weights, host)
 
@@ -100,7 +97,7 @@ class _Meter:
 
 
 def _run_workers(
-    bench: Bench, meter: _Meter, count: int, *arguments: str, then: Callable[[], object] = str
+    bench: Bench, meter: _Meter, count: int, *arguments: str, lists: bool = False
 ) -> tuple[tuple[Worker, ...], int]:
     command = (*_STEP, "worker", *arguments, "--device", meter.device)
     bench.show(f"$ {shlex.join(command)}    # {count} of these, each started on its own")
@@ -114,7 +111,8 @@ def _run_workers(
         # One at a time, so that each change in memory has one cause.
         workers = tuple(_measure(process, meter) for process in processes)
         total = meter()
-        then()
+        if lists:
+            bench.run("weightctl", "list")
         for process in processes:
             process.step()
         for process in processes:

@@ -31,7 +31,8 @@ _VOCABULARY = re.compile(r"tokenizer(?!_config)|vocab|spiece|sentencepiece|tekke
 def written(files: Mapping[str, bytes]) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="weighthost-") as temporary:
         # transformers names a repository's own code after its folder.
-        (folder := Path(temporary, "hosted")).mkdir()
+        folder = Path(temporary, "hosted")
+        folder.mkdir()
         for name, data in files.items():
             relative = PurePosixPath(name)
             if relative.is_absolute() or ".." in relative.parts:
@@ -128,7 +129,8 @@ def components(files: Mapping[str, bytes], hosted: Mapping[str, int]) -> dict[st
 
 def write_stand_in(folder: Path, settings: Mapping[str, Any]) -> Path:
     stem = "diffusion_pytorch_model" if "_class_name" in settings else "model"
-    (file := folder / f"{stem}.safetensors").write_bytes(_STAND_IN)
+    file = folder / f"{stem}.safetensors"
+    file.write_bytes(_STAND_IN)
     if "transformers_weights" in settings:
         kept = {key: value for key, value in settings.items() if key != "transformers_weights"}
         (folder / "config.json").write_text(json.dumps(kept))

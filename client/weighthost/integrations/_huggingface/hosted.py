@@ -13,7 +13,7 @@ from typing import Any
 from weighthost._common.patches import release_of
 from weighthost._common.torch import torch
 from weighthost._eager.slots import settle_wrappers, slots_of
-from weighthost._model.model import Model
+from weighthost._model.model import Model, attached_of
 from weighthost._share import loads
 from weighthost._share.busy import busy
 from weighthost._share.options import Options
@@ -67,7 +67,8 @@ class Loader:
 
         `is_part` says that the caller builds a larger model from the result and the small files.
         """
-        with model._binding() as (weights, hosted):
+        attached = attached_of(model)
+        with attached.weights_to_bind() as (weights, hosted):
             self._settle_options(weights, hosted)
             built, loaded = self._run(weights, hosted)
             decides = deciding_files(
@@ -82,7 +83,7 @@ class Loader:
             )
             if updates or binding.is_on_hosted:
                 for each in loaded:
-                    model._adopt(each.module, binding)
+                    attached.add_module(each.module, binding)
         return built
 
     def _settle_options(self, weights: Weights, hosted: dict[str, int]) -> None:
@@ -195,7 +196,8 @@ def _dtype_option(library: str | None) -> str:
 def _finish(loaded: Loaded, device: torch.device | None, name: str) -> None:
     """Move what the library made after its step, and forget the temporary folder."""
     module: Any = loaded.module
-    for slot in (slots := slots_of(module)):
+    slots = slots_of(module)
+    for slot in slots:
         if device not in (None, slot.tensor.device) and not slot.tensor.is_meta:
             slot.put(slot.tensor.detach().to(device))
     settle_wrappers(slots)

@@ -12,7 +12,7 @@ from weighthost._common import arguments
 from weighthost._common.patches import adapt
 from weighthost._common.torch import torch
 from weighthost._model.attach import attach
-from weighthost._model.model import Model
+from weighthost._model.model import Model, attached_of
 from weighthost._protocol.names import split_version
 from weighthost._rpc.admin import find
 from weighthost._rpc.contact import Contact
@@ -97,7 +97,7 @@ def from_pretrained(
 def _load(
     cls: Any, model: Model, sharing: Options, options: dict[str, Any], *, updates: bool
 ) -> Any:
-    lease = model._open().lease
+    lease = attached_of(model).lease
     names.check_choices(lease, options)
     sharing = dataclasses.replace(sharing, socket=lease.socket, label=lease.label)
     load = cls if library_of(cls) == "sentence_transformers" else cls.from_pretrained
@@ -115,7 +115,7 @@ def _from_small_files(
 ) -> Any:
     """A tokenizer, a processor, a scheduler or a configuration. Nothing is mapped for it."""
     if isinstance(given, Model):
-        name, files = given.name, given._open().lease.files()
+        name, files = given.name, attached_of(given).lease.files()
     elif known := names.resolve(given, contact):
         name, files = _small_files(known, contact)
     elif address.is_stored(given):
