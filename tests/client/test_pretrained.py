@@ -28,13 +28,19 @@ OWN_BYTES = """
 """
 
 
-@pytest.mark.parametrize("repository", hub.MODELS)
+# These take long to compute an answer.
+SLOW = "openai/whisper-tiny", "google-bert/bert-base-uncased"
+
+
+@pytest.mark.parametrize(
+    "repository",
+    [pytest.param(each, marks=pytest.mark.slow) if each in SLOW else each for each in hub.MODELS],
+)
 def test_models_from_the_hub(new_daemon, new_worker, repository):
     daemon = new_daemon("--device", "cpu").start()
     hosted = daemon.client.load(f"hf://{repository}")
     # Neither the hub nor its cache: the configuration comes from the daemon.
-    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(daemon.directory / "empty")}
-    worker = new_worker(daemon.socket, environment=offline)
+    worker = new_worker(daemon.socket, **programs.WITH_LIBRARIES)
     worker.send(f"import hub; cls = hub.class_of({repository!r})")
     original = hub.class_of(repository).from_pretrained(repository)
     # transformers leaves tensors at the file's odd offsets, where the BLAS rounds differently.

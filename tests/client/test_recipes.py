@@ -40,8 +40,9 @@ for module, step in [
 @pytest.fixture(scope="module")
 def parent():
     """It imports each library once, and forks the programs. So it must not start CUDA."""
-    environment = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "HF_HUB_OFFLINE": "1"}
-    with contextlib.closing(Worker("/nonexistent", environment)) as worker:
+    environment = programs.OFFLINE | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+    options = programs.WITH_LIBRARIES | {"environment": environment}
+    with contextlib.closing(Worker("/nonexistent", **options)) as worker:
         worker("import programs")
         yield worker
 

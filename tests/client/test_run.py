@@ -67,8 +67,10 @@ for method in ("spawn", "fork"):
 
 @pytest.fixture(scope="module")
 def parent():
-    environment = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
-    with contextlib.closing(Worker("/nonexistent", environment)) as worker:
+    options = programs.WITH_LIBRARIES | {
+        "environment": programs.OFFLINE | {"CUDA_VISIBLE_DEVICES": ""}
+    }
+    with contextlib.closing(Worker("/nonexistent", **options)) as worker:
         worker("import programs; from transformers import AutoModelForCausalLM, LlamaForCausalLM")
         yield worker
 
@@ -95,6 +97,13 @@ def test_the_children_of_a_program_that_installs_take_part(program, daemon, tmp_
     child = "import torch; print(torch.nn.Module.to.__code__.co_filename)"
     code = f"subprocess.check_output([sys.executable, '-c', {child!r}], text=True)"
     assert "weighthost" in program(f"import subprocess, sys\n{code}")
+
+
+def test_a_library_that_the_program_has_blocked_is_ignored(new_worker, daemon, tmp_path):
+    programs.make(tmp_path, "net.pt")
+    worker = new_worker(cwd=tmp_path)
+    worker("import sys; sys.modules['torchao'] = None; weighthost.install(strict=True)")
+    assert worker(f"{LOADS}\nprograms.private_share(load())") == 0
 
 
 def test_with_no_daemon_a_program_runs_with_one_warning(program, tmp_path):

@@ -156,7 +156,7 @@ def test_a_program_that_reads_the_other_modules_itself_refuses_too(
     daemon, new_worker, stock, tmp_path
 ):
     daemon.client.load(tmp_path / "encoder", device="cpu")
-    worker = new_worker()
+    worker = new_worker(**programs.WITH_LIBRARIES)
     worker("weighthost.install(follow=True); import sentence_transformers as library")
     worker(f"model = library.SentenceTransformer({str(tmp_path / 'encoder')!r}, device='cpu')")
     before = worker(answer := "model.encode('hello').tolist()")
@@ -251,7 +251,7 @@ def test_a_program_is_not_given_a_newer_body_for_its_older_layers(
     stock[2].linear.bias.data.normal_()
     stock.save(str(tmp_path / "newer"))
     daemon.client.load(tmp_path / "newer", "encoder")
-    (worker := new_worker())(f"""
+    (worker := new_worker(**programs.WITH_LIBRARIES))(f"""
         import warnings, sentence_transformers as library
         weighthost.install(follow=True)
         with warnings.catch_warnings(record=True) as seen:

@@ -14,6 +14,10 @@ SIZES = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 128, "num_hi
 SIZES |= {"num_attention_heads": 2}
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "hello", "world"]
 
+# Arguments for a Worker that has imported the libraries. See offline.py.
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HOME": "/proc/nowhere"}
+WITH_LIBRARIES = {"environment": OFFLINE, "imports": ("torch", "stock", "offline")}
+
 
 def recipes():
     """By heading, the programs of docs/recipes.md, less the lines that they all begin with."""
