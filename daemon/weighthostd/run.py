@@ -11,6 +11,7 @@ from http import HTTPStatus
 from weighthost._version import __version__
 from weighthost.errors import WeightHostError
 from weighthostd.api import probes, sockets
+from weighthostd.api.router import Router
 from weighthostd.api.server import Server
 from weighthostd.api.service import Service
 from weighthostd.common import logs
@@ -28,14 +29,15 @@ _EXTENSION_SECONDS = 30
 async def serve(first: Settings, read_again: Callable[[], Settings], notifier: Notifier) -> None:
     """Run until SIGTERM or SIGINT."""
     settings, loop, hung_up = LiveSettings(first), asyncio.get_running_loop(), asyncio.Event()
-    with sockets.listening(first.address, first.access.socket_mode) as (router, plain):
+    with sockets.listening(first.address, first.access.socket_mode) as (listener, plain):
         lifecycle = Lifecycle(DaemonState(state_directory(first.address.state), notifier), settings)
         service = Service(settings, lifecycle)
-        server = Server(settings, service)
+        router = Router(listener)
+        server = Server(settings, service, router)
 
         async def run() -> None:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(server.run(router, plain))
+                tasks.create_task(server.run(plain))
                 tasks.create_task(lifecycle.work())
                 tasks.create_task(notifier.feed_watchdog())
                 tasks.create_task(_tell_when_ready(lifecycle, notifier))
@@ -43,7 +45,8 @@ async def serve(first: Settings, read_again: Callable[[], Settings], notifier: N
                     hung_up.clear()
                     await _reconfigure(settings, read_again, lifecycle)
 
-        async with probes.serving(first.metrics, _pages(service, lifecycle)), lifecycle.running():
+        pages = _pages(service, lifecycle)
+        async with router, probes.serving(first.metrics, pages), lifecycle.running():
             running = asyncio.create_task(run())
 
             def stop() -> None:

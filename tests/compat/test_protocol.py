@@ -4,10 +4,14 @@ import contextlib
 import dataclasses
 import os
 import re
+import socket
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgpack
 import pytest
+import torch
+import zmq
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -17,11 +21,59 @@ from processes import eventually
 from raw_client import Raw
 from weighthost._protocol import manifest, messages, reports
 
+PAGE = (Path(__file__).parents[2] / "docs/protocol.md").read_text()
+
 
 @pytest.fixture
 def raw(daemon):
     with contextlib.closing(Raw(daemon.socket)) as connection:
         yield connection
+
+
+def test_the_page_s_example_reads_a_tensor(daemon):
+    weighthost.publish("net", {"w": torch.arange(4, dtype=torch.uint8)}, socket=daemon.socket)
+    (example,) = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+    for kind in ("zmq.REQ", "zmq.DEALER"):
+        exec(example.replace("zmq.REQ", kind), names := {})
+        assert names["read_tensor"](daemon.socket, "net", "w") == bytes(range(4))
+
+
+def test_a_dealer_and_a_req_with_heartbeats_get_an_answer_that_takes_a_while(daemon):
+    beating = {"heartbeat_ivl": 100, "heartbeat_timeout": 1500}
+    peers = [
+        Raw(daemon.socket, zmq.REQ, **beating),
+        Raw(daemon.socket, zmq.REQ, req_correlate=1, req_relaxed=1, **beating),
+        Raw(daemon.socket, zmq.DEALER, **beating),
+    ]
+    for peer in peers:
+        peer.dealer.send(peer.pack({"type": "Find", "name": "net", "wait": True}))
+    for _ in range(2):  # One comes at once, and one when the heartbeats' timeout is over.
+        assert msgpack.unpackb(peers[-1].dealer.recv())["body"]["type"] == "Progress"
+    weighthost.publish("net", {"w": torch.ones(4)}, socket=daemon.socket)
+    for peer in peers:
+        with contextlib.closing(peer):
+            assert peer.reply()["models"][0]["name"] == "net"
+            assert peer.ask({"type": "Show", "name": "other"})["code"] == "not_found"
+
+
+def test_the_greeting_keeps_the_features_that_running_clients_look_for(raw):
+    features = "builds key notices rollouts shards sleep small_files streams transfers"
+    assert raw.hello["features"] == features.split()
+
+
+def test_a_daemon_of_the_first_releases_is_told_apart_at_its_greeting(tmp_path_factory):
+    path = tmp_path_factory.mktemp("old") / "s"
+    hello = msgpack.packb({"type": "Hello", "session": b"", "protocols": [1], "version": "0.1.0"})
+    with socket.socket(socket.AF_UNIX) as old, ThreadPoolExecutor() as pool:
+        old.settimeout(30)
+        old.bind(f"{path}.fd")
+        old.listen()
+        path.touch()
+        asked = pool.submit(weighthost.Client(path).wait, timeout=30)
+        with old.accept()[0] as session:
+            session.sendall(len(hello).to_bytes(4) + hello)
+            with pytest.raises(weighthost.IncompatibleError, match=r"0\.1\.0.*restart it"):
+                asked.result()
 
 
 def test_a_client_in_another_language_loads_attaches_and_reads_a_tensor(daemon, raw, package):
@@ -66,7 +118,7 @@ def test_malformed_requests_are_answered_and_harm_nothing(daemon, raw):
     ]:
         failure = raw.ask(body, **header)
         assert failure["type"] == "Failure" and phrase in failure["message"]
-    for parts in ([b""], [b"\xc1"], [b"\x91" * 5000], [b"\x80\x80"], [b"", b"two"]):
+    for parts in ([b""], [b"\xc1"], [b"\x91" * 5000], [b"\x80\x80"], [b"one", b"two"]):
         raw.dealer.send_multipart(parts)
         assert raw.reply()["code"] == "protocol"
     assert raw.ask({"type": "List"}) == {"type": "Models", "models": []}
@@ -142,8 +194,7 @@ def test_a_long_table_is_read_as_a_short_one_is(field, replacement):
 
 
 def test_the_reference_names_every_record_field_and_error():
-    text = (Path(__file__).parents[2] / "docs/protocol.md").read_text()
-    quoted = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", text))))
+    quoted = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", PAGE))))
     for module in (messages, manifest, reports):
         for name, record in vars(module).items():
             if dataclasses.is_dataclass(record) and name not in ("_Named", "Header", "WHOLE"):

@@ -48,6 +48,18 @@ def test_a_user_in_neither_group_is_refused(shared, stranger):
     assert "refused" in shared.log
 
 
+def test_a_stranger_cannot_stay_connected_to_the_router(shared, stranger):
+    worker = stranger(shared)
+    worker(f"""
+        import socket
+        peer = socket.socket(socket.AF_UNIX)
+        peer.settimeout(20)
+        peer.connect({shared.socket!r})
+        while peer.recv(64):
+            pass
+    """)
+
+
 def test_attaching_is_a_lower_right_than_loading(shared, stranger):
     worker = stranger(shared, *range(63000, 63500), ATTACHERS)
     assert worker("model = weighthost.load_package('relu.pt2'); model.name") == "relu"

@@ -176,7 +176,7 @@ def test_a_stopped_daemon_does_not_hang_its_clients(daemon):
 
 
 def test_the_import_grows_the_descriptor_table_and_leaves_no_thread():
-    code = "import threading, weighthost; print(threading.active_count())\n"
+    code = "import os, weighthost; print(len(os.listdir('/proc/self/task')))\n"
     code += "print(open('/proc/self/status').read())"
     threads, *status = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert threads == "1" and int(status[status.index("FDSize:") + 1]) >= 256

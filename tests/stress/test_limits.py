@@ -12,13 +12,14 @@ import zmq
 
 import weighthost
 from processes import eventually
-from raw_client import Raw
+from raw_client import Raw, router_of
 
 MiB = 1 << 20
 
 
 def footprint(daemon):
-    return daemon.descriptors(), psutil.Process(daemon.process.pid).memory_info().rss
+    both = psutil.Process(daemon.process.pid), router_of(daemon)
+    return daemon.descriptors() + both[1].num_fds(), sum(each.memory_info().rss for each in both)
 
 
 def test_five_hundred_clients_and_many_cycles_leave_it_flat(daemon):
@@ -35,7 +36,7 @@ def test_five_hundred_clients_and_many_cycles_leave_it_flat(daemon):
     cycles(100)
     descriptors, resident = footprint(daemon)
     cycles(int(os.environ.get("CYCLES", 1000)))
-    eventually(lambda: daemon.descriptors() <= descriptors)
+    eventually(lambda: footprint(daemon)[0] <= descriptors)
     print(f"descriptors and resident bytes: {descriptors, resident}, then {footprint(daemon)}")
     assert footprint(daemon)[1] - resident < 2 * MiB
 
@@ -89,3 +90,97 @@ def test_at_its_limit_of_open_files_the_daemon_refuses_and_goes_on(daemon):
             held.enter_context(socket.socket(socket.AF_UNIX)).connect(daemon.socket)
     eventually(lambda: daemon.descriptors() < 30)
     assert daemon.attach("net").state_dict()["w"].sum() == 4
+
+
+def test_the_router_refuses_peers_before_it_runs_out_of_files(daemon):
+    router = router_of(daemon)
+    router.rlimit(psutil.RLIMIT_NOFILE, (128, 128))
+    with contextlib.ExitStack() as held:
+        for _ in range(200):
+            peer = held.enter_context(socket.socket(socket.AF_UNIX))
+            peer.settimeout(30)
+            peer.connect(daemon.socket)
+            peer.recv(64)
+            eventually(lambda: router.num_fds() < 110)
+        while peer.recv(64):
+            pass
+    eventually(lambda: router.num_fds() < 30)
+    assert daemon.client.list() == [] and router_of(daemon) == router
+
+
+def test_the_daemon_outlives_an_abort_of_its_router_which_ends_with_it(daemon):
+    weighthost.publish("net", {"w": torch.ones(4)}, socket=daemon.socket)
+    idle, waiting = Raw(daemon.socket), Raw(daemon.socket)
+    with contextlib.closing(idle), contextlib.closing(waiting), daemon.attach("net"):
+        waiting.dealer.send(waiting.pack({"type": "Find", "name": "later", "wait": True}))
+        waiting.dealer.recv()
+        router_of(daemon).rlimit(psutil.RLIMIT_CORE, (0, 0))
+        router_of(daemon).rlimit(psutil.RLIMIT_NOFILE, (8, 8))
+        with contextlib.closing(Raw(daemon.socket)) as new:  # libzmq cannot accept it, and aborts.
+            assert new.ask({"type": "Status"})["clients"] == 1
+        assert "router ended with status -6" in daemon.log
+        assert waiting.plain.recv(1) == b""
+        assert daemon.pids("net") == [os.getpid()]
+        assert idle.ask({"type": "Status"})["clients"] == 1
+    router = router_of(daemon)
+    daemon.kill()
+    eventually(lambda: not router.is_running() or router.status() == psutil.STATUS_ZOMBIE)
+
+
+def test_a_message_of_endless_frames_takes_bounded_memory(daemon):
+    router = router_of(daemon)
+    assert router.rlimit(psutil.RLIMIT_DATA)[0] == 1024 * MiB
+    router.rlimit(psutil.RLIMIT_CORE, (0, 0))
+    router.rlimit(psutil.RLIMIT_DATA, (router.memory_info().data + 16 * MiB, 1024 * MiB))
+    with contextlib.closing(Raw(daemon.socket)) as raw:
+        ended = raw.dealer.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        raw.dealer.send_multipart([bytes(60_000)] * 1000)
+        with ended:
+            assert ended.poll(30_000)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        router.rlimit(psutil.RLIMIT_DATA, (1024 * MiB, 1024 * MiB))
+    daemon.client.wait()
+
+
+def test_a_client_s_first_request_at_its_limit_of_open_files(daemon, new_worker):
+    """Each try is a new child, so each starts ZeroMQ afresh."""
+    worker = new_worker(imports=())
+    worker("""
+        import os, resource, weighthost
+
+        def with_spare(count):
+            if child := os.fork():
+                return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+            resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
+            taken = []
+            try:
+                while True:
+                    taken.append(os.dup(0))
+            except OSError:
+                [os.close(taken.pop()) for _ in range(count)]
+            try:
+                os._exit(len(weighthost.Client().list()))
+            except Exception as error:
+                os._exit(1 if 'used up its 100 file descriptors' in str(error) else 2)
+    """)
+    assert worker("[with_spare(count) for count in range(12)]") == [1] * 9 + [0] * 3
+
+
+def test_a_child_that_is_forked_during_another_thread_s_request_works(daemon, new_worker):
+    worker = new_worker()
+    worker("""
+        from concurrent.futures import ThreadPoolExecutor
+
+        waited = ThreadPoolExecutor().submit(weighthost.Client().wait, 'net')
+
+        def ask_in_a_child():
+            if child := os.fork():
+                return os.waitpid(child, 0)[1]
+            try:
+                os._exit(weighthost.Client().status().models)
+            finally:
+                os._exit(1)
+    """)
+    assert worker("[ask_in_a_child() for _ in range(10)]") == [0] * 10
+    weighthost.publish("net", {"w": torch.ones(4)}, socket=daemon.socket)
+    assert worker("waited.result(30)") is None

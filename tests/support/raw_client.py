@@ -4,17 +4,27 @@ import socket
 import struct
 
 import msgpack
+import psutil
 import zmq
 
 
+def router_of(daemon):
+    """The subprocess that holds the daemon's ROUTER."""
+    children = psutil.Process(daemon.process.pid).children()
+    (router,) = (each for each in children if "weighthostd.api.router_process" in each.cmdline())
+    return router
+
+
 class Raw:
-    def __init__(self, path):
+    def __init__(self, path, kind=zmq.DEALER, **options):
         self.plain = socket.socket(socket.AF_UNIX)
         self.plain.settimeout(30)
         self.plain.connect(f"{path}.fd")
         self.hello, _ = self.frame()
-        self.dealer = zmq.Context.instance().socket(zmq.DEALER)
+        self.dealer = zmq.Context.instance().socket(kind)
         self.dealer.linger, self.dealer.rcvtimeo = 0, 30_000
+        for name, value in options.items():
+            setattr(self.dealer, name, value)
         self.dealer.connect(f"ipc://{path}")
 
     def frame(self):

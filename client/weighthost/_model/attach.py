@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from weighthost._common import arguments
 from weighthost._common.torch import torch
 from weighthost._model import in_step
-from weighthost._model.attached_model import AttachedModel
+from weighthost._model.attached_model import AttachedModel, check_idle_later
 from weighthost._model.group import Group
 from weighthost._model.mapped_version import MappedVersion
 from weighthost._model.model import Model, attached_of
@@ -234,7 +234,13 @@ def _map(
     def lease_of(connection: Connection, target: Target, pieces: Sequence[Piece] = ()) -> Lease:
         def ask() -> Lease:
             return Lease(
-                connection, target, contact.label, follow, deadline=deadline, pieces=pieces
+                connection,
+                target,
+                contact.label,
+                follow,
+                deadline=deadline,
+                pieces=pieces,
+                on_replaced=check_idle_later,
             )
 
         try:

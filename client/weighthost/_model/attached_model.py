@@ -73,7 +73,6 @@ class AttachedModel:
 
     def _follow_from_here(self) -> None:
         self.follower.moved_to(self.lease)
-        self.lease.on_replaced = functools.partial(check_idle_later, self.lease)
         if self.lease.replaced:
             check_idle_later(self.lease)
 

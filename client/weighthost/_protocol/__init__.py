@@ -3,7 +3,10 @@
 # Versions that this release speaks. A new optional field or message type needs no new one.
 VERSIONS = (1,)
 
-# What a daemon of this release can do beyond the first release's. Its greeting lists them.
+# A daemon of these releases would ignore fields that this client relies on.
+OUTDATED_DAEMONS = ("0.1.0",)
+
+# Part of the greeting, and never changed. A client of 0.1.0 sends only what the greeting lists.
 FEATURES = (
     "builds",
     "key",

@@ -1,8 +1,7 @@
-"""One connection to the daemon: the plain socket, and a ZeroMQ socket while there are requests."""
+"""One session with the daemon: its plain socket, and its requests over ZeroMQ."""
 
 import contextlib
 import errno
-import functools
 import math
 import os
 import resource
@@ -10,7 +9,7 @@ import select
 import socket
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from weighthost import _protocol, errors
 from weighthost._common.closing import Closing
@@ -18,7 +17,10 @@ from weighthost._protocol import messages
 from weighthost._rpc.deadline import Deadline
 from weighthost._transport.address import Address, StrPath, candidates
 from weighthost._transport.channel import Channel, batches, close_all
-from weighthost._transport.dealer import Dealer
+from weighthost._version import __version__
+
+if TYPE_CHECKING:
+    from weighthost._transport.dealer import Dealer
 
 R = TypeVar("R")
 OnProgress = Callable[[int, int], None]
@@ -39,7 +41,6 @@ class Connection(Closing):
     def __init__(self, socket_path: StrPath | None, deadline: Deadline | None = None) -> None:
         self.address, sock = _connect(candidates(socket_path))
         self._channel = Channel(sock, messages.FRAME, _protocol.MAX_REQUEST_BYTES)
-        self._dealer: Dealer | None = None
         self._last_id = 0
         _open.add(self)
         try:
@@ -50,10 +51,17 @@ class Connection(Closing):
 
     def _greet(self, seconds: float) -> None:
         with self._explained():
-            self._await(self._channel.socket, Deadline(), seconds)
+            # A new dealer's handshake then goes on during the greeting.
+            self._borrow_dealer().give_back()
+            self._await(self.fileno(), lambda: self._is_ready(select.POLLIN), Deadline(), seconds)
             hello, _ = self._receive_frame()
         if not isinstance(hello, messages.Hello):
             raise errors.ProtocolError(f"{self.address.path} does not speak weighthost's protocol")
+        if hello.version in _protocol.OUTDATED_DAEMONS:
+            raise errors.IncompatibleError(
+                f"the daemon at {self.address.path} is still weighthostd {hello.version}, and this "
+                f"client is {__version__}; upgrade the daemon, and restart it"
+            )
         common = set(hello.protocols) & set(_protocol.VERSIONS)
         if not common:
             raise errors.ProtocolError(
@@ -90,16 +98,22 @@ class Connection(Closing):
         limit = Deadline(_at_least_grace(deadline))
         limit.seconds = deadline.seconds if deadline else None
         with self._explained():
-            dealer = self._dealer or self._dial(limit)
-            for batch in batches(fds):
-                self._channel.send(messages.Descriptors(request.id), batch)
-            dealer.send(packed)
-        if meanwhile:
-            meanwhile()
-        while isinstance(reply := self._await_reply(dealer, limit), messages.Progress):
-            limit = deadline or limit
-            if on_progress and reply.total:
-                on_progress(reply.done, reply.total)
+            dealer = self._borrow_dealer()
+        try:
+            with self._explained():
+                for batch in batches(fds):
+                    self._channel.send(messages.Descriptors(request.id), batch)
+                dealer.send(packed)
+            if meanwhile:
+                meanwhile()
+            while isinstance(reply := self._await_reply(dealer, limit), messages.Progress):
+                limit = deadline or limit
+                if on_progress and reply.total:
+                    on_progress(reply.done, reply.total)
+        except BaseException:
+            dealer.close()  # The answer may yet come, and no other request must get it.
+            raise
+        dealer.give_back()
         if isinstance(reply, messages.Failure):
             raise reply.error()
         if not isinstance(reply, expected):
@@ -120,40 +134,40 @@ class Connection(Closing):
             raise
         return fds
 
-    def _dial(self, limit: Deadline) -> Dealer:
-        self._dealer = dealer = Dealer(_new_socket())
-        try:
-            dealer.socket.connect(self.address.path)
-        except FileNotFoundError:
-            raise EOFError from None
-        dealer.shake_hands(functools.partial(self._await, dealer.socket, limit))
-        return dealer
+    def _borrow_dealer(self) -> "Dealer":
+        # Imported here, since the daemon and some of weightctl's verbs never need pyzmq.
+        from weighthost._transport.dealer import Dealer
 
-    def _await_reply(self, dealer: Dealer, limit: Deadline) -> messages.ReplyBody:
-        wait = functools.partial(self._await, dealer.socket, limit)
+        return Dealer.borrow(self.address)
+
+    def _await_reply(self, dealer: "Dealer", limit: Deadline) -> messages.ReplyBody:
         with self._explained():
-            while True:
-                reply = messages.REPLY.unpack(dealer.receive(wait))
-                if reply.id in (0, self._last_id):  # Any other answers a request that timed out.
-                    return reply.body
+            return messages.REPLY.unpack(self._await(dealer.fileno(), dealer.receive, limit)).body
 
     def _await(
-        self, sock: socket.socket, limit: Deadline, silence: float = SILENCE_SECONDS
-    ) -> None:
-        """Return once `sock` is readable. Raise if the session ends first."""
+        self,
+        fd: int,
+        take: Callable[[], R | None],
+        limit: Deadline,
+        silence: float = SILENCE_SECONDS,
+    ) -> R:
+        """Call `take` whenever `fd` is readable, until it has something or the session ends."""
+        # Python's poll and not ZeroMQ's, so that gevent's other greenlets can run meanwhile.
         poller = select.poll()
-        poller.register(self._channel.socket, select.POLLRDHUP)
-        poller.register(sock, select.POLLIN)
-        while silence > 0:
+        poller.register(self.fileno(), select.POLLRDHUP)
+        poller.register(fd, select.POLLIN)
+        while not (taken := take()):
+            if silence <= 0:
+                raise TimeoutError
             step = min(_STEP_SECONDS, silence, limit.left())
             if ready := dict(poller.poll(math.ceil(1000 * step))):
-                if sock.fileno() not in ready:
+                if fd not in ready:
                     raise EOFError
-                return
-            if not step:
+            elif step:
+                silence -= step
+            else:
                 raise errors.WaitTimeoutError(f"gave up after {limit.seconds:g} s")
-            silence -= step
-        raise TimeoutError
+        return taken
 
     def _receive_frame(self) -> tuple[messages.Frame, list[int]]:
         frame, fds = self._channel.receive()
@@ -178,12 +192,6 @@ class Connection(Closing):
             ) from None
         except OSError as error:
             raise errors.WeightHostError(f"cannot talk to {daemon}: {explain(error)}") from None
-
-    def end_requests(self) -> None:
-        """Keep only the plain socket, which is all that a lease needs."""
-        dealer, self._dealer = self._dealer, None
-        if dealer is not None:
-            dealer.close()
 
     def poll(self, handle: Callable[[messages.Frame], None]) -> None:
         """Handle the frames that have come, without waiting. Raises once the daemon has gone.
@@ -219,7 +227,6 @@ class Connection(Closing):
 
     def close(self) -> None:
         self._channel.close()
-        self.end_requests()
 
 
 def explain(error: OSError) -> str:

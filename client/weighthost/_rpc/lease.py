@@ -22,6 +22,7 @@ from weighthost._rpc.connection import Connection
 from weighthost._rpc.current import use_current
 from weighthost._rpc.deadline import Deadline
 from weighthost._rpc.pieces import Piece, joined
+from weighthost._transport import dealer  # noqa: F401  A first attach must not wait for pyzmq.
 from weighthost._transport.channel import close_all, duplicate_all
 from weighthost.errors import AccessDeniedError, ModelNotFoundError, WeightHostError
 
@@ -66,10 +67,12 @@ class Lease(Closing):
         known: "Lease | None" = None,
         deadline: Deadline | None = None,
         pieces: Sequence[Piece] = (),
+        on_replaced: "Callable[[Lease], None] | None" = None,
     ) -> None:
         """`known` is the lease that this one is to replace. Its manifest may well be the same.
 
         `pieces` are the shards to hold: by default those of `known`, or else the whole model.
+        `on_replaced` is called whenever `replaced` grows, and is by default that of `known` too.
         """
         self.pieces: Sequence[Piece] = pieces or (
             known.pieces if known else [Piece(model.gpu_uuid)]
@@ -83,7 +86,9 @@ class Lease(Closing):
         # The version's content digest, if the daemon knew it when this lease went to sleep.
         self.digest: str | None = None
         self._sleep: list[messages.Sleep] = []
-        self.on_replaced: Callable[[], None] = lambda: None
+        if known and not on_replaced:
+            on_replaced = known._on_replaced
+        self._on_replaced: Callable[[Lease], None] | None = on_replaced
         self._connection = connection
         self._resuming: Connection | None = None
         self._notices: dict[type, messages.Notice] = {}
@@ -145,8 +150,6 @@ class Lease(Closing):
                 reply = connection.request(
                     request, messages.Attached, deadline=deadline, meanwhile=lease_monitor.start
                 )
-                if len(replies) == len(self.pieces) - 1:
-                    connection.end_requests()
                 received = connection.take_fds(reply.descriptors)
                 self.fds += received[: len(reply.parts)]
                 self._liveness += received[len(reply.parts) :]
@@ -191,14 +194,12 @@ class Lease(Closing):
                 messages.Sleep(name, version, gpu_uuid, self.label, self.follow, note, shard)
                 for gpu_uuid, shard in self.pieces
             ]
-            self.on_replaced = lambda: None
             held, self.fds, self._liveness = self.fds + self._liveness, [], []
             close_all(held)
             if self.connected:
                 with contextlib.suppress(WeightHostError):
                     for request in self._sleep:
                         self._connection.request(request, messages.Reserved, deadline=Deadline(0))
-                self._connection.end_requests()
 
     @property
     def asleep(self) -> bool:
@@ -233,7 +234,8 @@ class Lease(Closing):
     def _note_replaced(self) -> None:
         if self.follow:
             self.replaced += 1
-            self.on_replaced()
+            if self._on_replaced:
+                self._on_replaced(self)
 
     def _on_readable(self) -> None:
         with self._lock:
@@ -286,7 +288,6 @@ class Lease(Closing):
                 orphaned = True
             finally:
                 close_all(fds)
-            connection.end_requests()
             with self._lock:
                 self.orphaned = orphaned
                 # The daemon counts an orphaned follower as behind while its session is open.

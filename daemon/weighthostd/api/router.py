@@ -1,70 +1,95 @@
-"""One peer of the daemon's ZeroMQ socket, which behaves as a ROUTER."""
+"""The daemon's end of its ZeroMQ ROUTER, which lives in a subprocess: `router_process`."""
 
 import asyncio
+import contextlib
 import socket
-from collections.abc import AsyncIterator
+import sys
+from collections.abc import AsyncIterator, Callable
+from typing import NamedTuple
 
-from weighthost._common.closing import Closing
-from weighthost._protocol import MAX_REQUEST_BYTES, zmtp
+import msgpack
+
+from weighthost._protocol import MAX_REQUEST_BYTES, messages
+from weighthost.errors import WeightHostError
+from weighthostd.common.async_io import readable
 from weighthostd.config.access import Peer
 
-# Replies that wait for a peer that does not read. Further ones are dropped, as a ROUTER does.
-MAX_QUEUED_REPLIES = 128
-
-_READ_BYTES = 16 << 10
+_PROGRAM = "weighthostd.api.router_process"
 
 
-class Dealer(Closing):
-    """Owns the accepted socket."""
+class Incoming(NamedTuple):
+    """A request as it came. `packed` is None if it had too many frames."""
 
-    def __init__(self, sock: socket.socket) -> None:
-        self.peer = Peer.of(sock)
-        self._socket, self._loop = sock, asyncio.get_running_loop()
-        self._unsent: list[memoryview] = []
-        self._queue(zmtp.handshake(b"ROUTER"))
+    uid: int
+    way_back: object
+    packed: bytes | None
 
-    async def requests(self) -> AsyncIterator[list[bytes]]:
-        """Each request's frames, until the peer has gone."""
-        reader = zmtp.Reader(MAX_REQUEST_BYTES)
-        while data := await self._loop.sock_recv(self._socket, _READ_BYTES):
-            for frames in reader.feed(data):
-                yield frames
-                await asyncio.sleep(0)  # A flood must not keep the loop from the other peers.
-            await asyncio.sleep(0)
 
-    @property
-    def is_behind(self) -> bool:
-        return bool(self._unsent)
+class Router:
+    """Serves the peers of `listener`. New ones wait in its backlog while there is no subprocess."""
 
-    def fileno(self) -> int:
-        return self._socket.fileno()
+    def __init__(self, listener: socket.socket) -> None:
+        self._listener = listener
 
-    def send(self, reply: bytes) -> None:
-        if self._socket.fileno() >= 0 and len(self._unsent) < MAX_QUEUED_REPLIES:
-            self._queue(zmtp.pack(reply))
+    async def __aenter__(self) -> "Router":
+        await self.start()
+        return self
 
-    def _queue(self, data: bytes) -> None:
-        self._unsent.append(memoryview(data))
-        if len(self._unsent) == 1 and not self._flush():
-            self._loop.add_writer(self._socket, self._on_writable)
+    async def __aexit__(self, *exception: object) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            self._process.kill()
+        await self.wait()
 
-    def _on_writable(self) -> None:
-        if self._flush():
-            self._loop.remove_writer(self._socket)
-
-    def _flush(self) -> bool:
-        """Whether nothing is left to send."""
+    async def start(self) -> None:
+        """Start a subprocess, and return once it serves."""
         try:
-            while self._unsent:
-                sent = self._socket.send(self._unsent[0], socket.MSG_NOSIGNAL)
-                self._unsent[:1] = filter(None, [self._unsent[0][sent:]])
-        except BlockingIOError:
-            return False
-        except OSError:
-            self._unsent.clear()  # The peer has gone, which the next read finds.
-        return True
+            ours, theirs = socket.socketpair()
+            with theirs, contextlib.ExitStack() as undo:
+                self._link = undo.enter_context(ours)
+                fds = self._listener.fileno(), theirs.fileno()
+                arguments = [str(number) for number in (*fds, MAX_REQUEST_BYTES)]
+                command = [sys.executable, "-P", "-m", _PROGRAM, *arguments]
+                self._process = await asyncio.create_subprocess_exec(
+                    *command, stdin=asyncio.subprocess.PIPE, pass_fds=fds, start_new_session=True
+                )
+                undo.pop_all()
+        except OSError as error:
+            raise WeightHostError(f"cannot start {_PROGRAM}: {error.strerror}") from None
+        assert self._process.stdin is not None
+        self._replies = self._process.stdin
+        self._link.setblocking(False)
+        if not await asyncio.get_running_loop().sock_recv(self._link, 1):
+            status = await self.wait()
+            raise WeightHostError(f"{_PROGRAM} ended with status {status}; its output says why")
 
-    def close(self) -> None:
-        if self._unsent:
-            self._loop.remove_writer(self._socket)
-        self._socket.close()
+    async def wait(self) -> int:
+        """Let go of a subprocess that is ending, and return its exit status."""
+        self._link.close()
+        self._replies.close()
+        return await self._process.wait()
+
+    async def requests(self, is_welcome: Callable[[Peer], bool]) -> AsyncIterator[Incoming]:
+        """The peers' requests, until the subprocess ends. A peer who is not welcome is cut off."""
+        unpacker = msgpack.Unpacker()
+        with contextlib.suppress(ConnectionError):
+            while True:
+                await readable(self._link.fileno())
+                data, peers, _, _ = socket.recv_fds(self._link, MAX_REQUEST_BYTES, 1)
+                if not data:
+                    return
+                for fd in peers:
+                    with contextlib.suppress(OSError), socket.socket(fileno=fd) as peer:
+                        if not is_welcome(Peer.of(peer)):
+                            peer.shutdown(socket.SHUT_RDWR)
+                unpacker.feed(data)
+                for request in filter(None, unpacker):
+                    yield Incoming(*request)
+                    # A flood must neither keep the loop from other work, nor pile replies up.
+                    await asyncio.sleep(0)
+                    await self._replies.drain()
+
+    def reply(self, to: Incoming, request_id: int, body: messages.ReplyBody) -> None:
+        if not self._replies.is_closing():
+            packed = messages.REPLY.pack(messages.Reply(request_id, body))
+            last = not isinstance(body, messages.Progress)
+            self._replies.write(msgpack.packb((to.way_back, packed, last)))

@@ -6,16 +6,15 @@ import errno
 import functools
 import logging
 import socket
-from collections.abc import Callable, Coroutine
-from typing import Any
 
 from weighthost import _protocol, errors
 from weighthost._protocol import messages
-from weighthostd.api.router import Dealer
+from weighthostd.api.router import Incoming, Router
 from weighthostd.api.service import Service
 from weighthostd.api.session import Session
 from weighthostd.common import open_files
 from weighthostd.common.logs import Refusals
+from weighthostd.config.access import Peer
 from weighthostd.config.settings import LiveSettings
 
 log = logging.getLogger(__name__)
@@ -26,67 +25,62 @@ MAX_PENDING_REQUESTS = 64
 # Beyond the limit of clients, so that the daemon's own user can still see to a full daemon.
 SPARE_SESSIONS = 8
 
-# Connections to the ZeroMQ socket, of all users together who have no right at all.
-MAX_STRANGERS = 16
-
-_ACCEPT_RETRY_SECONDS = 0.5
+# Before another try at what failed for want of file descriptors or memory.
+_RETRY_SECONDS = 0.5
 
 
 class Server:
-    def __init__(self, settings: LiveSettings, service: Service) -> None:
+    def __init__(self, settings: LiveSettings, service: Service, router: Router) -> None:
         # While the daemon is stopping, ending a session does not end its leases: the clients go on.
         self.stopping = False
         self._settings = settings
         self._service = service
+        self._router = router
         self._sessions: dict[bytes, Session] = {}
-        self._strangers = 0
         self._refusals = Refusals()
         self._tasks = asyncio.TaskGroup()
 
-    async def run(self, router: socket.socket, plain: socket.socket) -> None:
+    async def run(self, plain: socket.socket) -> None:
         async with self._tasks:
-            self._tasks.create_task(self._accept(plain, lambda s: self._converse(Session(s))))
-            self._tasks.create_task(self._accept(router, lambda s: self._serve(Dealer(s))))
+            self._tasks.create_task(self._accept(plain))
+            while True:
+                async for incoming in self._router.requests(self._is_welcome):
+                    self._dispatch(incoming)
+                await self._restart_router()
 
-    async def _accept(
-        self, listener: socket.socket, serve: Callable[[socket.socket], Coroutine[Any, Any, None]]
-    ) -> None:
+    async def _accept(self, plain: socket.socket) -> None:
         while True:
             try:
-                sock, _ = await asyncio.get_running_loop().sock_accept(listener)
-                self._tasks.create_task(serve(sock))
+                sock, _ = await asyncio.get_running_loop().sock_accept(plain)
+                self._tasks.create_task(self._converse(Session(sock)))
                 await asyncio.sleep(0)  # So that a refused peer's file descriptor is free again.
             except OSError as error:
                 log.error("cannot accept a client: %s", error.strerror)
-                await asyncio.sleep(_ACCEPT_RETRY_SECONDS)
+                await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _serve(self, dealer: Dealer) -> None:
-        stranger = not self._settings.now.access.may_connect(dealer.peer)
-        self._strangers += stranger
-        try:
-            with dealer, contextlib.suppress(OSError):
-                crowded = stranger and self._strangers > MAX_STRANGERS
-                # The plain socket tells such a client why it is refused.
-                if not crowded and dealer.fileno() < open_files.limit() - open_files.spare() // 4:
-                    async for frames in dealer.requests():
-                        self._dispatch(dealer, frames)
-        except errors.ProtocolError as error:
-            self._note(f"uid {dealer.peer.uid}", error, refusal=True)
-        finally:
-            self._strangers -= stranger
+    def _is_welcome(self, peer: Peer) -> bool:
+        """The plain socket tells a peer who is not why it is refused."""
+        return self._settings.now.access.may_connect(peer)
+
+    async def _restart_router(self) -> None:
+        status = await self._router.wait()
+        log.error("the ZeroMQ router ended with status %d; starting another", status)
+        for session in self._sessions.values():
+            if session.requests:  # Their answers would find no way back.
+                session.hang_up()
+        while True:
+            try:
+                return await self._router.start()
+            except errors.WeightHostError as error:
+                log.error("%s", error)
+                await asyncio.sleep(_RETRY_SECONDS)
 
     async def _converse(self, session: Session) -> None:
         self._sessions[session.token] = session
         try:
-            self._admit(session)
-            if len(self._sessions) > self._most_sessions(session):
-                raise errors.LimitError(
-                    f"the daemon has {self._settings.now.max_clients} clients, which is the limit; "
-                    "stop some, or raise limits.clients in its configuration"
-                )
-            self._check_open_files(session)
-            session.on_notice = functools.partial(self._service.notice, session)
-            await session.run()
+            self._check_rights(session)
+            self._check_room(session)
+            await session.run(functools.partial(self._service.notice, session))
         except errors.WeightHostError as error:
             self._note(str(session), error, refusal=True)
             with contextlib.suppress(OSError):
@@ -100,7 +94,7 @@ class Server:
             if not self.stopping:
                 self._service.end(session)
 
-    def _admit(self, session: Session) -> None:
+    def _check_rights(self, session: Session) -> None:
         access = self._settings.now.access
         if session.peer.is_unknown and access.socket_mode != 0o600:
             raise errors.AccessDeniedError(
@@ -113,40 +107,42 @@ class Server:
                 "--attach-group, or [access] in its configuration)" + session.peer.caveat
             )
 
-    def _check_open_files(self, session: Session) -> None:
-        """A new file descriptor is the lowest that is free, so its number tells how many are."""
-        spare = open_files.spare() // (2 if self._settings.now.access.is_owner(session.peer) else 1)
-        if session.channel.socket.fileno() >= (limit := open_files.limit()) - spare:
+    def _check_room(self, session: Session) -> None:
+        most, spare_fds = self._settings.now.max_clients, open_files.spare()
+        spare_sessions = 0
+        if self._settings.now.access.is_owner(session.peer):
+            spare_sessions, spare_fds = SPARE_SESSIONS, spare_fds // 2
+        if len(self._sessions) > most + spare_sessions:
             raise errors.LimitError(
-                f"the daemon is near its limit of {limit} open files; stop some clients, or raise "
-                "that limit (LimitNOFILE= in its unit, or `ulimit -Hn`)"
+                f"the daemon has {most} clients, which is the limit; stop some, or raise "
+                "limits.clients in its configuration"
             )
-
-    def _most_sessions(self, session: Session) -> int:
-        settings = self._settings.now
-        return settings.max_clients + SPARE_SESSIONS * settings.access.is_owner(session.peer)
+        # A new file descriptor is the lowest that is free, so its number tells how many are.
+        if session.channel.socket.fileno() >= open_files.limit() - spare_fds:
+            raise errors.LimitError(
+                f"the daemon is near its limit of {open_files.limit()} open files; stop some "
+                "clients, or raise that limit (LimitNOFILE= in its unit, or `ulimit -Hn`)"
+            )
 
     def _note(self, who: str, error: errors.WeightHostError, *, refusal: bool = False) -> None:
         self._service.metrics.errors.labels(error.code).inc()
         if refusal or isinstance(error, errors.AccessDeniedError | errors.LimitError):
             self._refusals.log(who, error)
 
-    def _dispatch(self, dealer: Dealer, parts: list[bytes]) -> None:
+    def _dispatch(self, incoming: Incoming) -> None:
         request_id = 0
         try:
-            if len(parts) != 1:
-                raise errors.ProtocolError(
-                    f"a request is one frame, not {len(parts)}; use a DEALER"
-                )
-            header = messages.HEADER.unpack(parts[0])
+            if incoming.packed is None:
+                raise errors.ProtocolError("a request is one frame; use a DEALER or a REQ")
+            header = messages.HEADER.unpack(incoming.packed)
             request_id = header.id
-            session = self._session_of(header, dealer.peer.uid)
-            request = messages.REQUEST.unpack(parts[0])
+            session = self._session_of(header, incoming.uid)
+            request = messages.REQUEST.unpack(incoming.packed)
         except errors.WeightHostError as error:
-            self._note(f"uid {dealer.peer.uid}", error, refusal=True)
-            _send(dealer, request_id, messages.Failure.of(error))
+            self._note(f"uid {incoming.uid}", error, refusal=True)
+            self._router.reply(incoming, request_id, messages.Failure.of(error))
         else:
-            task = self._tasks.create_task(self._answer(dealer, session, request))
+            task = self._tasks.create_task(self._answer(incoming, session, request))
             session.requests.add(task)
             task.add_done_callback(session.requests.discard)
 
@@ -161,29 +157,28 @@ class Server:
             raise errors.AccessDeniedError(
                 "that session is another user's; connect to the plain socket"
             )
-        self._admit(session)
+        self._check_rights(session)
         if len(session.requests) >= MAX_PENDING_REQUESTS:
             raise errors.ProtocolError(
                 f"a session may have {MAX_PENDING_REQUESTS} requests pending"
             )
         return session
 
-    async def _answer(self, dealer: Dealer, session: Session, request: messages.Request) -> None:
-        def report(progress: messages.Progress) -> None:
-            if not dealer.is_behind:  # Progress must not fill a suspended client's queue.
-                _send(dealer, request.id, progress)
-
+    async def _answer(
+        self, incoming: Incoming, session: Session, request: messages.Request
+    ) -> None:
+        reply = functools.partial(self._router.reply, incoming, request.id)
         heartbeat: asyncio.TimerHandle
 
         def beat() -> None:
             nonlocal heartbeat
-            report(messages.Progress())
+            reply(messages.Progress())
             heartbeat = loop.call_later(_protocol.HEARTBEAT_SECONDS, beat)
 
         loop = asyncio.get_running_loop()
         heartbeat = loop.call_later(_protocol.HEARTBEAT_SECONDS, beat)
         try:
-            body = await self._service.handle(session, request, report)
+            body = await self._service.handle(session, request, reply)
         except errors.WeightHostError as error:
             # A client that guessed the device and was wrong goes on to ask properly.
             guess = isinstance(request.body, messages.Attach) and request.body.version is None
@@ -193,15 +188,10 @@ class Server:
         except Exception as error:
             bug = not isinstance(error, OSError)
             log.error("%s failed: %s", type(request.body).__name__, error, exc_info=bug)
-            self._note(
-                str(session), failure := errors.WeightHostError(f"the daemon failed: {error}")
-            )
+            failure = errors.WeightHostError(f"the daemon failed: {error}")
+            self._note(str(session), failure)
             body = messages.Failure.of(failure)
         finally:
             heartbeat.cancel()
             session.requests.discard(asyncio.current_task())
-        _send(dealer, request.id, body)
-
-
-def _send(dealer: Dealer, request_id: int, body: messages.ReplyBody) -> None:
-    dealer.send(messages.REPLY.pack(messages.Reply(request_id, body)))
+        reply(body)

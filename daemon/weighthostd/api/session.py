@@ -36,7 +36,6 @@ class Session:
         self.requests: set[asyncio.Task[None]] = set()
         self._unclaimed: dict[int, list[int]] = {}
         self._arrival = asyncio.Event()
-        self.on_notice: Callable[[messages.Notice], None] = lambda notice: None
 
     def __str__(self) -> str:
         return f"uid {self.peer.uid}, pid {self.peer.pid}"
@@ -45,7 +44,7 @@ class Session:
         shown = render.plain(label[:MAX_LABEL_LENGTH])
         return ClientInfo(self.peer.uid, self.peer.pid, shown, follow)
 
-    async def run(self) -> None:
+    async def run(self, on_notice: Callable[[messages.Notice], None]) -> None:
         """Greet the client, and return when it has gone."""
         self.channel.send(
             messages.Hello(self.token, _protocol.VERSIONS, __version__, _protocol.FEATURES)
@@ -56,7 +55,11 @@ class Session:
             loop.add_reader(process, self.hang_up)
         try:
             while True:
-                self._keep(*await receive(self.channel))
+                frame, fds = await receive(self.channel)
+                if isinstance(frame, messages.Notice) and not fds:
+                    on_notice(frame)
+                else:
+                    self._keep(frame, fds)
                 await asyncio.sleep(0)  # A flood must not keep the loop from the others.
         except EOFError:
             pass
@@ -66,8 +69,6 @@ class Session:
                 os.close(process)
 
     def _keep(self, frame: messages.Frame, fds: list[int]) -> None:
-        if isinstance(frame, messages.Notice) and not fds:
-            return self.on_notice(frame)
         if not isinstance(frame, messages.Descriptors) or not fds:
             close_all(fds)
             raise ProtocolError("a client may send only notices, and Descriptors with descriptors")
