@@ -65,15 +65,10 @@ def with_header(entries, size):
     return len(text).to_bytes(8, "little") + text + bytes(size)
 
 
-def zipped(name, chunks):
-    with (
-        zipfile.ZipFile(
-            file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1
-        ) as archive,
-        archive.open(name, "w") as member,
-    ):
-        for chunk in chunks:
-            member.write(chunk)
+def zipped(name, claimed_size=1):
+    with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(name, b"x")
+        archive.getinfo(name).file_size = claimed_size
     return file.getvalue()
 
 
@@ -102,10 +97,10 @@ def test_each_bad_file_is_named_with_its_cause(daemon, tmp_path):
         "several state_dicts": saved({"actor": one, "critic": one}),
         "sparse": saved({"a": torch.eye(3).to_sparse()}),
         "quantised tensors": saved({"a": fuzz.Calls(torch._utils._rebuild_qtensor)}),
-        "points outside the archive": zipped("../../escape", [b"x"]),
+        "points outside the archive": zipped("../../escape"),
         "its header of": (MAX_HEADER_BYTES + 1).to_bytes(8, "little") + b"{}",
         "tensors, over the limit": with_header(dict.fromkeys(range(MAX_TENSORS + 1), (0, 0)), 0),
-        "unpacks to": zipped("a/data.pkl", [bytes(1 << 20)] * 1300),
+        "unpacks to": zipped("a/data.pkl", 1300 << 20),
         "GGUF": b"GGUF\3\0\0\0",
     }
     for number, (cause, data) in enumerate(cases.items()):

@@ -9,6 +9,4 @@ object storage these are a socket, on which `streams` answers the loader's reque
 
 from weighthost._source.source import Source, open_source
 
-StreamedSource = Source
-
-__all__ = ["Source", "StreamedSource", "open_source"]
+__all__ = ["Source", "open_source"]

@@ -17,6 +17,9 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.platforms.cpu import CpuPlatform
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from weighthost._segments import pages
+from weighthost._weights import mapping
+
 SMALL = {
     "dtype": "float32",
     "enforce_eager": True,
@@ -94,13 +97,14 @@ def continuation(llm, so_far, tokens):
 
 
 def shared_ranges():
+    """Where the kernel says that segments lie, but for those mapped again for private copies."""
+    copies = {region.address for each in mapping.in_use() for region in each._further}
     lines = Path("/proc/self/maps").read_text().splitlines()
     rows = (line.split() for line in lines if "memfd:weighthost" in line)
-    return [
-        range(*(int(end, 16) for end in row[0].split("-")))
-        for row in rows
-        if row[1].startswith("r-")
-    ]
+    ranges = (range(*(int(end, 16) for end in row[0].split("-"))) for row in rows)
+    shared = [each for each in ranges if each.start not in copies]
+    assert not any(pages.save(each.start, len(each)) for each in shared), "a GPU would have faulted"
+    return shared
 
 
 class Probes:

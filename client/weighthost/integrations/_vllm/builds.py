@@ -1,16 +1,17 @@
 """Finding the build of a source, or having one engine make it.
 
 A checkpoint's build has a name of its own. A followed name's builds are the versions of one name,
-so that each has the layout of the one before, and swaps in place.
+so that each has the layout of the one before, and swaps in place. Engines with one layout take
+turns, so that only one of them reads the source.
 """
 
 from __future__ import annotations
 
 import contextlib
 import copy
-import os
+import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vllm.logger import init_logger
@@ -20,9 +21,11 @@ from weighthost._common.torch import torch
 from weighthost._protocol import messages
 from weighthost._protocol.names import pack_metadata
 from weighthost._publish.replica import publish_replica
-from weighthost._rpc.connection import Connection, Deadline
+from weighthost._rpc.connection import Connection
+from weighthost._rpc.deadline import Deadline
 from weighthost._rpc.lease import Lease, Target, default_label
 from weighthost._rpc.pieces import Piece
+from weighthost._share.builds import is_trusted, turn
 from weighthost._weights.devices import gpu_named
 from weighthost.errors import ModelNotFoundError, SourceError
 from weighthost.integrations._vllm import converting, layout, sources
@@ -53,12 +56,12 @@ class Builds:
     """One engine's builds. The constructor and each public method are collectives."""
 
     def __init__(self, config: Any) -> None:
-        self.options = options = Options.of(config.load_config)
+        options = Options.of(config.load_config)
         self.ranks = ranks = Ranks(options)
+        self.options = replace(options, label=f"{default_label()} rank {ranks.rank}")
         check_engine(config, options, len({*ranks.hosts}))
         self.gpu = gpu_named("the engine", torch.device(config.device_config.device).type)
         self._family = layout.family_of(config, options.follow, ranks, self.gpu)
-        self._label = f"{default_label()} rank {ranks.rank}"
         # The checkpoint's digest, once known. A sleeper wakes on that, whatever the files do.
         self._content: str | None = None
         # Building a model changes the configuration.
@@ -74,15 +77,14 @@ class Builds:
             return source, self.lease(source)
 
     def _followed(self, held: contextlib.ExitStack) -> Version | None:
-        while name := self.options.follow:
-            connection = held.enter_context(self.options.connect())
-            if not (replica := sources.current(connection, name, Deadline())):
-                break
-            with contextlib.suppress(ModelNotFoundError):  # It has just been replaced.
-                target = Target(name, replica.version, replica.gpu_uuid)
-                lease = Lease(connection, target, self._label, follow=False)
-                return Version.of(held.enter_context(contextlib.closing(lease)))
-        return None
+        """The followed name's current version, if it has one, which stays while it is `held`."""
+        name = self.options.follow
+        if name is None:
+            return None
+        connection = held.enter_context(self.options.connect())
+        current = functools.partial(sources.current, connection, name, Deadline())
+        lease = Lease.current(connection, current, self.options.label)
+        return Version.of(held.enter_context(lease)) if lease else None
 
     def lease(self, source: Source) -> Lease:
         for _ in range(_ATTEMPTS - 1):
@@ -92,17 +94,17 @@ class Builds:
 
     def _lease(self, source: Source) -> Lease:
         ranks = self.ranks
-        with contextlib.ExitStack() as turn, contextlib.ExitStack() as undo:
+        with contextlib.ExitStack() as turns, contextlib.ExitStack() as undo:
             build = ranks.once(lambda: self._find(source))
             if not all(ranks.gather(build is not None)):
-                ranks.each(lambda: self._wait_for_turn(turn))
+                ranks.each(lambda: self._wait_for_turn(turns))
                 build = ranks.once(lambda: self._find(source) or self._find_by_content(source))
             assert build is not None
             if isinstance(source, Checkpoint):
                 self._content = build.metadata["content"]
             version = self._make(build, source)
             target = Target(build.name, version, self.gpu.uuid if self.gpu else None)
-            lease = ranks.each(lambda: undo.enter_context(contextlib.closing(self.hold(target))))
+            lease = ranks.each(lambda: undo.enter_context(self.hold(target)))
             undo.pop_all()
         did = "loaded and hosted as" if build.version is None else "shared from"
         log.info("weighthost: %s is %s %s@%d", source, did, build.name, version)
@@ -113,15 +115,13 @@ class Builds:
         pieces = [Piece(target.gpu_uuid, self.ranks.shard)]
         with contextlib.ExitStack() as undo:
             connection = undo.enter_context(self.options.connect())
-            lease = Lease(connection, target, self._label, follow=False, pieces=pieces)
+            lease = Lease(connection, target, self.options.label, follow=False, pieces=pieces)
             undo.pop_all()
         return lease
 
-    def _wait_for_turn(self, turn: contextlib.ExitStack) -> None:
-        """The builder of a name that nobody publishes stays so until its connection closes."""
-        if self.ranks.rank == 0:
-            connection = turn.enter_context(self.options.connect())
-            connection.request(messages.Build(f"{self._family}.turn", self._label), messages.Models)
+    def _wait_for_turn(self, turns: contextlib.ExitStack) -> None:
+        if self.ranks.rank == 0:  # If each host took its own, two engines could block each other.
+            turns.enter_context(turn(f"{self._family}.turn", self.options))
 
     def _hosted(self) -> list[_Build]:
         """The builds with this engine's layout, the newest first."""
@@ -170,7 +170,9 @@ class Builds:
 
     def _publish(self, build: _Build, conversion: converting.Conversion) -> int:
         request = messages.Publish(
-            *(build.name, 0, self._label),
+            build.name,
+            0,
+            self.options.label or "",
             metadata=pack_metadata(build.metadata),
             transient=True,
             shard=self.ranks.shard,
@@ -185,8 +187,7 @@ def _dated(connection: Connection, family: str) -> Iterator[tuple[tuple[str, int
         for each in connection.request(messages.List(), messages.Models).models
         if each.name.startswith(family)
         and each.state not in ("lost", "failed")
-        # Any user who may load can choose a name.
-        and each.source.endswith((f"uid {os.getuid()})", "uid 0)"))
+        and is_trusted(each)
     }
     for name in {name for name, _ in held}:
         history = connection.request(messages.History(name, wait=False), messages.Versions)

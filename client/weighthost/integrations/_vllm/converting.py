@@ -15,16 +15,17 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from weighthost._common import heap, render
+from weighthost._common.patches import patch
 from weighthost._common.torch import torch
 from weighthost._eager.description import Description
+from weighthost._eager.slots import ATTRIBUTES, BUFFERS, Place, places_of
 from weighthost._model.attach import attach
-from weighthost._model.model import Model
+from weighthost._model.model import Model, attached_of
 from weighthost._protocol.messages import ConfigurationFile
 from weighthost._publish.replica import Contents
 from weighthost.errors import IncompatibleError, MismatchError
 from weighthost.integrations._huggingface.reloading import differing_settings
-from weighthost.integrations._vllm import adopting
-from weighthost.integrations._vllm.adopting import Place
+from weighthost.integrations._vllm import filling
 from weighthost.integrations._vllm.options import Options, stock_load_config
 from weighthost.integrations._vllm.processing import are_same
 from weighthost.integrations._vllm.sources import Source, Version
@@ -47,21 +48,23 @@ class Conversion:
         return config
 
     def run(self) -> None:
-        with set_current_vllm_config(config := self._spare_config()):
-            empty = adopting.empty_model(config)
-        with set_current_vllm_config(config := self._spare_config()):
+        config = self._spare_config()
+        with set_current_vllm_config(config):
+            empty = filling.empty_model(config)
+        config = self._spare_config()
+        with set_current_vllm_config(config):
             model = self._load(config)
         assert self._loader is not None
-        description, wanted = Description(model), adopting.unfilled(empty)
+        description, wanted = Description(model), filling.unfilled(empty)
         tensors = [
             [*place, description.value(place.name, tensor)]
-            for place, tensor in adopting.places(model)
+            for place, _, tensor in places_of(model, filling.REGISTRIES, torch.Tensor | None)
             if not (tensor is not None and tensor.is_meta)
-            and (place in wanted or self._loader.has_filled(model, place, tensor))
+            and (place in wanted or self._loader.has_filled(place, tensor))
         ]
         before = self._loader.scalars
         scalars = [[*at, value] for at, value in _scalars(model) if (at, value) not in before]
-        described = {"modules": adopting.outline(empty), "tensors": tensors, "scalars": scalars}
+        described = {"modules": filling.outline(empty), "tensors": tensors, "scalars": scalars}
         self._description = json.dumps(described).encode()
         self._named = list(description.hosted.items())
         _check_can_be_hosted(model, self._named, torch.device(config.device_config.device))
@@ -79,7 +82,7 @@ class Conversion:
         return model
 
     def contents(self) -> Contents:
-        files = [ConfigurationFile(adopting.DESCRIPTION, self._description)]
+        files = [ConfigurationFile(filling.DESCRIPTION, self._description)]
         return Contents(self._named, files, in_steps=True)
 
     def close(self) -> None:
@@ -106,19 +109,19 @@ class _Loader(DefaultModelLoader):  # type: ignore[misc]
         self.scalars = {*_scalars(model)}
         self._buffers = {
             place: tensor.clone()
-            for place, tensor in adopting.places(model)
-            if tensor is not None and place.is_transient(model) and not tensor.is_meta
+            for place, owner, tensor in places_of(model, [BUFFERS])
+            if not (place.is_persistent(owner) or tensor.is_meta)
         }
         return model
 
     def parameters(self) -> Iterator[torch.Tensor]:
         return self._model.parameters() if self._model is not None else iter(())
 
-    def has_filled(self, model: Any, place: Place, tensor: torch.Tensor | None) -> bool:
+    def has_filled(self, place: Place, tensor: torch.Tensor | None) -> bool:
         """Each engine makes its own rotary tables and workspaces, to suit its limits."""
-        if tensor is None or place.registry == "__dict__":
+        if tensor is None or place.registry == ATTRIBUTES:
             return False
-        return (before := self._buffers.get(place)) is None or not are_same(before, tensor)
+        return place not in self._buffers or not are_same(self._buffers[place], tensor)
 
 
 class _HostedLoader(_Loader):
@@ -135,23 +138,23 @@ class _HostedLoader(_Loader):
 
     def load_weights(self, model: Any, model_config: Any) -> None:
         """vLLM would leave whatever a version lacks uninitialised, and say nothing."""
-        load, expected = model.load_weights, dict(model.named_parameters())
+        expected = dict(model.named_parameters())
         # A fused layer counts as loaded once any of its pieces is.
         layers = [each for each in model.modules() if isinstance(each, LinearBase)]
         marked = {id(each) for layer in layers for each in layer.parameters(recurse=False)}
 
-        def checked(weights: Any) -> Any:
+        def checked(load: Any, weights: Any) -> Any:
             for each in expected.values():
                 if id(each) in marked:
                     each.data.fill_(float("nan"))
             loaded = load(weights)
-            if loaded is not None and (
-                lacking := [
-                    name
-                    for name, each in expected.items()
-                    if each.numel() and (name not in loaded or each.data.isnan().any())
-                ]
-            ):
+            lacking = [
+                name
+                for name, each in expected.items()
+                if loaded is not None and each.numel()
+                if name not in loaded or each.data.isnan().any()
+            ]
+            if lacking:
                 raise MismatchError(
                     f"{self._hosted.name}@{self._hosted.version} has no values, or NaN, for some "
                     f"or all of {render.some(lacking, 4)}; give it all of the model's tensors"
@@ -160,21 +163,20 @@ class _HostedLoader(_Loader):
 
         # vLLM checks a quantised model itself, where `enable_weights_track` asks for that.
         if model_config.quantization is None:
-            model.load_weights = checked
+            patch(model, "load_weights", checked)
         else:
             self.enable_weights_track = True
         super().load_weights(model, model_config)
 
 
 def _scalars(model: Any) -> Iterator[tuple[tuple[str, str], object]]:
-    for prefix, module in model.named_modules():
-        for key, value in vars(module).items():
-            if type(value) in (bool, int, float, str) and key != "training":
-                yield (prefix, key), value
+    for place, _, value in places_of(model, [ATTRIBUTES], object):
+        if type(value) in (bool, int, float, str) and place.attribute != "training":
+            yield (place.prefix, place.attribute), value
 
 
 def _check_configuration(hosted: Model, model_config: Any) -> None:
-    theirs = hosted._open().lease.files().get("config.json")
+    theirs = attached_of(hosted).lease.files().get("config.json")
     ours = get_hf_file_to_dict("config.json", model_config.model, model_config.revision)
     if theirs is None or ours is None:
         return

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import time
 import weakref
 from collections.abc import Callable
@@ -12,64 +13,106 @@ from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.engine import EngineCoreRequestType
 
 from weighthost import errors
+from weighthost._common.patches import patch
+from weighthost._model.fetch import Connect, Fetch, refuse_to_go_back
+from weighthost._model.follower import Follower, State
+from weighthost._protocol.reports import ModelInfo
 from weighthost._rpc import lease_monitor
-from weighthost.integrations._vllm import worker
+from weighthost._rpc.deadline import PASSING, Deadline
+from weighthost._rpc.lease import Lease
+from weighthost.integrations._vllm import sources, worker
 from weighthost.integrations._vllm.builds import log
 from weighthost.integrations._vllm.options import Options
 from weighthost.integrations._vllm.sources import Source, Version
-from weighthost.integrations._vllm.watch import Watch
 
 # How soon an idle engine notices a new version.
 _TICK_SECONDS = 0.1
 
-# After any other error, the same version would fail again.
-_PASSING = (
-    *(errors.DaemonUnavailableError, errors.ModelNotFoundError),
-    *(errors.OutOfMemoryError, errors.WaitTimeoutError),
-)
+# The engine serves nothing while it waits for the daemon, or converts a version.
+_WAIT_SECONDS, _RETRY_SECONDS = 1.0, 5.0
 
 
 class Following:
-    """Takes the place of some of the core's methods, and runs on the core's own thread."""
+    """Takes the place of some of the core's methods, and runs on the core's own thread.
+
+    Its lease on the followed name maps nothing. The workers lease that version's build.
+    """
 
     def __init__(self, core: Any, options: Options, source: Source) -> None:
         assert options.follow is not None
-        self._core, self._options = core, options
-        self._watch = Watch(options.follow, options.socket)
+        self._core, self._options, self._name = core, options, options.follow
         self._asleep = False
+        # Unparking takes as long as it takes.
+        self._follower = follower = Follower(None, self._say, self._choose, wait_seconds=math.inf)
+        follower.look_again()
         if isinstance(source, Version):
             core.set_weight_version(str(source))
-            self._fetch()  # From now on the daemon counts the engine as a follower.
-            if self._watch.offer and Version.of(self._watch.offer) == source:
-                self._watch.accept()
-        for name in ("step", "step_with_batch_queue"):
-            setattr(core, name, functools.partial(self._step, getattr(core, name)))
-        core.add_request = functools.partial(self._add_request, core.add_request)
-        core.shutdown = functools.partial(self._shutdown, core.shutdown)
+            # From now on the daemon counts the engine as a follower.
+            if follower.has_offer() and (fetch := follower.claim()) and fetch.lease:
+                if Version.of(fetch.lease) == source:
+                    self._accept(fetch)
+                else:
+                    follower.postpone(fetch, 0)
+        patch(core, "step", self._step)
+        patch(core, "step_with_batch_queue", self._step)
+        patch(core, "add_request", self._add_request)
+        patch(core, "shutdown", self._shutdown)
         if hasattr(core, "input_queue"):  # The core has a process and a loop of its own.
-            handle = core._handle_client_request
-            core._handle_client_request = functools.partial(self._handle, handle)
+            patch(core, "_handle_client_request", self._handle)
             _tick(weakref.ref(self))
+
+    def _choose(self, old: Lease | None, connect: Connect) -> Lease | None:
+        """A lease on the current version, unless `old` is one."""
+
+        def other_replicas() -> list[ModelInfo]:
+            replicas = sources.current(connection, self._name, deadline)
+            if not replicas:
+                self._follower.reason = ""  # The daemon answers, and there is nothing to be behind.
+                raise errors.ModelNotFoundError(f"{self._name} has no version yet")
+            if old is None:
+                return replicas
+            if old.model.version == replicas[0].version and not (old.orphaned or old.asleep):
+                return []
+            refuse_to_go_back(old, replicas[0])
+            return replicas
+
+        deadline = Deadline(_WAIT_SECONDS)
+        try:
+            connection = connect(self._options.socket, deadline)
+            return Lease.current(connection, other_replicas, None, follow=True)
+        except errors.DaemonUnavailableError as error:  # A follower would not tell the log of that.
+            raise errors.WeightHostError(str(error)) from None
+
+    def _say(self, lease: Lease | None, reason: str) -> None:
+        log.warning("weighthost: the engine does not update from %s: %s", self._name, reason)
 
     def sleep(self, level: int = 1) -> None:
         self._asleep = True
-        self._watch.sleep()
-        if self._watch.lease and self._watch.lease.model.gpu_uuid:
-            worker.park(self._options, self._watch.name)
+        self._follower.close()
+        if lease := self._follower.lease:
+            lease.sleep()
+            if lease.model.gpu_uuid:
+                worker.park(self._options, self._name)
+        self._follower.look_again()  # No news reaches a lease that sleeps.
 
     def wake_up(self, tags: list[str] | None = None) -> None:
-        self._asleep &= tags is not None and "weights" not in tags
+        if tags is None or "weights" in tags:
+            self._asleep = False
 
     def _shutdown(self, shutdown: Callable[[], None]) -> None:
         self._asleep = True
-        self._watch.close()
+        self._follower.close()
+        if self._follower.lease:
+            self._follower.lease.close()
         shutdown()
 
     def _is_due(self) -> bool:
-        return not (self._asleep or self._core.model_executor.is_sleeping) and self._watch.is_due
+        return not (self._asleep or self._core.model_executor.is_sleeping) and self._follower.is_due
 
     def _add_request(self, add: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._watch.note_request()
+        # No news of a name's first version comes, and a request that follows it is to get it.
+        if self._follower.lease is None and not self._follower.reason:
+            self._follower.look_again()
         return add(*args, **kwargs)
 
     def _handle(self, handle: Callable[..., Any], kind: Any, request: Any) -> None:
@@ -94,32 +137,48 @@ class Following:
     def _has_offer(self) -> bool:
         if not self._is_due():
             return False
-        if self._watch.offer is None:
-            self._fetch()
-        return self._watch.offer is not None
-
-    def _fetch(self) -> None:
-        try:
-            self._watch.fetch()
-        except errors.WeightHostError as error:
-            self._watch.stay(error, retry=True)
+        follower = self._follower
+        # The engine waits for what is new, and goes on serving while it tries again.
+        is_retry = follower.reason and follower.state is not State.NOTIFIED
+        return follower.has_offer(0 if is_retry else math.inf)
 
     def _update(self) -> None:
-        core, watch, began = self._core, self._watch, time.monotonic()
-        assert watch.offer is not None
-        version = Version.of(watch.offer)
+        core, fetch, began = self._core, self._follower.claim(), time.monotonic()
+        assert fetch and fetch.lease
+        version = Version.of(fetch.lease)
         try:
             if is_new := core.collective_rpc(worker.prepare, args=(version,))[0]:
                 self._reset_caches()
                 core.collective_rpc(worker.commit)
         except errors.WeightHostError as error:
             core.collective_rpc(worker.discard)
-            watch.stay(error, retry=isinstance(error, _PASSING))
+            self._stay(fetch, error)
             return
-        watch.accept()
+        self._accept(fetch)
         core.set_weight_version(str(version))
         if is_new:
             log.info("weighthost: updated to %s in %.2f s", version, time.monotonic() - began)
+
+    def _accept(self, fetch: Fetch) -> None:
+        old, new = self._follower.lease, fetch.lease
+        assert new is not None
+        fetch.take()
+        self._follower.moved_to(new)
+        if old:
+            old.close()
+
+    def _stay(self, fetch: Fetch, error: errors.WeightHostError) -> None:
+        """Try again after an error that may pass. After any other, wait for the next version."""
+        follower = self._follower
+        if isinstance(error, (*PASSING, errors.ModelNotFoundError)):
+            follower.stay(str(error))
+            follower.fail(fetch, error, _RETRY_SECONDS)
+        elif follower.lease is None or follower.lease.asleep:
+            self._accept(fetch)  # Only a lease that is awake is told of the next version.
+            follower.settle(0, refusal=str(error))
+        else:
+            follower.settle(fetch.news, refusal=str(error))
+            fetch.close()
 
     def _reset_caches(self) -> None:
         """Running requests keep their tokens, and compute their keys and values again."""

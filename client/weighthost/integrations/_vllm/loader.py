@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 import vllm
@@ -11,17 +10,11 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from weighthost._common.torch import torch
 from weighthost.errors import IncompatibleError
+from weighthost.integrations._vllm.engine import VLLM
 from weighthost.integrations._vllm.options import Options, stock_load_config
-
-# The first release that takes shared weights off an engine's budget.
-_OLDEST = (0, 32)
 
 # By the id of an engine's configuration. vLLM makes a new loader for each of its two calls.
 _hosted_early: dict[int, Any] = {}
-
-
-def is_supported() -> bool:
-    return tuple(map(int, re.findall(r"\d+", vllm.__version__)[:2])) >= _OLDEST
 
 
 class Loader(BaseModelLoader):  # type: ignore[misc]
@@ -29,9 +22,9 @@ class Loader(BaseModelLoader):  # type: ignore[misc]
 
     def __init__(self, load_config: Any) -> None:
         super().__init__(load_config)
-        if not is_supported():
+        if VLLM.is_too_old(vllm.__version__):
             raise IncompatibleError(
-                f"--load-format weighthost needs vLLM {_OLDEST[0]}.{_OLDEST[1]} or later, and "
+                f"--load-format weighthost needs vLLM {VLLM.oldest} or later, and "
                 f"this is {vllm.__version__}; upgrade vLLM"
             )
         self._options = Options.of(load_config)

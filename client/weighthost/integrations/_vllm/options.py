@@ -5,25 +5,24 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from weighthost._common import arguments
 from weighthost._protocol.names import check_name
-from weighthost._rpc.connection import Connection, Deadline
+from weighthost._rpc.contact import Contact
 from weighthost.errors import UsageError
 
+_OURS = ("follow", "build", "socket", "timeout")
 # vLLM's default loader takes these, and gets them.
 _OF_VLLM = ("enable_multithread_load", "enable_weights_track", "num_threads")
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class Options(Contact):
     follow: str | None = None
     build: str | None = None
-    socket: str | None = None
-    timeout: float = 60
+    timeout: float | None = 60
 
     def __post_init__(self) -> None:
-        arguments.check(socket=self.socket)
-        if Deadline(self.timeout).seconds is None:
+        super().__post_init__()
+        if self.timeout is None:
             raise UsageError("timeout must be a number of seconds")
         for name in (self.follow, self.build):
             if name is not None:
@@ -33,17 +32,13 @@ class Options:
 
     @classmethod
     def of(cls, load_config: Any) -> Options:
-        given, ours = load_config.model_loader_extra_config, cls.__dataclass_fields__
-        if unknown := [key for key in given if key not in (*ours, *_OF_VLLM)]:
+        given = load_config.model_loader_extra_config
+        if unknown := [key for key in given if key not in (*_OURS, *_OF_VLLM)]:
             raise UsageError(
                 f"--model-loader-extra-config has {unknown[0]!r}, which --load-format weighthost "
-                f"does not know; it takes {', '.join((*ours, *_OF_VLLM))}"
+                f"does not know; it takes {', '.join((*_OURS, *_OF_VLLM))}"
             )
-        return cls(**{key: value for key, value in given.items() if key in ours})
-
-    def connect(self) -> Connection:
-        deadline = Deadline(self.timeout)
-        return deadline.retry(lambda: Connection(self.socket, deadline))
+        return cls(**{key: value for key, value in given.items() if key in _OURS})
 
     def how_to_update(self) -> str:
         name = self.follow or "NAME"

@@ -5,15 +5,16 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from weighthost._protocol import messages
 from weighthost._protocol.reports import ModelDetails, ModelInfo
-from weighthost._rpc.connection import Connection, Deadline
+from weighthost._rpc.connection import Connection
+from weighthost._rpc.deadline import Deadline
 from weighthost._rpc.lease import Lease
+from weighthost._segments.hashing import digests_of_files
 from weighthost._share.loads import identity
 from weighthost.errors import ModelNotFoundError, SourceError
 
@@ -22,10 +23,6 @@ _WEIGHTS = ("*.safetensors", "*.bin", "*.pt")
 
 # These choose among the files, or are a sentence-transformers model's further layers.
 _BESIDE = ("*.index.json", "[0-9]*_*/*.safetensors", "[0-9]*_*/*.bin")
-
-# A file is hashed in pieces, so that all threads have work.
-_PIECE_BYTES = 16 << 20
-_THREADS = 16
 
 
 def _digest(value: object) -> str:
@@ -55,7 +52,7 @@ class Checkpoint:
         if not (files := [file for file in files if file.exists()]):
             return cls(str(folder), None)
         files += [file for pattern in _BESIDE for file in sorted(folder.glob(pattern))]
-        return cls(str(folder), _digest([*map(identity, files)]), (*files,))
+        return cls(str(folder), _digest([*map(identity, files)]), tuple(files))
 
     def check_unchanged(self, model_config: Any) -> None:
         if Checkpoint.of(model_config) != self:
@@ -65,18 +62,8 @@ class Checkpoint:
         """Reads the files."""
         if not self.files:
             return _digest(self.stamp)
-        pieces = [
-            (file, start)
-            for file in self.files
-            for start in range(0, file.stat().st_size, _PIECE_BYTES)
-        ]
-        with ThreadPoolExecutor(_THREADS) as threads:
-            return _digest([*threads.map(self._hash, *zip(*pieces, strict=True))])
-
-    def _hash(self, file: Path, start: int) -> tuple[str, str]:
-        with open(file, "rb") as opened:
-            piece = os.pread(opened.fileno(), _PIECE_BYTES, start)
-        return str(file.relative_to(self.path)), hashlib.sha256(piece).hexdigest()
+        names = [str(file.relative_to(self.path)) for file in self.files]
+        return _digest([names, [each.hex() for each in digests_of_files(self.files)]])
 
 
 def _commit(model_config: Any) -> str:
@@ -113,16 +100,16 @@ class Version:
 Source = Checkpoint | Version
 
 
-def current(connection: Connection, name: str, deadline: Deadline) -> ModelInfo | None:
-    """A replica of the name's current version, or None if the name has had none yet."""
+def current(connection: Connection, name: str, deadline: Deadline) -> list[ModelInfo]:
+    """One replica of the name's current version, or none if the name has had no version yet."""
     try:
         replicas = connection.request(messages.Find(name), messages.Models, deadline=deadline)
     except ModelNotFoundError as error:
         try:
             shown = connection.request(messages.Show(name), ModelDetails, deadline=deadline)
         except ModelNotFoundError:
-            return None
+            return []
         if all(each.state == "staged" for each in (shown, *shown.others)):
-            return None
+            return []
         raise SourceError(str(error)) from None
-    return min(replicas.models, key=lambda replica: replica.gpu_uuid or "")
+    return [min(replicas.models, key=lambda replica: replica.gpu_uuid or "")]

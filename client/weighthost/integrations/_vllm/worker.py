@@ -6,18 +6,20 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from vllm.v1.serial_utils import run_method
 
 from weighthost._common import render
+from weighthost._common.patches import patch, replace
 from weighthost._common.torch import torch
+from weighthost._eager.binding import Binding
 from weighthost._protocol import messages
 from weighthost._rpc.admin import Admin
 from weighthost._rpc.lease import Lease
 from weighthost._weights.views import Weights
 from weighthost.errors import MismatchError, UsageError, WeightHostError
-from weighthost.integrations._vllm import adopting
+from weighthost.integrations._vllm import filling
 from weighthost.integrations._vllm.builds import Builds, log
 from weighthost.integrations._vllm.options import Options
 from weighthost.integrations._vllm.processing import are_same
@@ -42,7 +44,7 @@ class HeldShard:
         self.source, lease = builds.first()
         with torch.inference_mode(False):
             self._weights = Weights(lease, builds.gpu, ())
-        self._scalars = adopting.scalars_of(lease)
+        self._scalars = filling.scalars_of(lease)
         self._next: tuple[Source, Lease] | None = None
 
     @property
@@ -50,11 +52,14 @@ class HeldShard:
         return self._weights.size
 
     def model(self, config: Any, prefix: str) -> Any:
-        model = adopting.empty_model(config, prefix)
-        self._copies, self._derived_from = adopting.adopt(model, config.model_config, self._weights)
+        model = filling.empty_model(config, prefix)
+        self._binding = Binding(self._weights)
+        self._derived_from = filling.fill(model, config.model_config, self._binding)
         for module in model.modules():
             if hasattr(module, "load_weights"):
-                module.load_weights = functools.partial(refuse, self.options, "load_weights")
+                replace(
+                    module, "load_weights", functools.partial(refuse, self.options, "load_weights")
+                )
         setattr(model, _ATTRIBUTE, self)
         return model.eval()
 
@@ -64,7 +69,8 @@ class HeldShard:
         if isinstance(self.source, Version) and self.source.key == version.key:
             self.source = version
             return False
-        self._next = version, (lease := self._builds.lease(version))
+        lease = self._builds.lease(version)
+        self._next = version, lease
         self._ranks.each(lambda: self._check_fits(version, lease))
         return True
 
@@ -78,9 +84,9 @@ class HeldShard:
         old, why = self._weights, None
         if not old.fits(new.manifest):
             why = "its tensors are laid out differently"
-        elif others := sorted({name for name, _ in self._scalars ^ adopting.scalars_of(new)}):
+        elif others := sorted({name for name, _ in self._scalars ^ filling.scalars_of(new)}):
             why = f"it has other values for {render.some(others, 4)}"
-        elif self._derived_from and not old.lease.asleep:
+        elif self._derived_from and not old.asleep:
             # A mapping owns its lease.
             theirs = Weights(self._builds.hold(new.model), old.gpu, ())
             if changed := [
@@ -95,45 +101,32 @@ class HeldShard:
 
     def commit(self) -> None:
         assert self._next is not None
-        (source, new), weights = self._next, self._weights
-        old = weights.lease
-        try:
-            self._ranks.each(lambda: weights.swap_in_place(new))
-        except WeightHostError:
-            if weights.lease is new:  # Another rank has failed.
-                weights.swap_in_place(old)
-            raise
+        source, new = self._next
+        self._weights.swap(new, together=self._ranks.each)
         self.source, self._next = source, None
-        new.inherit_notices(old)
-        old.close()
 
     def sleep(self) -> None:
-        lease = self._weights.lease
-        if lease.asleep:
+        if all(self._ranks.gather(self._weights.asleep)):
             return
-        self._weights._mapping.unmap()
-        lease.sleep()
-        self._ranks.gather(None)
-        self._ranks.once(lambda: park(self.options, lease.model.name))
+        self._ranks.each(self._weights.sleep)
+        self._ranks.once(lambda: park(self.options, self._weights.lease.model.name))
 
     def wake(self) -> None:
         """If the daemon has lost the build meanwhile, it is made again."""
-        began, mapping = time.monotonic(), self._weights._mapping
-        if not any(self._ranks.gather(mapping.asleep)):
+        began = time.monotonic()
+        if not any(self._ranks.gather(self._weights.asleep)):
             return
-        old, new = mapping.lease, self._builds.lease(self.source)
+        new = self._builds.lease(self.source)
 
-        def show() -> None:
+        def wake() -> None:
             with contextlib.ExitStack() as undo:
-                undo.callback(new.close)
+                undo.push(new)
                 self._check_fits(self.source, new)
-                mapping.show(new)
+                self._weights.wake(new)
                 undo.pop_all()
-            new.inherit_notices(old)
             new.notify(messages.Woke(time.monotonic() - began))
-            old.close()
 
-        self._ranks.each(show)
+        self._ranks.each(wake)
 
     def reload(
         self, weights_iterator: Any = None, weights_path: Any = None, *_: Any, **__: Any
@@ -169,22 +162,23 @@ def _held(worker: Any) -> HeldShard:
 def adapt(wrapper: Any) -> Source:
     """Redirect this worker's sleep, and its ways of writing weights. Returns what it serves."""
     worker, held = wrapper.worker, _held(wrapper)
-    sleep, wake_up = worker.sleep, worker.wake_up
 
-    def sleep_too(level: int = 1) -> None:
+    def sleep_too(sleep: Callable[[int], None], level: int = 1) -> None:
         # Level 2 would discard what little is private, and no reload would bring that back.
         sleep(1)
         held.sleep()
 
-    def wake_too(tags: list[str] | None = None) -> None:
+    def wake_too(wake_up: Callable[..., None], tags: list[str] | None = None) -> None:
         if tags is None or "weights" in tags:
             held.wake()
         wake_up(tags)
 
-    worker.sleep, worker.wake_up = sleep_too, wake_too
-    worker.reload_weights = worker.model_runner.reload_weights = held.reload
+    patch(worker, "sleep", sleep_too)
+    patch(worker, "wake_up", wake_too)
+    for owner in (worker, worker.model_runner):
+        replace(owner, "reload_weights", held.reload)
     for name in WRITERS:
-        setattr(worker, name, functools.partial(refuse, held.options, name))
+        replace(worker, name, functools.partial(refuse, held.options, name))
     return held.source
 
 
@@ -200,17 +194,10 @@ def discard(worker: Any) -> None:
     _held(worker).discard()
 
 
-class Failed(NamedTuple):
-    """Not an exception, which vLLM would take for a raised one."""
-
-    kind: type[WeightHostError]
-    message: str
-
-
 def call(method: str | Callable[..., Any], worker: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Returns our errors. After one that is raised, vLLM leaves the other ranks' replies unread."""
     try:
         return run_method(worker, method, args, kwargs)
     except WeightHostError as error:
         log.debug("weighthost: %s", error, exc_info=True)
-        return Failed(type(error), str(error))
+        return messages.Failure.of(error)
