@@ -1,7 +1,14 @@
-"""Hosting weights from a running process."""
+"""Making a version in a client: from its tensors or, in `transfer`, from another node's version.
+
+`publish` finds the tensors and their storages (`tensors`), and chooses the devices. For each
+device, `replica` has the segments' writer reuse what is unchanged and `fill` the rest, and hands
+the descriptors to the daemon (`channel`). A module on several devices goes in `pieces`. With
+`steps`, the tensors move into the segments, so that memory never holds the model twice.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
@@ -61,7 +68,12 @@ def publish(
     source = module_or_state_dict
     named = tensors.tensors_of(source)
     request = messages.Publish(
-        *(name, 0, default_label(), pin, stage, pack_metadata(metadata)),
+        name,
+        descriptors=0,
+        label=default_label(),
+        pin=pin,
+        stage=stage,
+        metadata=pack_metadata(metadata),
         shard=_shard(source, rank, world_size),
         timeout=GATHER_SECONDS if timeout is None else float(timeout),
     )
@@ -96,10 +108,8 @@ def publish(
         return details
 
     for _ in range(_ATTEMPTS - 1):
-        try:
+        with contextlib.suppress(NameConflictError):
             return attempt()
-        except NameConflictError:
-            continue
     return attempt()
 
 

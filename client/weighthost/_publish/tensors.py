@@ -151,7 +151,7 @@ def weights_of(source: object, named: Named) -> Named:
         # In a dict, nothing tells a weight on the CPU from a buffer or a random state.
         return [(name, tensor) for name, tensor in named if not tensor.is_cpu]
     is_mixed = len({tensor.get_device() for _, tensor in named}) > 1
-    buffers = {*map(id, source.buffers())} if is_mixed else ()
+    buffers = set(map(id, source.buffers())) if is_mixed else ()
     return [
         (name, tensor)
         for name, tensor in named
@@ -198,7 +198,11 @@ def items_of(tensors: Named, on_host: frozenset[int] = frozenset()) -> list[Item
                 storage.widen(own)
             storage.tensors.append(tensor)
         found.append((name, storage, _name_of(tensor.dtype), shape, strides, first, width))
-    return [Item(*each[:5], (each[5] - each[1].start) // each[6]) for each in found]
+    # Only now is each storage's start known, since a later view may have widened it.
+    return [
+        Item(name, storage, dtype, shape, strides, (first - storage.start) // width)
+        for name, storage, dtype, shape, strides, first, width in found
+    ]
 
 
 @functools.cache
@@ -264,7 +268,8 @@ def _starts_on(gpu: Gpu, storages: list[Storage]) -> dict[Storage, bytearray]:
         rows[: len(long)] = between.unfold(0, step, 1)[offsets]
     pieces = ((at * step, each, each.size) for at, each in enumerate(short, len(long)))
     gather(gpu, rows.data_ptr(), rows.nbytes, pieces)
-    _read(rows.flatten(), data := bytearray(rows.nbytes))
+    data = bytearray(rows.nbytes)
+    _read(rows.flatten(), data)
     return {
         each: data[at * step : at * step + min(each.size, step)]
         for at, each in enumerate(long + short)

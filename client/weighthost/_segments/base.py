@@ -11,8 +11,9 @@ from weighthost._common.closing import Closing
 from weighthost._protocol.manifest import Kind
 from weighthost._protocol.names import CPU
 from weighthost._protocol.record import record
+from weighthost._segments import cuda
 from weighthost._segments.cuda import Gpu
-from weighthost.errors import OutOfMemoryError, UsageError
+from weighthost.errors import OutOfMemoryError, ProtocolError, UsageError
 
 # Writes the source's bytes into the buffer that it is given, all of it.
 Read = Callable[[memoryview], None]
@@ -136,6 +137,35 @@ class SegmentKind(Closing):
 
     def close(self) -> None:
         self._owned.close()
+
+
+class GpuKind(SegmentKind):
+    """What the two CUDA kinds have in common."""
+
+    gpu: Gpu
+
+    def __init__(self, gpu: Gpu) -> None:
+        super().__init__()
+        self.gpu = gpu
+
+    @classmethod
+    def on(cls, gpu: Gpu | None) -> Self:
+        if gpu is None:
+            raise ProtocolError(f"a {cls.name} segment cannot belong to a model on the CPU")
+        return cls(gpu)
+
+    def free_bytes(self) -> int:
+        try:
+            return self.gpu.free_bytes()
+        except OutOfMemoryError:
+            return 0  # There is not even room for the context that would tell.
+
+    def total_bytes(self) -> int:
+        return self.gpu.total_bytes()
+
+    def read(self, address: int, buffer: memoryview) -> None:
+        with self.gpu.current():
+            cuda.call("cuMemcpyDtoH_v2", address_of(buffer), address, len(buffer))
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -120,8 +120,12 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuCtxSetLimit": (c_int, c_size_t),
     "cuDeviceTotalMem_v2": (POINTER(c_size_t), c_int),
     "cuStreamGetCaptureInfo_v2": (
-        *(c_void_p, POINTER(c_int), POINTER(c_uint64), POINTER(c_void_p)),
-        *(POINTER(c_void_p), POINTER(c_size_t)),
+        c_void_p,
+        POINTER(c_int),
+        POINTER(c_uint64),
+        POINTER(c_void_p),
+        POINTER(c_void_p),
+        POINTER(c_size_t),
     ),
     "cuUserObjectCreate": (POINTER(c_void_p), c_void_p, c_void_p, c_uint, c_uint),
     "cuGraphRetainUserObject": (c_void_p, c_void_p, c_uint, c_uint),
@@ -142,8 +146,11 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
 
 # These never wait, and handing the GIL to and fro for them would halve a load's speed.
 _QUICK = (
-    *("cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2"),
-    *("cuMemcpyHtoDAsync_v2", "cuEventRecord", "cuEventQuery"),
+    "cuCtxPushCurrent_v2",
+    "cuCtxPopCurrent_v2",
+    "cuMemcpyHtoDAsync_v2",
+    "cuEventRecord",
+    "cuEventQuery",
 )
 
 _started_in: int | None = None

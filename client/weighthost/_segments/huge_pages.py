@@ -42,7 +42,8 @@ class Mapping(Closing):
         This needs no `shmem_enabled`.
         """
         last = round_up(offset + size, HUGE_BYTES) // HUGE_BYTES
-        if (first := self._allocated.find(0, offset // HUGE_BYTES, last)) < 0:
+        first = self._allocated.find(0, offset // HUGE_BYTES, last)
+        if first < 0:
             return
         self._allocated[first:last] = b"\1" * (last - first)
         start, end = first * HUGE_BYTES, min(last * HUGE_BYTES, self.size)

@@ -10,8 +10,7 @@ import threading
 from collections.abc import Callable
 
 from weighthost._segments import cuda
-from weighthost._segments.base import GpuSegment, Handle, round_up
-from weighthost._segments.gpu import GpuKind
+from weighthost._segments.base import GpuKind, GpuSegment, Handle, round_up
 from weighthost.errors import DeviceError, UsageError, WeightHostError
 
 # The driver packs smaller allocations into blocks of this size, and shares a block whole.

@@ -117,7 +117,8 @@ class _Reader(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._span.size)[whence]
+        bases = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._span.size}
+        position = bases[whence] + offset
         if position < 0:
             raise OSError("seek before the start")
         self._position = position

@@ -7,8 +7,7 @@ import os
 from collections.abc import Iterator
 
 from weighthost._segments import cuda
-from weighthost._segments.base import GpuSegment, Handle, round_up
-from weighthost._segments.gpu import GpuKind
+from weighthost._segments.base import GpuKind, GpuSegment, Handle, round_up
 from weighthost.errors import WeightHostError
 
 

@@ -1,17 +1,16 @@
 """The jobs that take digests of parts, of a version's content, and of a source."""
 
+import contextlib
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from weighthost._protocol.manifest import MANIFEST, Part, Tensor
+from weighthost._protocol import messages
+from weighthost._protocol.manifest import Tensor, read_manifest
 from weighthost._segments import hashing
-from weighthost._segments.base import Handle, SegmentKind
-from weighthost._segments.ipc import Ipc
-from weighthost._segments.memfd import Memfd
-from weighthost._segments.spans import Bytes, Mapped, Span, read
-from weighthost._segments.vmm import Vmm
+from weighthost._segments.reusable import ReusableParts
+from weighthost._segments.spans import Bytes, Span, read
 from weighthostd.core import jobs
 from weighthostd.core.history import digest_of_files
 from weighthostd.loader import dtypes
@@ -22,35 +21,29 @@ from weighthostd.loader.placement import find_gpu, start_context
 _NICENESS = 10
 
 
-def _sources(
-    kind: SegmentKind, parts: Sequence[Part], fds: Sequence[int], tokens: Mapping[int, bytes]
-) -> list[Bytes]:
-    """`tokens` are the ipc handles, by the index of their part."""
-    return [
-        Mapped(kind, kind.map(Handle(part.size, fd, tokens.get(index, b""))), part.size)
-        if part.kind in ("vmm", "ipc")
-        else Span(fd, 0, part.size)
-        for index, (part, fd) in enumerate(zip(parts, fds, strict=True))
-    ]
-
-
-def _kind(gpu_uuid: str | None, parts: Sequence[Part]) -> SegmentKind:
-    kind = next((part.kind for part in parts if part.kind in ("vmm", "ipc")), None)
-    if kind is None or gpu_uuid is None:
-        return Memfd()
-    start_context(gpu := find_gpu(gpu_uuid))
-    return Vmm(gpu) if kind == "vmm" else Ipc(gpu)
+@contextlib.contextmanager
+def _readable(
+    gpu_uuid: str | None, lent: messages.Lent, fds: Sequence[int]
+) -> Iterator[list[Bytes]]:
+    """Each part's bytes. A memfd is not mapped, since reading a mapping would fill its holes."""
+    on_gpu = [part.kind in ("vmm", "ipc") for part in lent.parts]
+    gpu = find_gpu(gpu_uuid) if gpu_uuid and any(on_gpu) else None
+    start_context(gpu)
+    with ReusableParts(lent, fds, gpu) as held:
+        yield [
+            held.mapped(at) if on_gpu[at] else Span(fds[at], 0, part.size)
+            for at, part in enumerate(lent.parts)
+        ]
 
 
 def digest_parts(daemon: DaemonChannel, job: jobs.Digest, fds: Sequence[int]) -> None:
     os.nice(_NICENESS)
-    kind = _kind(job.gpu_uuid, job.parts)
-    daemon.send(jobs.Done(tuple(hashing.digests(_sources(kind, job.parts, fds, {})))))
+    with _readable(job.gpu_uuid, messages.Lent(None, job.parts), fds) as parts:
+        daemon.send(jobs.Done(tuple(hashing.digests(parts))))
 
 
 def _of_content(
-    tensors: Sequence[tuple[Tensor | View, Bytes]],
-    codes: Sequence[tuple[str, bytes]],
+    tensors: Sequence[tuple[Tensor | View, Bytes]], codes: Sequence[tuple[str, bytes]]
 ) -> bytes:
     """The same wherever the tensors lie, on any device, and whatever file they came from."""
     labelled: list[tuple[object, Bytes]] = []
@@ -70,20 +63,19 @@ def _of_files(files: Iterable[tuple[str, Bytes]]) -> bytes:
 
 
 def digest_content(daemon: DaemonChannel, job: jobs.DigestContent, fds: Sequence[int]) -> None:
-    os.nice(_NICENESS * job.background)
-    manifest = MANIFEST.unpack(job.manifest)
-    kind = _kind(manifest.gpu_uuid, job.parts)
-    parts = _sources(kind, job.parts, fds, {s.descriptor: s.handle for s in manifest.segments})
-    segments = [parts[segment.descriptor] for segment in manifest.segments]
-    tensors = [(t, segments[t.segment].part(t.offset, t.nbytes)) for t in manifest.tensors]
-    # A runner with no digest of its code may have weights inside its library.
-    codes = [
-        (r.model_name, r.code or hashing.digests([parts[r.descriptor]])[0])
-        for r in manifest.runners
-    ]
-    files = [(f.name, parts[f.descriptor].part(f.offset, f.size)) for f in manifest.files]
-    daemon.send(jobs.Done((_of_content(tensors, codes), _of_files(files))))
-    kind.close()  # An ipc segment must outlive its mappings.
+    if job.background:
+        os.nice(_NICENESS)
+    manifest = read_manifest(job.manifest)
+    with _readable(manifest.gpu_uuid, messages.Lent(job.manifest, job.parts), fds) as parts:
+        segments = [parts[segment.descriptor] for segment in manifest.segments]
+        tensors = [(t, segments[t.segment].part(t.offset, t.nbytes)) for t in manifest.tensors]
+        # A runner with no digest of its code may have weights inside its library.
+        codes = [
+            (runner.model_name, runner.code or hashing.digests([parts[runner.descriptor]])[0])
+            for runner in manifest.runners
+        ]
+        files = [(f.name, parts[f.descriptor].part(f.offset, f.size)) for f in manifest.files]
+        daemon.send(jobs.Done((_of_content(tensors, codes), _of_files(files))))
 
 
 def digest_source(daemon: DaemonChannel, job: jobs.DigestSource, fds: Sequence[int]) -> None:

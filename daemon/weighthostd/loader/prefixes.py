@@ -25,7 +25,7 @@ def _read_hashes(storages: Sequence[Storage]) -> list[tuple[Storage, bytes]]:
 
 
 class Hashes(Mapping[Storage, bytes]):
-    """Of a file, whose hashes are all read at the first need."""
+    """Each storage's prefix hash. From a file on a disk, all are read at the first need."""
 
     def __init__(self, contents: Contents) -> None:
         self._storages = [s for s in dict.fromkeys(v.storage for v in contents.views) if s.size]
@@ -38,9 +38,11 @@ class Hashes(Mapping[Storage, bytes]):
         return len(self._storages)
 
     def __getitem__(self, storage: Storage) -> bytes:
-        if (known := self._known.get(storage)) is None:
+        known = self._known.get(storage)  # Once, since a Storage is slow to hash.
+        if known is None:
             self._find(storage)
-        return known or self._known[storage]
+            return self._known[storage]
+        return known
 
     def _find(self, storage: Storage) -> None:
         self._known.update(_read_hashes(self._storages))
@@ -55,7 +57,7 @@ class Hashes(Mapping[Storage, bytes]):
 
 
 class StreamedHashes(Hashes):
-    """Each read is a request here, so most hashes are taken from the bytes as they are copied."""
+    """For a streamed source. Each read is a request, so most hashes are taken during the copy."""
 
     _at_once = 1
 
@@ -63,7 +65,7 @@ class StreamedHashes(Hashes):
         """Ever more at once: a comparison mostly ends at its first storage, or needs them all."""
         after = self._storages[self._storages.index(storage) :]
         unknown = (each for each in after if each not in self._known)
-        self._fetch([*itertools.islice(unknown, self._at_once)])
+        self._fetch(list(itertools.islice(unknown, self._at_once)))
         self._at_once *= 2
 
     def _fetch(self, storages: Sequence[Storage]) -> None:
@@ -74,7 +76,7 @@ class StreamedHashes(Hashes):
             self._known.update(itertools.chain(*pool.map(_read_hashes, shares)))
 
     def sample(self) -> Mapping[Storage, bytes]:
-        """Evenly spread over the bytes."""
+        """A few storages' hashes, evenly spread over the source's bytes."""
         ends = list(itertools.accumulate(each.size for each in self._storages))
         marks = range(0, ends[-1], -(-ends[-1] // STREAM_THREADS)) if ends else ()
         chosen = dict.fromkeys(self._storages[bisect.bisect(ends, mark)] for mark in marks)
@@ -122,5 +124,6 @@ class _Hashing:
         )
         for start, storage in self.starts[first:last]:
             at = start - self.offset
-            if (end := at + min(storage.size, PREFIX_BYTES)) <= self.size:
+            end = at + min(storage.size, PREFIX_BYTES)
+            if end <= self.size:
                 self.known[storage] = prefix_hash(storage.size, bytes(buffer[at:end]))

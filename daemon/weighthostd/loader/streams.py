@@ -34,10 +34,12 @@ Report = Callable[[int, int], None]
 
 def spans_of(request: Load, fds: Sequence[int], report: Report) -> list[Span]:
     """A span for each of the request's files. `report` hears of copies to the disk."""
-    origins = [request.source, *filter(None, [request.weights])]
+    origins = [(request.source, fds)]
+    if request.weights:
+        count = request.source.count
+        origins = [(request.source, fds[:count]), (request.weights, fds[count:])]
     spans: list[Span] = []
-    for origin, end in zip(origins, (request.source.count, None)[-len(origins) :], strict=True):
-        own = fds[len(spans) : end]
+    for origin, own in origins:
         if not origin.sizes:
             spans += (Span(fd, 0, os.fstat(fd).st_size) for fd in own)
         elif len(origin.sizes) != len(own) or min(origin.sizes) < 0:
@@ -116,7 +118,8 @@ class _Stream:
         if index in self._copies:
             return self._copies[index]
         size, directory = self._sizes[index], tempfile.gettempdir()
-        if size > (free := shutil.disk_usage(directory).free):
+        free = shutil.disk_usage(directory).free
+        if size > free:
             raise SourceError(
                 f"its {render.size(size)} have to pass through {directory}, which has "
                 f"{render.size(free)} free; give the daemon a larger TMPDIR, or store the weights "

@@ -27,7 +27,8 @@ def device_named(device: str) -> Gpu | None:
     """cpu, cuda:N as this process numbers them, or a GPU's UUID."""
     if device == CPU:
         return None
-    for gpu in (visible := _visible()):
+    visible = _visible()
+    for gpu in visible:
         if device in (str(gpu), gpu.uuid):
             return gpu
     raise DeviceError(

@@ -133,7 +133,8 @@ class IncomingReplica(Closing):
         for at in files:
             self._new[at] = self._host.create_mapped_file(lacking[at].size)
         for at in lacking:
-            if isinstance(segment := self._new[at], HostSegment):
+            segment = self._new[at]
+            if isinstance(segment, HostSegment):
                 self._unallocated.extend((segment, chunk) for chunk in self._chunks[at])
         return list(lacking)
 
