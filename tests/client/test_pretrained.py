@@ -227,6 +227,22 @@ def test_a_hub_model_by_its_address_and_its_id(new_daemon):
     assert tokenizer("Hello").input_ids == [15496] and daemon.log.count("loading ") == 1
 
 
+def test_a_name_comes_before_a_repository_s_id_and_an_id_outlasts_an_update(daemon, tmp_path):
+    repository = "distilbert/distilgpt2"
+
+    def vocabulary(name):
+        cls = transformers.AutoConfig
+        return weighthost.from_pretrained(cls, name, socket=daemon.socket).vocab_size
+
+    daemon.client.load(f"hf://{repository}", "lm", device="cpu")
+    programs.llama(vocab_size=32).save_pretrained(tmp_path / "later")
+    daemon.client.load(tmp_path / "later", "lm", device="cpu")
+    assert vocabulary(repository) == 32
+    programs.make(tmp_path, "llama")
+    daemon.client.load(tmp_path / "llama", repository, device="cpu")
+    assert vocabulary(repository) == vocabulary(f"{repository}@1") == 64
+
+
 def test_the_socket_is_enough_for_a_tokenizer_and_a_sentence_transformer(daemon, tmp_path, device):
     library = pytest.importorskip("sentence_transformers")
     programs.make(tmp_path, "bert")

@@ -13,7 +13,6 @@ from weighthost._common import render
 from weighthost._common.patches import Adapter
 from weighthost._model.attach import attach
 from weighthost._model.model import attached_of
-from weighthost._rpc.contact import Contact
 from weighthost._rpc.lease import Lease
 from weighthost._run import program
 from weighthost._share.options import Options
@@ -41,7 +40,7 @@ def name_to_follow(path: StrPath, sharing: Options, revision: str | None = None)
     else:
         source = f"{SCHEME}{path}@{revision}"
     with sharing.attempt(str(source), "is not followed"):
-        if name := names.resolve(source, Contact(sharing.socket), to_follow=True):
+        if name := names.resolve(source, sharing, to_follow=True):
             return name
         raise ModelNotFoundError(f"it has no name to follow; first `weightctl load {source}`")
     return None

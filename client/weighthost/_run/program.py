@@ -29,6 +29,8 @@ MAX_BUILDS = 64
 
 
 class Program:
+    """What is known of this process's modules. Nothing here keeps a module alive."""
+
     def __init__(self, options: Options) -> None:
         self.options = options
         # The modules whose own tensors came from a file, and so are equal in other processes.
@@ -44,8 +46,8 @@ class Program:
         os.register_at_fork(before=self._share_all_waiting)
 
     def has_loaded(self, module: torch.nn.Module, missing: Iterable[str]) -> None:
-        leaves = weights_of(module, set(missing))
-        self._loaded.update(leaf.owner for leaf in leaves.values())
+        slots = weights_of(module, set(missing))
+        self._loaded.update(slot.owner for slot in slots.values())
         self._last.clear()
         self._changed(module)
 
@@ -56,17 +58,18 @@ class Program:
         conversion.start_driver(module)
         if not (self._note_shared(module) and conversion.changes(module)):
             return stock()
-        adoptions = []
+        converted = []
         with busy():
             if self._changes.get(module, 0) < MAX_CHANGES and len(builds.in_use) < MAX_BUILDS:
                 with self.options.attempt(type(module).__name__):
-                    if adoptions := conversions.convert(module, conversion, self.options):
-                        self._changes[module] = self._changes.get(module, 0) + 1
+                    converted = conversions.convert(module, conversion, self.options)
+            if converted:
+                self._changes[module] = self._changes.get(module, 0) + 1
             result = stock()
         hooks.report(module)
         self._changed(module)
-        for adoption in adoptions:
-            adoption.finish(module)
+        for build in converted:
+            build.finish(module)
         return result
 
     def rewrite(self, module: torch.nn.Module, stock: Callable[[], T]) -> T:
@@ -81,10 +84,10 @@ class Program:
     def _note_shared(self, module: torch.nn.Module) -> bool:
         """Count the shared tensors' modules as loaded. Returns whether any module is."""
         found = False
-        for leaf in weights_of(module).values():
-            if (mark := mark_of(leaf.tensor)) and mark.origin:
-                self._loaded.add(leaf.owner)
-            found = found or leaf.owner in self._loaded
+        for slot in weights_of(module).values():
+            if (mark := mark_of(slot.tensor)) and mark.origin:
+                self._loaded.add(slot.owner)
+            found = found or slot.owner in self._loaded
         return found
 
     def _changed(self, module: torch.nn.Module) -> None:
@@ -105,12 +108,12 @@ class Program:
     def _share(self, module: torch.nn.Module, *, may_wait: bool = False) -> None:
         if remove_hook := self._waiting.pop(module, None):
             remove_hook()
-        leaves = weights_of(module)
+        slots = weights_of(module)
         own = {
-            n: leaf for n, leaf in content.not_shared(leaves).items() if leaf.owner in self._loaded
+            n: slot for n, slot in content.not_shared(slots).items() if slot.owner in self._loaded
         }
         kept = {name: own.pop(name) for name in aliased([module], own)}
-        least = loads.NOTABLE * _size(leaves)
+        least = loads.NOTABLE * _size(slots)
         if may_wait and _size(kept) > least:
             return self._wait(module)  # A state dict is often gone by the first use.
         with busy(), self.options.attempt(type(module).__name__):
@@ -140,8 +143,8 @@ class Program:
             )
 
 
-def _size(leaves: Mapping[str, Slot]) -> int:
-    return sum(leaf.tensor.nbytes for leaf in leaves.values())
+def _size(slots: Mapping[str, Slot]) -> int:
+    return sum(slot.tensor.nbytes for slot in slots.values())
 
 
 class _AtFirstUse(hooks._Hook):

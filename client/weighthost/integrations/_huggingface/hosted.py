@@ -147,12 +147,13 @@ class Loader:
         return built, loaded
 
     def _given_configuration(self, name: str) -> bytes:
-        if not hasattr(config := self._options.get("config"), "to_json_string"):
+        config: Any = self._options.get("config")
+        if not hasattr(config, "to_json_string"):
             raise UsageError(
                 f"{name} was loaded without a config.json; load its folder instead of its file, or "
                 "pass config="
             )
-        return str(config.to_json_string()).encode()  # type: ignore[union-attr]
+        return str(config.to_json_string()).encode()
 
     def _step(
         self,

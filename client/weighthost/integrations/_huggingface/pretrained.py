@@ -48,9 +48,9 @@ def from_pretrained(
     those of `attach`; the other `options` go to the library. Pass an attached model for `name` to
     keep the use of its `refresh` and `hold`.
     """
-    contact = Contact(socket, label, timeout)
     arguments.check(follow=follow, device_index=device_index)
     private = arguments.patterns("private", private)
+    sharing = Options(socket, label, timeout, private, strict=False)
     if not isinstance(name, Model | os.PathLike) and not address.is_address(name):
         split_version(name)
     library = library_of(cls) if isinstance(cls, type) else None
@@ -62,18 +62,17 @@ def from_pretrained(
     if library == "transformers" and cls.__name__.startswith("Auto"):
         options.setdefault("trust_remote_code", False)  # Otherwise it would ask on the terminal.
     if isinstance(name, Model) and (
-        follow or private or device_index != -1 or contact != Contact()
+        follow or device_index != -1 or sharing != Options(strict=False)
     ):
         raise UsageError(
             f"{name.name} is attached already; pass follow, private, device_index, timeout, "
             "socket and label to attach instead"
         )
     if not _has_weights(cls):
-        return _from_small_files(cls, name, contact, options)
+        return _from_small_files(cls, name, sharing, options)
 
     for adapter in hosted.ADAPTERS:
         adapt(adapter)
-    sharing = Options(timeout=timeout, private=private, strict=False)
     if isinstance(name, Model):
         return _load(cls, name, sharing, options, updates=True)
     if isinstance(name, str) and name.startswith(SCHEME) and options.get("revision"):
@@ -81,9 +80,9 @@ def from_pretrained(
     # Only a load finds the files that these options choose, or that an object was overwritten.
     chooses = options.get("variant") or options.get("subfolder")
     must_load = address.is_stored(name) or (chooses and address.is_address(name))
-    known = None if must_load else names.resolve(name, contact)
+    known = None if must_load else names.resolve(name, sharing)
     with attach(
-        known or names.load_on_demand(name, contact, options, device_index),
+        known or names.load_on_demand(name, sharing, options, device_index),
         follow=follow,
         timeout=timeout,
         socket=socket,
