@@ -6,13 +6,16 @@ import json
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import click
 
 from weighthost._common import render
 from weighthost._protocol import reports
-from weighthost._protocol.inspection import Inspection
 from weighthost._rpc.connection import OnProgress
+
+if TYPE_CHECKING:
+    from weighthost._protocol.inspection import Inspection
 
 _LISTED_TENSORS = 40
 
@@ -255,7 +258,7 @@ def _about(replica: reports.ModelInfo) -> _Fields:
     }
 
 
-def inspection(found: Inspection) -> None:
+def inspection(found: "Inspection") -> None:
     _fields(
         {
             "source": found.source,

@@ -26,6 +26,7 @@ from weighthost._segments.memfd import Memfd
 from weighthost._segments.vmm import Vmm
 from weighthost._sleep import why_contexts_cannot_sleep
 from weighthost.errors import AccessDeniedError, WeightHostError
+from weighthost.integrations._vllm import engine
 
 # CUDA 12.0, as cuDriverGetVersion counts. No supported torch runs on an older driver.
 OLDEST_CUDA, OLDEST_DRIVER = 12000, 525
@@ -260,8 +261,8 @@ def _torch(*, gpu_present: bool, gpu_needed: bool) -> Finding:
 
 
 def _patches() -> Iterator[Finding]:
-    """What `run` and `from_pretrained` patch in each installed library. None is imported."""
-    adapters = (*install.ADAPTERS, *following.ADAPTERS)
+    """What the adapters patch in each installed library. None of those is imported."""
+    adapters = (*install.ADAPTERS, *following.ADAPTERS, engine.ADAPTER)
     for library in dict.fromkeys(each.library for each in adapters):
         try:
             version = importlib.metadata.version(library.name)

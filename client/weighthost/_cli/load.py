@@ -1,6 +1,5 @@
 """The verbs that read a source: `load` and `inspect`."""
 
-import subprocess
 import sys
 from typing import Any
 
@@ -9,7 +8,6 @@ import click
 from weighthost._cli import display
 from weighthost._cli.options import json_option, print_json, socket, socket_option
 from weighthost._protocol import messages
-from weighthost._protocol.inspection import INSPECTION
 from weighthost._rpc.connection import Connection
 from weighthost._source.request import load_request
 from weighthost.errors import SourceError
@@ -90,6 +88,10 @@ def inspect(source: str, as_json: bool, **options: Any) -> None:
 
     Needs no daemon, and runs none of the model's code.
     """
+    import subprocess
+
+    from weighthost._protocol.inspection import INSPECTION
+
     # The parsers are the daemon's, which the client does not import.
     with load_request(source, **options) as (request, fds):
         done = subprocess.run(

@@ -6,14 +6,14 @@ import signal
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
-from weighthost._run import mps
-
 _SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
 
 
 def pass_on(options: Mapping[str, object], *, with_mps: bool) -> None:
     """Have every Python that this process starts call `install` with these options."""
     if with_mps:
+        from weighthost._run import mps  # It would slow the start of every verb of weightctl.
+
         os.environ.update(mps.environment())
     others = [each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each != _SITE]
     os.environ["PYTHONPATH"] = os.pathsep.join([_SITE] if others == [""] else [_SITE, *others])
