@@ -41,7 +41,7 @@ def test_a_custom_operator_s_schema_decides_what_is_private(daemon, host, new_wo
         # Only a private copy has a storage that torch may resize.
         assert {name for name in views if views[name].untyped_storage().resizable()} == {"seen"}
     with pytest.raises(WorkerError, match="zoo::project, which is not registered"):
-        new_worker()("weighthost.attach('custom')")
+        new_worker(imports=())("weighthost.attach('custom')")
 
 
 def test_only_folded_constants_are_private(daemon, host, kind):

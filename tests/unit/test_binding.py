@@ -11,7 +11,8 @@ from torch import nn
 import weighthost
 from weighthost._eager import figures
 from weighthost._eager.bind import bind
-from weighthost._eager.binding import Binding, Renamed
+from weighthost._eager.binding import Binding
+from weighthost._eager.matching import Offer
 from weighthost._eager.slots import dense_slots, slots_of, weights_of
 from weighthost._protocol.manifest import Manifest, Segment, Tensor
 from weighthost._rpc.lease import Target
@@ -154,7 +155,7 @@ def test_a_version_that_does_not_fit_changes_nothing(names, phrase):
 
 def test_a_library_s_module_is_linked_by_its_views_and_updated_by_the_library():
     def convert(weights, hosted):
-        return Renamed({"weight": hosted["w"]}, {"count": weights.view(hosted["c"]) * 10}, [])
+        return Offer({"weight": hosted["w"]}, {"count": weights.view(hosted["c"]) * 10}, [])
 
     weights, _ = mapped(version(1, ("w", "c")))
     module, views = Net(), {0: weights.view(0), 1: weights.view(1)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,10 +11,11 @@ from weighthost._common import render
 from weighthost._common.torch import torch
 from weighthost._common.transformers import Translator
 from weighthost._eager import aliases, extras
-from weighthost._eager.binding import Binding, Convert, Renamed
+from weighthost._eager.binding import Binding
 from weighthost._eager.buffers import recompute
+from weighthost._eager.matching import Offer, difference
 from weighthost._eager.slots import Slot, settle_wrappers, slots_of
-from weighthost._protocol.keys import find_key
+from weighthost._protocol.keys import spellings
 from weighthost._protocol.names import bare_keys, is_compilers
 from weighthost._weights.views import Weights
 from weighthost.errors import MismatchError
@@ -45,36 +47,38 @@ def bind(
 
     `translate` asks the module's library about hosted names that are not the module's.
     """
-    name = weights.lease.model.name
     slots, further = slots_of(module), list(extras.extras_of(module))
     ours = bare_keys([*(p for slot in slots for p in slot.places), *(e.name for e in further)])
     theirs = {bare: hosted[key] for key, bare in bare_keys(hosted).items()}
     read_only = weights.matching(shared, "shared")
-    convert = _converting(translate) if translate else None
+    convert = functools.partial(_convert, translate) if translate else None
     binding = Binding(weights, slots, strict=strict, convert=convert)
-    copies = binding.copies
-    links: list[tuple[Slot, int | None, bool]] = []
-    computed: list[Slot] = []
-    problems: dict[str, list[str]] = defaultdict(list)
-    values: list[tuple[Slot, torch.Tensor]] = []
+    known = {spelling for bare in ours.values() for spelling in spellings(bare)}
+    offer = Offer(theirs, {}, [key for key in theirs if key not in known])
+    if convert and offer.unexpected:
+        lacking = (s.persistent and theirs.keys().isdisjoint(binding.names_of(s)) for s in slots)
+        if strict or any(lacking):
+            offer = _with_renamed(offer, convert(weights, theirs), known)
 
-    indices, converted = _match(slots, ours, theirs, weights, convert, strict=strict)
+    problems: dict[str, list[str]] = defaultdict(list)
+    # For each slot that the version has a tensor for: its index, and whether it is a private copy.
+    links: list[tuple[Slot, int | None, bool]] = []
+    values: list[tuple[Slot, torch.Tensor]] = []
+    computed: list[Slot] = []
     for slot in slots:
         # Every buffer is writable, even a quantised one, unless the caller names it in `shared`.
         is_writable = slot.is_buffer or slot.may_be_written
-        found = [indices[place] for place in slot.places if place in indices]
-        if found and (difference := _difference(slot, [weights.view(each) for each in found])):
-            problems[_MISMATCHED].append(f"{slot.name} ({difference})")
+        found, offered = offer.find(weights, binding.names_of(slot))
+        if offered and (why := difference(slot.tensor, list(slot.places), offered)):
+            problems[_MISMATCHED].append(f"{slot.name} ({why})")
         elif found:
             own = any(map(weights.is_private, found)) or (
                 is_writable and weights.storage_key(found[0]) not in read_only
             )
-            values.append((slot, copies.view(found[0]) if own else weights.view(found[0])))
+            values.append((slot, binding.copies.view(found[0]) if own else offered[0]))
             links.append((slot, found[0], own))
-        elif made := [converted[place] for place in slot.places if place in converted]:
-            if difference := _difference(slot, made):
-                problems[_MISMATCHED].append(f"{slot.name} ({difference})")
-            values.append((slot, made[0].to(weights.device_for(ours[slot.name]))))
+        elif offered:
+            values.append((slot, offered[0].to(weights.device_for(ours[slot.name]))))
             links.append((slot, None, is_writable))
         elif (value := _own_value(module, slot, strict=strict)) is not None:
             values.append((slot, value.to(weights.device_for(ours[slot.name]))))
@@ -83,20 +87,24 @@ def bind(
         else:
             problems[_MISSING if slot.persistent else _LOST].append(slot.name)
     for each in further:
-        if each.is_extra_state and (index := theirs.pop(ours[each.name], None)) is not None:
-            binding.extra_states[weights.manifest.tensors[index].name] = each.owner
+        if each.is_extra_state and ours[each.name] in theirs:
+            entry = weights.manifest.tensors[theirs[ours[each.name]]]
+            binding.extra_states[entry.name] = each.owner
         elif strict and each.value is not None:
             problems[_UNHOSTED].append(each.name)
-    if strict and (extra := [key for key in theirs if not is_compilers(key)]):
-        problems[_UNEXPECTED] = extra
+    unexpected = [key for key in offer.unexpected if not is_compilers(key)]
+    if strict and unexpected:
+        problems[_UNEXPECTED] = unexpected
     left = aliases.left_behind(module, (s.tensor for s in slots), (s.tensor for s, *_ in links))
     for kind, attributes in zip((_LOST, _VIEWS), left, strict=True):
         if attributes:
             problems[kind] += attributes
     if not (problems or links or binding.extra_states) and (slots or further):
-        problems[_NOTHING] = [f"{render.some([*hosted], 3)} against {render.some([*ours], 3)}"]
+        problems[_NOTHING] = [
+            f"{render.some(list(hosted), 3)} against {render.some(list(ours), 3)}"
+        ]
     if problems:
-        raise _mismatch(name, module, problems)
+        raise _mismatch(weights.lease.model.name, module, problems)
 
     for slot, value in values:
         slot.put(value)
@@ -114,79 +122,28 @@ def bind(
             "them, do that after bind"
         )
         warnings.warn(render.plain(message), stacklevel=3)
-    _warn_of_copies(
-        name,
-        copies.copied_bytes + sum(tensor.nbytes for tensor in converted.values()),
-        weights,
-        "transformers converted those tensors; weighthost.share(model) shares the result"
-        if converted
-        else "on a GPU, buffers are copied in case forward writes them; name those that it only "
-        "reads with bind(module, shared=[patterns])",
-    )
+    _warn_of_copies(binding, offer)
     return binding
 
 
-def _match(
-    slots: Sequence[Slot],
-    ours: Mapping[str, str],
-    theirs: dict[str, int],
-    weights: Weights,
-    convert: Convert | None,
-    *,
-    strict: bool,
-) -> tuple[dict[str, int], dict[str, torch.Tensor]]:
-    """By place: the hosted tensors' indices, and the tensors that the library has converted.
-
-    The hosted names that are accounted for leave `theirs`.
-    """
-    hosted, indices = dict(theirs), {}
-    for place in (place for slot in slots for place in slot.places):
-        if key := find_key(ours[place], ours[place], theirs):
-            indices[place] = theirs.pop(key)
-    lacking = any(s.persistent and indices.keys().isdisjoint(s.places) for s in slots)
-    found = convert(weights, hosted) if convert and theirs and (lacking or strict) else None
+def _convert(translate: Translator, weights: Weights, hosted: Mapping[str, int]) -> Offer | None:
+    found = translate({key: weights.view(index) for key, index in hosted.items()})
     if found is None:
-        return indices, {}
-    converted = {}
-    for place in (place for slot in slots for place in slot.places):
-        if ours[place] in found.indices:
-            indices[place] = found.indices[ours[place]]
-        elif ours[place] in found.converted:
-            converted[place] = found.converted[ours[place]]
-            indices.pop(place, None)
-    places = set(ours.values())
+        return None
+    indices = {name: hosted[key] for name, key in found.keys.items()}
+    return Offer(indices, found.converted, found.unexpected)
+
+
+def _with_renamed(plain: Offer, renamed: Offer | None, known: set[str]) -> Offer:
+    """Add what the library makes of the version. The `known` names are the module's."""
+    if renamed is None:
+        return plain
+    indices = {**plain.indices, **renamed.indices}
+    used = {indices[name] for name in (indices.keys() & known) - renamed.converted.keys()}
     # A tensor for a part that was taken off the module is as unexpected as an unknown one.
-    used = set(indices.values())
-    spare = [*found.converted, *(name for name, at in found.indices.items() if at not in used)]
-    states = {name: theirs[name] for name in theirs.keys() & places}
-    unexpected = [name for name in (*found.unexpected, *spare) if name not in places]
-    theirs.clear()
-    theirs |= dict.fromkeys(unexpected, -1) | states
-    return indices, converted
-
-
-def _converting(translate: Translator) -> Convert:
-    """A library's translation of checkpoints, for hosted versions."""
-
-    def convert(weights: Weights, hosted: Mapping[str, int]) -> Renamed | None:
-        found = translate({key: weights.view(index) for key, index in hosted.items()})
-        if found is None:
-            return None
-        indices = {name: hosted[key] for name, key in found.keys.items()}
-        return Renamed(indices, found.converted, found.unexpected)
-
-    return convert
-
-
-def _difference(slot: Slot, views: Sequence[torch.Tensor]) -> str | None:
-    view, tensor = views[0], slot.tensor
-    if not torch.nn.parameter.is_lazy(tensor) and view.shape != tensor.shape:
-        return f"{list(view.shape)} hosted, {list(tensor.shape)} in the module"
-    if view.dtype != tensor.dtype:
-        return f"{view.dtype} hosted, {tensor.dtype} in the module"
-    if not all(other.is_set_to(view) or torch.equal(other, view) for other in views[1:]):
-        return f"tied to {', '.join(list(slot.places)[1:])} in the module, but hosted apart"
-    return None
+    spare = [*renamed.converted, *(name for name, at in renamed.indices.items() if at not in used)]
+    unexpected = [name for name in (*renamed.unexpected, *spare) if name not in known]
+    return Offer(indices, renamed.converted, unexpected)
 
 
 def _own_value(module: torch.nn.Module, slot: Slot, *, strict: bool) -> torch.Tensor | None:
@@ -213,7 +170,17 @@ def _mismatch(name: str, module: object, problems: dict[str, list[str]]) -> Mism
     return MismatchError(f"{name} does not fit this {type(module).__name__}:\n{lines}\n{remedy}.")
 
 
-def _warn_of_copies(name: str, copied_bytes: int, weights: Weights, why: str) -> None:
-    if copied_bytes > max(_NOTABLE_BYTES, _NOTABLE_SHARE * weights.size):
-        message = f"this process has its own copy of {render.size(copied_bytes)} of {name}: {why}"
-        warnings.warn(message, stacklevel=4)
+def _warn_of_copies(binding: Binding, offer: Offer) -> None:
+    copied = binding.copies.copied_bytes + sum(each.nbytes for each in offer.converted.values())
+    if copied <= max(_NOTABLE_BYTES, _NOTABLE_SHARE * binding.weights.size):
+        return
+    if offer.converted:
+        why = "transformers converted those tensors; weighthost.share(model) shares the result"
+    else:
+        why = (
+            "on a GPU, buffers are copied in case forward writes them; name those that it only "
+            "reads with bind(module, shared=[patterns])"
+        )
+    name = binding.weights.lease.model.name
+    message = f"this process has its own copy of {render.size(copied)} of {name}: {why}"
+    warnings.warn(message, stacklevel=4)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 from weighthost._common import render
 from weighthost._common.torch import torch
 from weighthost._common.transformers import form_of
 from weighthost._eager import figures, writes
 from weighthost._eager.link import Link
+from weighthost._eager.matching import Convert, Offer, difference
 from weighthost._eager.slots import Slot
 from weighthost._eager.tensors import assign
 from weighthost._protocol.keys import spellings
@@ -23,22 +23,6 @@ from weighthost.errors import MismatchError
 _FURTHER = "it has the further tensors"
 
 _FUSED = ".to_qkv", ".to_kv", ".to_added_qkv"
-
-
-class Renamed(NamedTuple):
-    """What a module's library makes of a version, by the module's names.
-
-    `indices` are the hosted tensors that it takes as they are, and `converted` the tensors that it
-    makes. `unexpected` are the hosted names that it neither uses nor knows as harmless.
-    """
-
-    indices: dict[str, int]
-    converted: dict[str, torch.Tensor]
-    unexpected: list[str]
-
-
-# Given a version and its tensors' indices by name. Gives None if the library cannot load those.
-Convert = Callable[[Weights, Mapping[str, int]], Renamed | None]
 
 # The reasons to refuse a version, each with the names that it is true of.
 Faults = dict[str, list[str]]
@@ -114,13 +98,18 @@ class Binding:
             if tensor.untyped_storage().data_ptr() not in ours and not figures.mark_of(tensor):
                 self.figures.keep_private(slot.name, tensor.nbytes, figures.NOT_HOSTED)
 
-    def link(self, slot: Slot, index: int | None, *, own: bool) -> Link:
+    def names_of(self, slot: Slot) -> list[str]:
+        """The names under which a checkpoint may have the slot's tensor."""
+        return [name for place in slot.places for name in spellings(self._bare[place])]
+
+    def link(self, slot: Slot, index: int | None, *, own: bool, is_made_up: bool = False) -> Link:
         """Have updates reach the slot, which now has hosted tensor `index`, or its `own` copy."""
-        names = [] if index is None else [self.weights.manifest.tensors[index].name]
-        names += (name for place in slot.places for name in spellings(self._bare[place]))
-        link = Link(slot, names, index, own=own)
+        hosted = [] if index is None else [self.weights.manifest.tensors[index].name]
+        link = Link(slot, hosted + self.names_of(slot), index, own=own, is_made_up=is_made_up)
         self._links.append(link)
         self._unlinked_sizes.pop(slot.name, None)
+        if not is_made_up:
+            self._harmless.update(link.names)
         return link
 
     def link_loaded(
@@ -142,10 +131,11 @@ class Binding:
                 own = self.weights.is_private(index) or slot.may_be_written
                 if own:
                     assign(slot.tensor, self.copies.like(index, tensor))
-                self.link(slot, index, own=own).is_view = form_of(tensor) not in exact
+                link = self.link(slot, index, own=own)
+                link.is_view = form_of(tensor) not in exact
             elif slot.persistent:
                 is_made_up = slot.name in missing or slot.name.endswith("num_batches_tracked")
-                self.link(slot, None, own=slot.may_be_written).is_initialised = is_made_up
+                self.link(slot, None, own=slot.may_be_written, is_made_up=is_made_up)
 
     @property
     def is_on_hosted(self) -> bool:
@@ -242,21 +232,15 @@ class Binding:
         """The buffers that the module computed and the version has: index, entry and buffer."""
         links = {name: link for link in self._links if link.is_computed for name in link.names}
         for index, entry in enumerate(manifest.tensors):
-            if entry.name in links and (tensor := links[entry.name].tensor()) is not None:
+            tensor = links[entry.name].tensor() if entry.name in links else None
+            if tensor is not None:
                 yield index, entry, tensor
-
-    def _unknown(self, hosted: Iterable[str]) -> set[str]:
-        """The hosted names for which the module has no link, and that it has not met before."""
-        unknown = set(hosted) - self._harmless
-        if not unknown:
-            return unknown
-        return unknown.difference(*(each.names for each in self._links if not each.is_initialised))
 
     def _further(self, hosted: Iterable[str]) -> list[str]:
         places = set(self._bare.values())
         return sorted(
             name
-            for name in self._unknown(hosted)
+            for name in set(hosted) - self._harmless
             if (self._strict or name in places) and not is_compilers(name)
             if not name.endswith("num_batches_tracked")
         )
@@ -265,7 +249,7 @@ class Binding:
         if self._convert is None:
             return False
         made = (link for link in self._links if link.index is None and link.persistent)
-        return any(not link.is_initialised for link in made) or bool(self._further(hosted))
+        return any(not link.is_made_up for link in made) or bool(self._further(hosted))
 
     def ties_hold(self, tensors: Iterable[Tensor]) -> bool:
         """Whether the module can stay as it is on `tensors`: tied alike, with none to convert."""
@@ -277,16 +261,12 @@ class Binding:
 
     def prepare(self, weights: Weights, hosted: Mapping[str, int]) -> Callable[[], None]:
         """Check that the module fits these weights. The result updates it, and cannot fail."""
-        copies, misfits = weights.copies(), ["its tensors"]
+        copies = weights.copies()
+        misfits = ["its tensors"]  # The verdict, if the library is needed and cannot say.
         if not self._needs_converting(hosted):
-            values, misfits = self._values(weights, copies, hosted, {})
-        if misfits and self._convert and (found := self._convert(weights, hosted)):
-            if self._strict and (further := sorted(self._unknown(found.unexpected))):
-                raise _misfit(weights.lease, f"{_FURTHER} {render.some(further, 4)}")
-            # The library knows nothing of the buffers that a published module brings.
-            brought = {n for link in self._links if not link.persistent for n in link.names}
-            indices = {name: hosted[name] for name in brought & hosted.keys()} | found.indices
-            values, misfits = self._values(weights, copies, indices, found.converted)
+            values, misfits = self._values(weights, copies, Offer(hosted))
+        if misfits and (offer := self._converted(weights, hosted)):
+            values, misfits = self._values(weights, copies, offer)
         if misfits:
             why = f"{render.some(misfits)} are missing, untied, or no longer fit"
             raise _misfit(weights.lease, why)
@@ -295,7 +275,7 @@ class Binding:
         def move() -> None:
             for link, index, value in values:
                 link.put(value)
-                link.index, link.is_initialised = index, False
+                link.index, link.is_made_up = index, False
                 if index is not None:
                     link.names = tuple(dict.fromkeys((*link.names, names[index])))
             self.copies, self.weights = copies, weights
@@ -304,12 +284,20 @@ class Binding:
 
         return move
 
+    def _converted(self, weights: Weights, hosted: Mapping[str, int]) -> Offer | None:
+        offer = self._convert(weights, hosted) if self._convert else None
+        if offer is None:
+            return None
+        further = sorted(set(offer.unexpected) - self._harmless)
+        if self._strict and further:
+            raise _misfit(weights.lease, f"{_FURTHER} {render.some(further, 4)}")
+        # The library knows nothing of the buffers that a published module brings.
+        brought = {name for link in self._links if not link.persistent for name in link.names}
+        indices = {name: hosted[name] for name in brought & hosted.keys()}
+        return Offer({**indices, **offer.indices}, offer.converted)
+
     def _values(
-        self,
-        weights: Weights,
-        copies: PrivateTensors,
-        hosted: Mapping[str, int],
-        converted: Mapping[str, torch.Tensor],
+        self, weights: Weights, copies: PrivateTensors, offer: Offer
     ) -> tuple[list[tuple[Link, int | None, torch.Tensor]], list[str]]:
         """Each link's index and value in the new version, and the names of those that have none."""
         values: list[tuple[Link, int | None, torch.Tensor]] = []
@@ -318,20 +306,19 @@ class Binding:
             tensor = link.tensor()
             if tensor is None or link.is_computed:  # `catch_up` writes such a buffer in place.
                 continue
-            found = [hosted[name] for name in link.names if name in hosted]
-            made = [converted[name] for name in link.names if name in converted]
-            if made and _fits(tensor, made):
-                values.append((link, None, made[0].detach().to(tensor.device, copy=link.own)))
-            elif not (found or made) and link.is_initialised:
+            found, offered = offer.find(weights, link.names)
+            if not offered and link.is_made_up:
                 continue
-            elif not found and not link.persistent:
+            if not offered and not link.persistent:
                 values.append((link, None, tensor.detach().clone()))
-            elif not found or link.is_view or not _fits(tensor, list(map(weights.view, found))):
+            elif not offered or difference(tensor, link.names, offered) or (found and link.is_view):
                 misfits.append(link.names[0])
-            elif weights.is_split and weights.device_of(found[0]) != tensor.device:
-                misfits.append(f"{link.names[0]} (now on {weights.device_of(found[0])})")
+            elif not found:
+                values.append((link, None, offered[0].detach().to(tensor.device, copy=link.own)))
+            elif weights.is_split and offered[0].device != tensor.device:
+                misfits.append(f"{link.names[0]} (now on {offered[0].device})")
             else:
-                values.append((link, found[0], (copies if link.own else weights).view(found[0])))
+                values.append((link, found[0], copies.view(found[0]) if link.own else offered[0]))
         return values, misfits
 
     def catch_up(self, weights: Weights) -> None:
@@ -346,6 +333,8 @@ class Binding:
 
     def set_extra_states(self) -> None:
         owners = dict(self.extra_states)
+        if not owners:
+            return
         for index, entry in enumerate(self.weights.manifest.tensors):
             if entry.name in owners:
                 # A copy on the host, as torch.load would give, which the module may keep.
@@ -368,13 +357,6 @@ def _overwrite(buffer: torch.Tensor, weights: Weights, index: int) -> None:
 def _size(tensor: torch.Tensor) -> int:
     is_lazy = torch.nn.parameter.is_lazy(tensor)
     return 0 if is_lazy else tensor.numel() * tensor.itemsize
-
-
-def _fits(tensor: torch.Tensor, views: Sequence[torch.Tensor]) -> bool:
-    first = views[0]
-    return (first.shape, first.dtype) == (tensor.shape, tensor.dtype) and all(
-        other.is_set_to(first) or torch.equal(other, first) for other in views[1:]
-    )
 
 
 def _misfit(new: Lease, why: str) -> MismatchError:

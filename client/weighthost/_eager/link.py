@@ -12,7 +12,9 @@ from weighthost._eager.slots import Slot
 class Link:
     """A later version may host the tensor under any of `names`. A link keeps no tensor alive."""
 
-    def __init__(self, slot: Slot, names: Iterable[str], index: int | None, *, own: bool) -> None:
+    def __init__(
+        self, slot: Slot, names: Iterable[str], index: int | None, *, own: bool, is_made_up: bool
+    ) -> None:
         holder, self._attribute = slot.places[slot.name]
         self._holder = weakref.ref(holder)
         tensor = slot.current()
@@ -26,7 +28,7 @@ class Link:
         # Whether the module has a part of the hosted tensor, or another shape of it.
         self.is_view = False
         # Whether a library made the tensor up, and no version has had it yet.
-        self.is_initialised = False
+        self.is_made_up = is_made_up
         self.address = 0 if self.is_computed else tensor.data_ptr()  # It may be sparse.
         self._form = _form(tensor)
 

@@ -117,11 +117,10 @@ def slots_of(root: torch.nn.Module, prefix: str = "", without: Collection[str] =
         path = place.name
         if path in without:
             continue
-        if path in offloaded:  # Each call gets a copy of such a tensor.
-            home, outer, is_written = offloaded[path], getattr(*offloaded[path]), False
-        else:
-            home, outer = (owner, place.attribute), registered
-            is_written = _may_be_written(owner, registered)
+        home = offloaded.get(path, (owner, place.attribute))
+        outer = getattr(*home) if path in offloaded else registered
+        # Each call gets a copy of an offloaded tensor.
+        is_written = outer is registered and _may_be_written(owner, registered)
         for name, tensor, holder in parts(path, outer, home):
             if isinstance(tensor, torch.Tensor):
                 slot = slots.setdefault(id(tensor), Slot(name, tensor, owner, registered))

@@ -53,7 +53,8 @@ def keep_for_graph(kept: object, gpu: Gpu) -> None:
         cuda.call("cuStreamGetCaptureInfo_v2", stream, ctypes.c_int(), capture, graph, None, None)
         if capture.value not in _in_graphs:
             # CUDA reports the graph's end on a thread of its own, where Python may not run.
-            _libc.sem_init(ended := (ctypes.c_uint64 * _SEMAPHORE_WORDS)(), 0, 0)
+            ended = (ctypes.c_uint64 * _SEMAPHORE_WORDS)()
+            _libc.sem_init(ended, 0, 0)
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(ended))  # That may be after Python's end.
             post = ctypes.cast(_libc.sem_post, ctypes.c_void_p)
             token = cuda.fetch(

@@ -139,8 +139,10 @@ class Weights:
 
     def device_for(self, name: str) -> torch.device:
         """Where a module's tensor belongs that is not hosted: beside the nearest one that is."""
+        if not self.is_split:
+            return self.device
         path, tensors = name.split("."), self.manifest.tensors
-        for depth in range(len(path) - 1, 0, -1) if self.is_split else ():
+        for depth in range(len(path) - 1, 0, -1):
             prefix = ".".join(path[:depth]) + "."
             for index, tensor in enumerate(tensors):
                 if tensor.name.startswith(prefix):
@@ -183,7 +185,8 @@ class Weights:
         entry = self.manifest.tensors[index]
         if storage is None:
             storage = self.storage(index)
-        if (empty := self._empties.get(key := (entry.dtype, entry.segment))) is None:
+        key = entry.dtype, entry.segment
+        if (empty := self._empties.get(key)) is None:
             empty = self._empties[key] = torch.empty(0, dtype=_dtype(entry), device=storage.device)
         return empty.new_empty(0).set_(storage, entry.storage_offset, entry.shape, entry.strides)
 
@@ -193,7 +196,8 @@ class Weights:
         return bytes_at(region.address, size, None, (region, self._anchor)).untyped_storage()
 
     def copies(self) -> PrivateTensors:
-        self._copies.add(copies := PrivateTensors(self))
+        copies = PrivateTensors(self)
+        self._copies.add(copies)
         return copies
 
 

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 from weighthost._common import render
 from weighthost._common.torch import torch
 from weighthost._common.transformers import form_of
-from weighthost._eager.binding import Binding, Faults, Renamed
+from weighthost._eager.binding import Binding, Faults
+from weighthost._eager.matching import Offer
 from weighthost._eager.slots import Slot, slots_of, weights_of
 from weighthost._protocol.loading import CONFIGURATION
 from weighthost._rpc.lease import Lease
@@ -24,11 +25,12 @@ from weighthost.integrations._huggingface.steps import Keys
 
 # What a trainer or a saving changes in a configuration, with no bearing on the weights' meaning.
 _INCIDENTAL = ("architectures", "dtype", "torch_dtype", "transformers_version", "use_cache")
-# The same for the other files of settings. A tokenizer also saves the options of its last call.
-_INCIDENTAL_ELSEWHERE = (
-    *("is_local", "local_files_only", "name_or_path", "padding", "truncation", "max_length"),
-    *("stride", "truncation_strategy", "pad_to_multiple_of", "pad_token_type_id"),
-)
+# The same for the other files of settings.
+_ABOUT_LOADING = ("is_local", "local_files_only", "name_or_path")
+# A tokenizer also saves the options of its last call.
+_ABOUT_PADDING = ("padding", "pad_to_multiple_of", "pad_token_type_id")
+_ABOUT_TRUNCATION = ("truncation", "truncation_strategy", "max_length", "stride")
+_INCIDENTAL_ELSEWHERE = _INCIDENTAL + _ABOUT_LOADING + _ABOUT_PADDING + _ABOUT_TRUNCATION
 _DEFAULTS = ("padding_side", "right"), ("truncation_side", "right")
 _SETTINGS = re.compile(r"(.*config.*|model_index|tokenizer)\.json")
 # Small files that decide no answer: the defaults for generating, and a trainer's own.
@@ -147,13 +149,13 @@ def meaning(path: str, data: bytes) -> bytes:
         stated = {
             key: value
             for key, value in stated.items()
-            if key not in (*_INCIDENTAL, *_INCIDENTAL_ELSEWHERE) and (key, value) not in _DEFAULTS
+            if key not in _INCIDENTAL_ELSEWHERE and (key, value) not in _DEFAULTS
             if key == "_class_name" or not key.startswith("_")
         }
     return json.dumps(stated, sort_keys=True).encode()
 
 
-def _convert(reload: Reload, weights: Weights, hosted: Mapping[str, int]) -> Renamed:
+def _convert(reload: Reload, weights: Weights, hosted: Mapping[str, int]) -> Offer:
     try:
         with torch.random.fork_rng(devices=[]):
             loaded = reload(weights, dict(hosted))
@@ -165,14 +167,15 @@ def _convert(reload: Reload, weights: Weights, hosted: Mapping[str, int]) -> Ren
         ) from None
     missing, unexpected = _keys(loaded)
     exact = {form_of(view): at for at, view in _views(weights, loaded).items()}
-    found = Renamed({}, {}, sorted(unexpected))
+    indices: dict[str, int] = {}
+    converted: dict[str, torch.Tensor] = {}
     for slot in (slot for each in loaded for slot in each.slots()):
         if slot.persistent and not missing.issuperset(slot.places):
             if (index := exact.get(form_of(slot.tensor))) is not None:
-                found.indices.update(dict.fromkeys(slot.places, index))
+                indices.update(dict.fromkeys(slot.places, index))
             else:
-                found.converted.update(dict.fromkeys(slot.places, slot.tensor))
-    return found
+                converted.update(dict.fromkeys(slot.places, slot.tensor))
+    return Offer(indices, converted, sorted(unexpected))
 
 
 def _views(weights: Weights, loaded: Sequence[Loaded]) -> dict[int, torch.Tensor]:
