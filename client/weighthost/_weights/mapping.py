@@ -161,8 +161,6 @@ class Mapping:
         self.asleep = True
         self.lease.sleep()
 
-    unmap = sleep
-
     def wake(self, new: Lease) -> None:
         """Map the weights again, from a new lease on them, which takes the old one's place."""
         old = self.lease

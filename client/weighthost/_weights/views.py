@@ -98,15 +98,16 @@ class Weights:
         """
         old = self.lease
         try:
-            together(lambda: self.swap_in_place(new))
+            together(lambda: self._show(new))
         except WeightHostError:
             if self.lease is new:
-                self.swap_in_place(old)
+                self._show(old)
             raise
         new.inherit_notices(old)
         old.close()
 
-    def swap_in_place(self, new: Lease) -> None:
+    def _show(self, new: Lease) -> None:
+        """Swap, and leave the old lease open. After a failure, nothing has changed."""
         self.synchronize()
         self._mapping.show(new)
         self._wrap_rest()
