@@ -83,12 +83,6 @@ class Memfd(SegmentKind):
     def map(self, handle: Handle) -> int:
         return self._map(handle, mmap.PROT_READ)
 
-    def copy_on_write(self, handle: Handle, address: int | None = None) -> int:
-        return self._map(handle, _WRITABLE, address)
-
-    def unmap(self, address: int, size: int) -> None:
-        map_memory(address, size, PROT_NONE, _PRIVATE | MAP_FIXED | mmap.MAP_ANONYMOUS, -1)
-
     def _map(self, handle: Handle, protection: int, at: int | None = None) -> int:
         if at is not None:
             return map_memory(at, handle.size, protection, _PRIVATE | MAP_FIXED, handle.fd)
@@ -105,6 +99,9 @@ class CopyOnWrite(Memfd):
 
     def map(self, handle: Handle) -> int:
         return self._map(handle, _WRITABLE)
+
+    def unmap(self, address: int, size: int) -> None:
+        map_memory(address, size, PROT_NONE, _PRIVATE | MAP_FIXED | mmap.MAP_ANONYMOUS, -1)
 
     def map_at(self, address: int, handle: Handle) -> None:
         self._map(handle, _WRITABLE, address)

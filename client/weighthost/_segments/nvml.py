@@ -1,7 +1,6 @@
 """What only NVIDIA's management library tells. It starts no CUDA."""
 
 import contextlib
-import os
 from typing import Any
 
 import pynvml
@@ -31,10 +30,6 @@ def used_bytes(gpu_uuid: str, pid: int) -> int | None:
         processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle_of(gpu_uuid))
         return next((each.usedGpuMemory for each in processes if each.pid == pid), None)
     return None
-
-
-def own_bytes(gpu_uuid: str) -> int | None:
-    return used_bytes(gpu_uuid, os.getpid())
 
 
 def any_is_exclusive() -> bool:

@@ -65,9 +65,6 @@ class Mapped:
     def read_into(self, buffer: memoryview) -> None:
         self.kind.read(self.address, buffer[: self.size])
 
-    def copy(self, chunk: Any) -> bytearray:
-        return read(self.part(chunk.offset, chunk.size))
-
     def view(self) -> memoryview:
         """The bytes in place, for a segment in host memory."""
         return memoryview((ctypes.c_char * self.size).from_address(self.address)).cast("B")
