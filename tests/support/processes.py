@@ -8,14 +8,17 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
 import psutil
+from click.testing import CliRunner
 
 import warm
 import weighthost
 from manager import Manager
+from weighthost._cli.main import main as commands
 
 TESTS = Path(__file__).parent
 
@@ -131,7 +134,13 @@ class Daemon:
         return (self.directory / "log").read_text()
 
     def ctl(self, *arguments):
-        return weightctl(*arguments, "--socket", self.socket)
+        """In this process, which saves a start. `weightctl` above is the real command."""
+        arguments = [*map(str, arguments), "--socket", self.socket]
+        # click's runner replaces the whole process's streams.
+        if threading.current_thread() is not threading.main_thread() or "doctor" in arguments:
+            return weightctl(*arguments)
+        done = CliRunner().invoke(commands, arguments, catch_exceptions=False)
+        return subprocess.CompletedProcess(arguments, done.exit_code, done.stdout, done.stderr)
 
     def attach(self, name, **options):
         return weighthost.attach(name, socket=self.socket, **options)
