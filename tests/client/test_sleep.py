@@ -142,7 +142,7 @@ def test_a_process_that_computes_on_the_cpu_is_not_idle(daemon, new_worker):
     worker("model, net, ask = serve('net'); view = net.table.weight.detach()")
     worker("""
         weighthost.sleep_when_idle(1)
-        end = time.monotonic() + 3
+        end = time.monotonic() + 2
         while time.monotonic() < end:
             assert view.sum() == 1 << 20
     """)

@@ -121,9 +121,8 @@ def _of_rank(replicas: Sequence[ModelInfo], rank: int | None) -> list[ModelInfo]
 
 
 def _attach_together(processes: object, attach_alone: Callable[[Group], Model]) -> Model:
-    if not (
-        torch.distributed.is_available() and isinstance(processes, torch.distributed.ProcessGroup)
-    ):
+    dist = torch.distributed
+    if not (dist.is_available() and isinstance(processes, dist.ProcessGroup)):
         raise UsageError(
             "group must be a process group that this process is in, such as "
             f"torch.distributed.group.WORLD, not {type(processes).__name__}"

@@ -70,7 +70,7 @@ class Follower:
     """Follows on from `lease`, which stays its owner's. `say` hears each reason to stay, once.
 
     Without a lease, or with one that sleeps, no news comes, and the owner calls `look_again`.
-    An interrupt may come between any two steps, so each method changes the state last.
+    A call may be interrupted at any step, so a state is entered only once its fields are set.
     """
 
     def __init__(

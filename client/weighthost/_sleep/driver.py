@@ -52,7 +52,8 @@ def _checkpoint(step: str, pid: int, argument: object = None) -> None:
 
 
 def _state(pid: int) -> int:
-    _checkpoint("GetState", pid, ctypes.pointer(state := ctypes.c_int()))
+    state = ctypes.c_int()
+    _checkpoint("GetState", pid, ctypes.pointer(state))
     return state.value
 
 

@@ -90,7 +90,8 @@ def _spread_shard(
 def batches(part: int, sizes: Sequence[int], limit: int = OBJECT_BYTES) -> list[Batch]:
     made: list[Batch] = []
     for index, size in enumerate(sizes):
-        if made and (last := made[-1]).size + size <= limit:
+        if made and made[-1].size + size <= limit:
+            last = made[-1]
             made[-1] = last._replace(length=last.length + 1, size=last.size + size)
         else:
             made.append(Batch(part, index, 1, size))
@@ -139,7 +140,8 @@ class _Mover:
                     continue
                 self._blame(node, self._nodes.silence)
             elif node.works and node is not self._holder:
-                if isinstance(answer := outcome(call, node), WeightHostError):
+                answer = outcome(call, node)
+                if isinstance(answer, WeightHostError):
                     self._blame(node, str(answer))
                 else:
                     node.note(received_bytes=node.report.received_bytes + answer)
@@ -156,7 +158,8 @@ class _Mover:
 
     def _pass_on(self, item: _Object, count: int) -> None:
         while item.waiting and count and self._holder.works:
-            if (node := item.waiting.popleft()).works:
+            node = item.waiting.popleft()
+            if node.works:
                 call = node.agent.write.remote(item.batch.part, item.batch.first, item.data)
                 self._calls[call] = item, node, time.monotonic()
                 count -= 1
