@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any, NoReturn, Self, TypeVar
 
@@ -12,14 +11,12 @@ from weighthost._common.read_write_lock import Entry
 from weighthost._common.torch import torch
 from weighthost._common.transformers import translator_for
 from weighthost._eager.bind import bind
-from weighthost._eager.binding import Binding
 from weighthost._eager.slots import fully_sharded
 from weighthost._model import in_step
 from weighthost._model.attached_model import AttachedModel
 from weighthost._model.group import Group
 from weighthost._model.hold import Hold
 from weighthost._weights import awake, release
-from weighthost._weights.views import Weights
 from weighthost.errors import UsageError
 
 M = TypeVar("M", bound="torch.nn.Module")
@@ -128,12 +125,6 @@ class Model(Closing):
         if has_own_weights:
             heap.trim()
         return module
-
-    def _binding(self) -> contextlib.AbstractContextManager[tuple[Weights, dict[str, int]]]:
-        return self._open().weights_to_bind()
-
-    def _adopt(self, module: torch.nn.Module, binding: Binding) -> None:
-        self._open().add_module(module, binding)
 
     def close(self) -> None:
         """Close the model. Running calls finish first, and views stay valid."""
