@@ -83,8 +83,6 @@ class Nodes(Closing):
             node.daemon = daemon
             if daemon is None:
                 node.note(outcome="skipped", reason="it has no daemon")
-            elif daemon == "":
-                node.fail("its daemon is from an earlier release; restart it")
             elif first.setdefault(daemon, node) is not node:
                 node.note(outcome="skipped", reason=f"it shares the daemon of {first[daemon]}")
         for node in self.all:  # Ray tells only in words why it could not start an actor.
