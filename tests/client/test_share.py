@@ -83,6 +83,20 @@ def test_tensors_keep_their_identity_class_ties_and_layout(daemon, device):
     assert module[0].weight.any()
 
 
+class QuantisationState:
+    pass
+
+
+def test_the_scales_in_a_packed_parameter_s_attributes_are_shared_too(daemon, device):
+    module, state = torch.nn.Module(), QuantisationState()
+    state.scales = scales = torch.arange(8.0, device=device)
+    module.weight = torch.nn.Parameter(torch.ones(4, 4, dtype=torch.uint8, device=device), False)
+    module.weight.state = state
+    weighthost.share(module, socket=daemon.socket)
+    assert module.weight.state.scales is scales and scales.tolist() == list(range(8))
+    assert eventually(lambda: client_of(daemon).shared_bytes) == 16 + 32
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_before_or_after_sharing(daemon, device):
     ids = torch.tensor([1], device=device)
