@@ -25,7 +25,16 @@ def stock_trial(path, device):
         return trial.stock_trial(bench, str(path), device, 2)
 
 
-def test_a_further_client_of_the_reference_model_adds_no_copy(package, kind):
+@pytest.mark.slow
+def test_a_further_client_of_the_reference_model_adds_no_copy_on_the_cpu(package):
+    assert_adds_no_copy(package, Kind("memfd"))
+
+
+def test_a_further_client_of_the_reference_model_adds_no_copy(package, gpu_kind):
+    assert_adds_no_copy(package, gpu_kind)
+
+
+def assert_adds_no_copy(package, kind):
     path = package("reference", kind.device)
     private = stock_trial(path, kind.device)
     with Bench(print) as bench:

@@ -1,10 +1,12 @@
 """The warm loaders: staying, going, being replaced, and the host copies that they keep pinned."""
 
+import contextlib
 import re
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -64,6 +66,14 @@ def test_a_loader_is_replaced_after_a_kill_or_a_bad_file(daemon, checkpoint, tmp
     assert not failed.is_running() and not killed.is_running()
     daemon.client.load(checkpoint("c", weights(3)))
     assert holds(daemon, "b", 2) and holds(daemon, "c", 3)
+
+
+def test_a_digest_is_taken_again_after_its_loader_is_killed(daemon):
+    weighthost.publish("net", weights(1), device="cpu", socket=daemon.socket)
+    (loader,) = eventually(daemon.children)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        loader.kill()
+    eventually(lambda: daemon.client.show("net").digest)
 
 
 def test_a_loader_keeps_no_unpacked_archive(daemon, package, tmp_path):

@@ -83,14 +83,6 @@ class Load:
         return not self.small_files and set(names).isdisjoint(CONFIGURATION)
 
     @property
-    def choices(self) -> tuple[object, ...]:
-        """The options, besides `dtype`, that decide what is made of the files.
-
-        These join a source's stored identity, so an option that is not given must add nothing.
-        """
-        return () if self.key is None else (("key", self.key),)
-
-    @property
     def origin_descriptors(self) -> int:
         """Only these belong to a source's identity."""
         return self.source.count + (self.weights.count if self.weights else 0)

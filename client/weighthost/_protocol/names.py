@@ -39,7 +39,7 @@ def check_name(name: str) -> str:
     if _VERSIONED.fullmatch(_text(name)):
         raise UsageError(f"{name!r:.80} has a version, and this takes a name without a version")
     # "@" parts a name from its version.
-    if not (0 < len(_text(name)) <= MAX_NAME_LENGTH and name.isprintable() and "@" not in name):
+    if not (0 < len(name) <= MAX_NAME_LENGTH and name.isprintable() and "@" not in name):
         raise UsageError(
             f"{name!r:.80} cannot be a model's name: choose one of 1 to {MAX_NAME_LENGTH} "
             "printable characters, without '@'"
@@ -72,7 +72,8 @@ def check_device(device: str) -> str:
 def check_dtype(dtype: object) -> str:
     """torch's name for a dtype that weights can be converted to, from any usual spelling."""
     spelt = str(dtype).removeprefix("torch.").lower()
-    if (name := _DTYPE_ALIASES.get(spelt, spelt)) not in FLOAT_DTYPES:
+    name = _DTYPE_ALIASES.get(spelt, spelt)
+    if name not in FLOAT_DTYPES:
         raise UsageError(f"weights cannot be made {spelt!r:.40}: write {', '.join(FLOAT_DTYPES)}")
     return name
 

@@ -57,8 +57,9 @@ def _state_of(replica: Replica) -> str:
 
 
 def _moment(seconds: float | None) -> str | None:
-    moment = seconds and datetime.datetime.fromtimestamp(seconds, datetime.UTC)
-    return moment.isoformat(timespec="seconds") if moment else None
+    if not seconds:
+        return None
+    return datetime.datetime.fromtimestamp(seconds, datetime.UTC).isoformat(timespec="seconds")
 
 
 def _digest(digest: bytes) -> str | None:
@@ -80,7 +81,8 @@ class Reporting:
         loaded, version = replica.loaded, self._catalog.version(replica)
         common = 0
         for id, used in zip(replica.part_ids, loaded.used, strict=True):
-            users = entry.users if (entry := self._pool.get(id)) else ()
+            entry = self._pool.get(id)
+            users = entry.users if entry else ()
             others = (isinstance(user, Replica) and user not in (replica, *gone) for user in users)
             if replica in users and any(others):  # A lost or dropped replica has nothing in common.
                 common += used

@@ -85,8 +85,8 @@ class _Table:
         return self
 
     def __exit__(self, kind: object, *rest: object) -> None:
-        for key in self.values if kind is None else ():
-            if key not in self._asked:
+        for key in self.values:
+            if kind is None and key not in self._asked:
                 close = difflib.get_close_matches(key.lower(), self._asked, 1)
                 hint = f"did you mean {close[0]}?" if close else f"use {', '.join(self._asked)}"
                 raise self.fail(key, f"there is no such key; {hint}")
@@ -194,9 +194,8 @@ def _budgets(table: _Table) -> dict[str, Size]:
     budgets = {PARKED: parse_size(PARKED_BUDGET)}
     for key in table.values:
         try:
-            budgets[key if key in ("default", PARKED) else check_device(key)] = parse_size(
-                table.values[key]
-            )
+            size = parse_size(table.values[key])
+            budgets[key if key in ("default", PARKED) else check_device(key)] = size
         except UsageError as error:
             raise table.fail(key, error) from None
     return budgets
@@ -256,13 +255,15 @@ def read_settings(flags: Flags) -> Settings:
                 if preload := _preload(model, path):
                     preloads[name] = preload
     linger = linger if flags.linger is None else flags.linger
-    budgets |= {} if flags.budget is None else {"default": parse_size(flags.budget)}
+    if flags.budget is not None:
+        budgets["default"] = parse_size(flags.budget)
     warnings = [
         f"the budget for {tier} is {size.count} bytes; for gibibytes, write {size.count}GiB"
         for tier, size in budgets.items()
         if 0 < size.count < _LEAST_LIKELY_BYTES
     ]
-    if (clients or MAX_CLIENTS) > (most := open_files.most_clients()):
+    most = open_files.most_clients()
+    if (clients or MAX_CLIENTS) > most:
         warnings.append(f"the limit of {open_files.limit()} open files allows only {most} clients")
     return Settings(
         address=candidates(flags.socket or socket)[0],

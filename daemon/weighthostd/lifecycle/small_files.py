@@ -1,6 +1,7 @@
 """The small files, such as a tokenizer's, that weights alone keep from the version before."""
 
 import asyncio
+import codecs
 import fcntl
 import os
 from collections.abc import Mapping, Sequence
@@ -57,20 +58,20 @@ async def _read(
     fds = duplicate_all(state.pool[ids[file.name]].fd for file in files)
 
     def read() -> dict[str, bytes]:
+        found = {}
         try:
-            # From the end, since the loader leaves out a byte-order mark.
-            found = {
-                file.name: os.pread(fd, file.size, max(0, size - file.size))
-                for file, fd in zip(files, fds, strict=True)
-                if (size := os.fstat(fd).st_size) - file.size in (0, 3)
-            }
+            for file, fd in zip(files, fds, strict=True):
+                # The loader leaves out a byte-order mark.
+                mark = os.fstat(fd).st_size - file.size
+                if mark not in (0, len(codecs.BOM_UTF8)):
+                    return {}
+                found[file.name] = os.pread(fd, file.size, mark)
         except OSError:
             return {}
         finally:
             close_all(fds)
         whole = found | {file.name: file.contents for file in replica.loaded.configuration}
-        is_same = digest in (b"", digest_of_files(whole.items()))
-        return found if len(found) == len(files) and is_same else {}
+        return found if digest in (b"", digest_of_files(whole.items())) else {}
 
     # Shielded, since only the thread closes the file descriptors.
     found = await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, read))

@@ -55,10 +55,10 @@ class Unparker:
         sharing: Sharing,
         loaders: Loaders,
         digests: Digests,
-        sources: SourceChecks,
+        checks: SourceChecks,
     ) -> None:
         self._state, self._evictor, self._sharing = state, evictor, sharing
-        self._loaders, self._digests, self._sources = loaders, digests, sources
+        self._loaders, self._digests, self._checks = loaders, digests, checks
         self._attempts: dict[Replica, asyncio.Task[None]] = {}
 
     async def unpark(self, *replicas: Replica) -> None:
@@ -80,7 +80,7 @@ class Unparker:
 
         for replica in filter(is_dropped, replicas):
             if can_compare(replica):
-                await self._sources.confirm(replica)
+                await self._checks.confirm(replica)
                 why = is_dropped(replica) and why_not_readable(replica, self._state.pool)
             else:
                 why = self._why_not_readable(replica)

@@ -23,9 +23,11 @@ class DaemonChannel:
 
     def receive(self) -> tuple[Message, list[int]]:
         fds: list[int] = []
-        while isinstance((received := self._channel.receive())[0], messages.Descriptors):
-            fds += received[1]
-        return received[0], fds
+        while True:
+            message, more = self._channel.receive()
+            if not isinstance(message, messages.Descriptors):
+                return message, fds
+            fds += more
 
     def ask(
         self, request: Message, expected: type[R], ahead: Sequence[int] = ()

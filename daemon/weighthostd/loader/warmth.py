@@ -56,7 +56,9 @@ def next_job(daemon: DaemonChannel) -> tuple[Message, list[int]]:
     gc.collect()
     heap.trim()
     _libc.prctl(_PR_SET_NAME, IDLE_NAME.encode())
-    while isinstance((received := daemon.receive())[0], Ping):
+    while True:
+        message, fds = daemon.receive()
+        if not isinstance(message, Ping):
+            return message, fds
         _libc.prctl(_PR_SET_NAME, b"loader")
         daemon.send(Ping())
-    return received

@@ -38,10 +38,10 @@ class Evictor:
         budgets: Budgets,
         loaders: Loaders,
         parker: Parker,
-        sources: SourceChecks,
+        checks: SourceChecks,
     ) -> None:
         self._state, self._catalog, self._pool = state, state.catalog, state.pool
-        self.budgets, self._loaders, self._parker, self._sources = budgets, loaders, parker, sources
+        self.budgets, self._loaders, self._parker, self._checks = budgets, loaders, parker, checks
         # Segments move for one request at a time. Nobody waits for a client or a load in its turn.
         self._moving = asyncio.Lock()
         # By client: the room that is set aside for its CUDA context while it wakes.
@@ -93,7 +93,7 @@ class Evictor:
             return await attempt()
         except OutOfMemoryError:
             idle = filter(eviction.is_idle, self._catalog)
-            if not any([await self._sources.confirm(replica) for replica in idle]):
+            if not any([await self._checks.confirm(replica) for replica in idle]):
                 raise
         return await attempt()
 

@@ -162,13 +162,13 @@ class DaemonState:
         if timer := self._unwritten.pop(name, None):
             timer.cancel()
         try:
-            if (last := self.catalog.last_version.get(name)) is None:
+            if name not in self.catalog.last_version:
                 self.records.remove(name)
             else:
                 record = Record(
                     format=FORMAT,
                     name=name,
-                    last_version=last,
+                    last_version=self.catalog.last_version[name],
                     configured=self.configured.get(name),
                     copies=tuple(map(StoredReplica.of, self.catalog.of(name))),
                     history=tuple(self.catalog.history.of(name)),

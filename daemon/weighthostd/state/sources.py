@@ -15,10 +15,13 @@ from weighthostd.core.replicas import ReloadSpec, Replica, Source, SourceFile
 
 
 def identify(request: Load, files: Sequence[int]) -> Source:
+    """The source as it is now. Any write to a file gives it another identity."""
     path = render.plain(request.source.path)
     origins = filter(None, (request.source, request.weights))
     facts: list[object] = [request.dtype, *(origin.fingerprint for origin in origins)]
-    facts += request.choices
+    # The identity is stored, so an option that is not given must add nothing.
+    if request.key is not None:
+        facts.append(("key", request.key))
     # The fingerprint of a streamed origin stands for its small files too.
     last = request.weights or request.source
     streamed = [bool(request.source.sizes)] * request.source.count

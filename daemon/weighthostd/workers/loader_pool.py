@@ -96,9 +96,11 @@ class LoaderPool:
             try:
                 async with asyncio.timeout(_PING_SECONDS):
                     await loader.send(jobs.Ping())
-                    while isinstance(answer := (await receive(loader.channel))[0], jobs.Idle):
-                        loader.note(answer)
-                return loader
+                    while True:
+                        message, _ = await receive(loader.channel)
+                        if not isinstance(message, jobs.Idle):
+                            return loader
+                        loader.note(message)
             except (EOFError, OSError, ProtocolError):
                 await asyncio.shield(self._stop(loader))
             except BaseException:
