@@ -90,13 +90,16 @@ def get_or_build(
 
 
 @contextlib.contextmanager
-def turn(name: str, contact: Contact) -> Iterator[tuple[Connection, ModelInfo | None]]:
+def turn(
+    name: str, contact: Contact, *, again: bool = False
+) -> Iterator[tuple[Connection, ModelInfo | None]]:
     """Wait until `name` is hosted, or until it is this process's turn to build it.
 
-    Gives the hosted replica, or else None. The turn lasts until the block ends.
+    Gives the hosted replica, or else None. The turn lasts until the block ends. With `again`,
+    this waits for the turn even if the name is hosted, in order to build a further version.
     """
     with contact.connect() as connection:
-        request = messages.Build(name, contact.label or default_label())
+        request = messages.Build(name, contact.label or default_label(), again=again)
         replicas = connection.request(request, messages.Models).models
         yield connection, next(iter(replicas), None)
 

@@ -121,7 +121,7 @@ class Builds:
 
     def _wait_for_turn(self, turns: contextlib.ExitStack) -> None:
         if self.ranks.rank == 0:  # If each host took its own, two engines could block each other.
-            turns.enter_context(turn(f"{self._family}.turn", self.options))
+            turns.enter_context(turn(self._family, self.options, again=True))
 
     def _hosted(self) -> list[_Build]:
         """The builds with this engine's layout, the newest first."""
