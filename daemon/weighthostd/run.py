@@ -73,10 +73,9 @@ async def _tell_when_ready(lifecycle: Lifecycle, notifier: Notifier) -> None:
     """Once each configured model has been tried, so that units after this one find them."""
     while lifecycle.preloads.pending:
         notifier.say(f"EXTEND_TIMEOUT_USEC={_EXTENSION_SECONDS}000000", "STATUS=loading models")
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_EXTENSION_SECONDS / 3):
-                while lifecycle.preloads.pending:
-                    await lifecycle.state.wait_for_change()
+        await lifecycle.state.until(
+            lambda: not lifecycle.preloads.pending, seconds=_EXTENSION_SECONDS / 3
+        )
     notifier.say("READY=1", "STATUS=serving")
 
 

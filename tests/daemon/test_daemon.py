@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import weighthost
-from processes import assert_fails, eventually, weightctl
+from processes import assert_fails, eventually
 from weighthost._transport.address import SYSTEM_SOCKET, candidates
 
 
@@ -169,7 +169,16 @@ def test_a_stopped_daemon_does_not_hang_its_clients(daemon):
     daemon.process.send_signal(signal.SIGSTOP)
     try:
         assert_fails(daemon.ctl("wait", "--timeout", "0.1"), "does not answer")
-        assert_fails(weightctl("--socket", daemon.socket, "list"), "does not answer")
+        impatient = "import weightctl, weighthost._rpc.connection as c; c.SILENCE_SECONDS = 0.3"
+        command = [
+            sys.executable,
+            "-c",
+            f"{impatient}; weightctl.main()",
+            "--socket",
+            daemon.socket,
+        ]
+        done = subprocess.run([*command, "list"], capture_output=True, text=True, timeout=30)
+        assert_fails(done, "does not answer")
     finally:
         daemon.process.send_signal(signal.SIGCONT)
     assert daemon.client.list() == []

@@ -1,4 +1,9 @@
-"""The wire protocol, as docs/protocol.md describes it. No I/O and no torch."""
+"""The wire protocol, as docs/protocol.md describes it. No I/O and no torch.
+
+Every message is a `record`: a frozen dataclass, checked when it is made. A `Codec` turns records
+into msgpack and back, guided by their annotations, so nothing past it handles bare dicts.
+`messages` has the requests, replies and frames, and this file the limits that both sides keep to.
+"""
 
 # Versions that this release speaks. A new optional field or message type needs no new one.
 VERSIONS = (1,)

@@ -54,7 +54,13 @@ class Admin:
         """
         arguments.check(progress=progress)
         asked = load_request(
-            *(source, name, device, handles, weights, dtype, pin),
+            source,
+            name,
+            device,
+            handles,
+            weights,
+            dtype,
+            pin,
             key=key,
             variant=variant,
             subfolder=subfolder,

@@ -44,7 +44,8 @@ class Connection(Closing):
         self._last_id = 0
         _open.add(self)
         try:
-            self._greet(min(SILENCE_SECONDS, _at_least_grace(deadline)))
+            limit = (deadline or Deadline()).at_least(_GRACE_SECONDS)
+            self._greet(min(SILENCE_SECONDS, limit.left()))
         except BaseException:
             self.close()
             raise
@@ -89,14 +90,15 @@ class Connection(Closing):
         """Send a request and wait for its answer. A Failure is raised as its error."""
         self._last_id += 1
         request = messages.Request(self._version, self._session, self._last_id, body)
-        if len(packed := messages.REQUEST.pack(request)) > _protocol.MAX_REQUEST_BYTES:
+        packed = messages.REQUEST.pack(request)
+        if len(packed) > _protocol.MAX_REQUEST_BYTES:
             raise errors.UsageError(
                 f"a request of {len(packed)} bytes is over the limit of "
                 f"{_protocol.MAX_REQUEST_BYTES}; use shorter names, labels or paths"
             )
         # The deadline itself counts only once the daemon has said that the request has to wait.
-        limit = Deadline(_at_least_grace(deadline))
-        limit.seconds = deadline.seconds if deadline else None
+        deadline = deadline or Deadline()
+        limit = deadline.at_least(_GRACE_SECONDS)
         with self._explained():
             dealer = self._borrow_dealer()
         try:
@@ -107,7 +109,7 @@ class Connection(Closing):
             if meanwhile:
                 meanwhile()
             while isinstance(reply := self._await_reply(dealer, limit), messages.Progress):
-                limit = deadline or limit
+                limit = deadline
                 if on_progress and reply.total:
                     on_progress(reply.done, reply.total)
         except BaseException:
@@ -207,7 +209,8 @@ class Connection(Closing):
 
     def _is_ready(self, event: int) -> bool:
         # A follower asks before every call, so this is kept cheap.
-        if (fd := self._channel.socket.fileno()) < 0:
+        fd = self._channel.socket.fileno()
+        if fd < 0:
             return False
         poller = select.poll()
         poller.register(fd, event)
@@ -237,10 +240,6 @@ def explain(error: OSError) -> str:
         f"this process has used up its {resource.getrlimit(resource.RLIMIT_NOFILE)[0]} file "
         "descriptors; close some files, or raise the limit with `ulimit -n`"
     )
-
-
-def _at_least_grace(deadline: Deadline | None) -> float:
-    return max(deadline.left(), _GRACE_SECONDS) if deadline else math.inf
 
 
 def _new_socket() -> socket.socket:

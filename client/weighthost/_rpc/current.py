@@ -38,7 +38,4 @@ def current_replicas(connection: Connection, name: str) -> list[ModelInfo]:
         shown = connection.request(messages.Show(name, current=True), ModelDetails)
     except (ModelNotFoundError, AccessDeniedError):
         return []
-    # An older daemon shows every version.
-    others = "loading", "failed", "staged", "draining"
-    rows = [each for each in (shown, *shown.others) if each.state not in others]
-    return [each for each in rows if each.version == rows[0].version]
+    return [shown, *shown.others]

@@ -39,6 +39,14 @@ class Deadline:
     def left(self) -> float:
         return max(0.0, self._end - time.monotonic())
 
+    def at_least(self, seconds: float) -> "Deadline":
+        """The same timeout, but with so many seconds left if it has fewer."""
+        if self.left() >= seconds:
+            return self
+        later = Deadline(seconds)
+        later.seconds = self.seconds
+        return later
+
     def retry(
         self,
         attempt: Callable[[], R],

@@ -74,9 +74,9 @@ class Lease(Closing):
         `pieces` are the shards to hold: by default those of `known`, or else the whole model.
         `on_replaced` is called whenever `replaced` grows, and is by default that of `known` too.
         """
-        self.pieces: Sequence[Piece] = pieces or (
-            known.pieces if known else [Piece(model.gpu_uuid)]
-        )
+        if known:
+            pieces, on_replaced = pieces or known.pieces, on_replaced or known._on_replaced
+        self.pieces: Sequence[Piece] = pieces or [Piece(model.gpu_uuid)]
         self.socket = connection.address.path
         self.label = render.plain(label or default_label())
         self.follow = follow
@@ -86,8 +86,6 @@ class Lease(Closing):
         # The version's content digest, if the daemon knew it when this lease went to sleep.
         self.digest: str | None = None
         self._sleep: list[messages.Sleep] = []
-        if known and not on_replaced:
-            on_replaced = known._on_replaced
         self._on_replaced: Callable[[Lease], None] | None = on_replaced
         self._connection = connection
         self._resuming: Connection | None = None
@@ -156,7 +154,7 @@ class Lease(Closing):
                 version = reply.version
                 replies.append(reply)
         except BaseException:
-            close_all(self.fds + self._liveness)
+            self._close_fds()
             raise
         return replies
 
@@ -180,7 +178,8 @@ class Lease(Closing):
     def notify(self, notice: messages.Notice) -> None:
         """Never waits. The last notice of each type is sent again when the lease is renewed."""
         with self._lock:
-            self._notices[type(notice)] = notice = _within_limit(notice)
+            notice = _within_limit(notice)
+            self._notices[type(notice)] = notice
             self._connection.notify(notice)
 
     def has_sent(self, kind: type) -> bool:
@@ -194,8 +193,7 @@ class Lease(Closing):
                 messages.Sleep(name, version, gpu_uuid, self.label, self.follow, note, shard)
                 for gpu_uuid, shard in self.pieces
             ]
-            held, self.fds, self._liveness = self.fds + self._liveness, [], []
-            close_all(held)
+            self._close_fds()
             if self.connected:
                 with contextlib.suppress(WeightHostError):
                     for request in self._sleep:
@@ -323,12 +321,14 @@ class Lease(Closing):
                 fds, self._liveness = self._liveness, fds
         close_all(fds)
 
+    def _close_fds(self) -> None:
+        held, self.fds, self._liveness = self.fds + self._liveness, [], []
+        close_all(held)
+
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            held, self.fds, self._liveness = self.fds + self._liveness, [], []
-            # First, so that freeing the memory falls to the daemon.
-            close_all(held)
+            self._close_fds()  # First, so that freeing the memory falls to the daemon.
             self._hang_up()
             if self._resuming:
                 self._resuming.abort()
@@ -340,8 +340,10 @@ def _within_limit(notice: messages.Notice) -> messages.Notice:
         return messages.Behind(notice.reason[:_MOST_CHARACTERS])
     if isinstance(notice, messages.Usage) and not _fits(notice):
         groups = [dataclasses.replace(g, tensors=g.tensors[:_MOST_NAMES]) for g in notice.unshared]
-        while not _fits(notice := messages.Usage(notice.shared_bytes, tuple(groups))):
-            del groups[len(groups) // 2 :]
+        notice = messages.Usage(notice.shared_bytes, tuple(groups))
+        while not _fits(notice):
+            half = notice.unshared[: len(notice.unshared) // 2]
+            notice = messages.Usage(notice.shared_bytes, half)
     return notice
 
 

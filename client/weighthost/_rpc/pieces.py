@@ -33,7 +33,10 @@ def gpu_uuid_of(manifest: Manifest, segment: Segment) -> str | None:
 
 
 def joined(manifests: Sequence[Manifest], descriptors: Sequence[int]) -> Manifest:
-    """For all the pieces' descriptors in a row, so many for each. The first piece has the files."""
+    """One manifest for all pieces, whose file descriptors come in a row.
+
+    `descriptors` says how many each piece has. The first piece has the files.
+    """
     if len(manifests) == 1:
         return manifests[0]
     segments: list[Segment] = []
@@ -48,4 +51,4 @@ def joined(manifests: Sequence[Manifest], descriptors: Sequence[int]) -> Manifes
             _PlacedSegment(s.kind, s.size, before + s.descriptor, s.handle, manifest.gpu_uuid)
             for s in manifest.segments
         )
-    return dataclasses.replace(manifests[0], segments=(*segments,), tensors=(*tensors,))
+    return dataclasses.replace(manifests[0], segments=tuple(segments), tensors=tuple(tensors))

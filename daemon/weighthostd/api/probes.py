@@ -24,7 +24,8 @@ async def serving(endpoint: tuple[str, int] | None, pages: Pages) -> AsyncIterat
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # The oldest gives way, so that silent connections cannot make a probe fail.
         if len(connections) >= MAX_CONNECTIONS:
-            del connections[oldest := next(iter(connections))]
+            oldest = next(iter(connections))
+            del connections[oldest]
             oldest.transport.abort()
         connections[writer] = None
         try:

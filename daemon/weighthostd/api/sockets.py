@@ -21,7 +21,8 @@ def listening(address: Address, mode: int) -> Iterator[tuple[socket.socket, sock
             os.makedirs(os.path.dirname(address.path), mode=0o755, exist_ok=True)
             # The lock comes first, so that a live daemon's sockets are never removed.
             owned.enter_context(_locked(address))
-            for path in (paths := (address.path, address.plain)):
+            paths = address.path, address.plain
+            for path in paths:
                 _remove_socket(path)
                 owned.callback(_remove_socket, path)
             previous = os.umask(0o777 & ~mode)

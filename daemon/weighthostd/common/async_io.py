@@ -29,7 +29,8 @@ async def receive(channel: Channel[T]) -> tuple[T, list[int]]:
 
 async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
     """Cancel the tasks, and wait until they have ended."""
-    for task in (tasks := list(tasks)):
+    tasks = list(tasks)
+    for task in tasks:
         if not task.cancelling():
             task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
