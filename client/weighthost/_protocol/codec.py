@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import itertools
 import json
+import operator
 import types
 import typing
 from collections.abc import Callable, Sequence
@@ -118,9 +119,12 @@ def _table(record: Any, rows: Sequence[Any]) -> tuple[Any, ...] | None:
     fields = dataclasses.fields(record)
     if not _all_are(dict, rows) or set(map(len, rows)) != {len(fields)}:
         return None
-    for field in fields:
-        if not _all_are(field.type, [row.get(field.name) for row in rows]):
-            return None
+    try:
+        for field in fields:
+            if not _all_are(field.type, list(map(operator.itemgetter(field.name), rows))):
+                return None
+    except KeyError:
+        return None
     table: tuple[Any, ...] = tuple(map(object.__new__, [typing.cast(type, record)] * len(rows)))
     for made, row in zip(table, rows, strict=True):
         object.__setattr__(made, "__dict__", row)

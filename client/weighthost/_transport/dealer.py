@@ -24,6 +24,9 @@ _MAX_REPLY_BYTES = 1 << 30
 # and a socket fails to connect in silence. So they are counted first.
 _CONTEXT_FDS, _SOCKET_FDS = 6, 2
 
+# As plain integers, since arithmetic on an enum is slow.
+_READABLE, _WRITABLE = int(zmq.POLLIN), int(zmq.POLLOUT)
+
 _context: zmq.Context[zmq.Socket[bytes]] | None = None
 # Reentrant, since a signal handler or a finalizer may talk to the daemon too.
 _starting = threading.RLock()
@@ -61,7 +64,7 @@ class Dealer(Closing):
         ends = file.st_dev, file.st_ino, os.getpid(), os.geteuid()
         with contextlib.suppress(IndexError):
             idle = _idle.pop()
-            if idle._ends == ends and zmq.POLLOUT in idle._events():
+            if idle._ends == ends and idle._events() & _WRITABLE:
                 return idle
             idle.close()
         return cls(address, ends)
@@ -87,15 +90,15 @@ class Dealer(Closing):
             events = self._events()
             if not events:
                 raise EOFError
-            if zmq.POLLIN not in events:
+            if not events & _READABLE:
                 return None
             message = self._socket.recv(zmq.NOBLOCK)
             if self._socket.get(zmq.RCVMORE):
                 raise ProtocolError("the daemon sent a reply of several frames")
             return message
 
-    def _events(self) -> zmq.PollEvent:
-        return zmq.PollEvent(self._socket.get(zmq.EVENTS))
+    def _events(self) -> int:
+        return int(self._socket.get(zmq.EVENTS))
 
     def close(self) -> None:
         self._socket.close()

@@ -100,7 +100,9 @@ def _send_reply(
     # A REQ takes one reply only. And Progress must not fill a suspended client's queue, since the
     # answer would then be dropped.
     if last or (not envelope and _is_reading(fd)):
-        router.send_multipart([route, *envelope, reply])
+        for frame in (route, *envelope):
+            router.send(frame, zmq.SNDMORE)
+        router.send(reply)
 
 
 def _is_reading(fd: int) -> bool:
