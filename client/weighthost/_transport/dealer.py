@@ -1,7 +1,7 @@
 """ZeroMQ DEALER sockets, on one context for the life of the process.
 
-A request borrows a dealer. One is kept between requests, since connecting and closing would add a
-tenth to an attach. It holds nothing of the daemon's: leases belong to the plain socket.
+A request borrows a dealer. One is kept between requests, since connecting and closing would slow
+every attach down. It holds nothing of the daemon's: leases belong to the plain socket.
 """
 
 import collections

@@ -32,11 +32,12 @@ _READ_BYTES = 256 << 10
 
 def main(listener: int, daemon: socket.socket, max_request_bytes: int) -> None:
     router = zmq.Context().socket(zmq.ROUTER)
-    router.linger, router.maxmsgsize = 0, max_request_bytes
+    router.linger = 0
+    router.maxmsgsize = max_request_bytes
     router.rcvhwm, router.sndhwm = _QUEUED_REQUESTS, _QUEUED_REPLIES
     accepted = router.get_monitor_socket(zmq.EVENT_ACCEPTED)
     router.set(zmq.USE_FD, listener)
-    router.bind("ipc://unused")
+    router.bind("ipc://unused")  # With USE_FD, only the kind of address counts.
     with contextlib.suppress(ValueError):  # The limit is lower already.
         resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY_BYTES, _MAX_MEMORY_BYTES))
     daemon.sendall(msgpack.packb(None))  # Ready.
@@ -45,11 +46,15 @@ def main(listener: int, daemon: socket.socket, max_request_bytes: int) -> None:
     poller = zmq.Poller()
     for source in (stdin, accepted, router):
         poller.register(source, zmq.POLLIN)
+    # The daemon stops reading while its replies wait, so a send to it must never block.
+    link = select.poll()
+    link.register(stdin, select.POLLIN)
+    link.register(daemon, select.POLLOUT)
     while True:
         ready = dict(poller.poll())
-        # The daemon stops reading while its replies wait, so a send to it must never block.
-        has_replies, has_room, _ = select.select([stdin], [daemon], [])
-        if has_replies:
+        usable = dict(link.poll())
+        has_room = daemon.fileno() in usable
+        if stdin in usable:
             if not (data := os.read(stdin, _READ_BYTES)):
                 return
             replies.feed(data)

@@ -31,8 +31,6 @@ def set_up(log_format: str) -> None:
     logging.basicConfig(level=logging.INFO, handlers=[handler], force=True)
     # A log on a full disk is no reason to print tracebacks to the same place.
     logging.raiseExceptions = False
-    # Each attach waits for a line of the log, and no line shows these.
-    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
 
 
 class Refusals:
