@@ -56,7 +56,7 @@ def main(listener: int, daemon: socket.socket, max_request_bytes: int) -> None:
         has_room = daemon.fileno() in usable
         if stdin in usable:
             if not (data := os.read(stdin, _READ_BYTES)):
-                return
+                raise EOFError
             replies.feed(data)
             for reply in replies:
                 _send_reply(router, *reply)
@@ -120,7 +120,7 @@ if __name__ == "__main__":
     listener_fd, daemon_fd, limit = map(int, sys.argv[1:])
     try:
         main(listener_fd, socket.socket(fileno=daemon_fd), limit)
-    except ConnectionError:
-        pass  # The daemon has gone.
+    except (EOFError, ConnectionError):
+        os._exit(0)  # The daemon has gone, so nothing needs libzmq's orderly end.
     except MemoryError:
         sys.exit("the ZeroMQ router is out of memory: a peer sends too much, or reads too little")
