@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 
-class _Deferred:
+class Deferred:
     def __init__(self, name: str) -> None:
         self.__name = name
         self.__module: ModuleType | None = None
@@ -23,8 +23,7 @@ class _Deferred:
 
 if TYPE_CHECKING:
     import torch
-    from torch.utils import _pytree as pytree
 else:
-    torch, pytree = _Deferred("torch"), _Deferred("torch.utils._pytree")
+    torch = Deferred("torch")
 
-__all__ = ["pytree", "torch"]
+__all__ = ["Deferred", "torch"]

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from weighthost._common.torch import torch
-from weighthost._eager.slots import ATTRIBUTES, BUFFERS, PARAMETERS, Place, places_of
+from weighthost._common.torch_private import BUFFERS, PARAMETERS, SUBMODULES
+from weighthost._eager.slots import ATTRIBUTES, Place, places_of
 from weighthost._eager.tensors import has_own_memory
 
 # How deep to look into lists, tuples and dicts. The limit also ends a cycle.
@@ -16,7 +17,7 @@ _DEPTH = 3
 def _attributes(module: torch.nn.Module) -> list[tuple[Place, torch.nn.Module, Any]]:
     """The attributes that may hold tensors, other than the module's own tables."""
     found = places_of(module, [ATTRIBUTES], (torch.Tensor, list, tuple, dict))
-    return [each for each in found if each[0].attribute not in (PARAMETERS, BUFFERS, "_modules")]
+    return [each for each in found if each[0].attribute not in (PARAMETERS, BUFFERS, SUBMODULES)]
 
 
 def _within(value: Any, depth: int = _DEPTH) -> Iterator[torch.Tensor]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 
 from weighthost._common import render
 from weighthost._common.torch import torch
+from weighthost._common.torch_private import PARAMETERS
 from weighthost._common.transformers import form_of
 from weighthost._eager import figures, writes
 from weighthost._eager.link import Link
@@ -157,7 +158,7 @@ class Binding:
         """The layers with weights that have been added since the last time, but for adapters."""
         added = self._added()
         self._layers.update(each for _, each in added)
-        return [name for name, each in added if each._parameters and "lora_" not in name]
+        return [name for name, each in added if getattr(each, PARAMETERS) and "lora_" not in name]
 
     def report(self) -> None:
         """Tell the daemon how much is really shared, and watch the linked tensors for writes."""

@@ -14,6 +14,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from weighthost._common import torch_private
 from weighthost._common.torch import torch
 from weighthost._eager.slots import places_of
 from weighthost._eager.tensors import DEPTH, is_dense, is_record, is_wrapper
@@ -145,7 +146,7 @@ class Rebuilder:
                 return made
             case ["tensor", name, path, requires_grad, attributes]:
                 kind, hosted = _class_at(path, torch.Tensor), self._tensor_named(name)
-                made = self._made[name] = torch.Tensor._make_subclass(kind, hosted, requires_grad)
+                made = self._made[name] = torch_private.as_class(kind, hosted, requires_grad)
                 vars(made).update(self._attributes(attributes))
                 return made
             case ["wrapper", name, path, requires_grad, attributes, parts, context, shape, strides]:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Container, Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Protocol
 
+from weighthost._common import torch_private
 from weighthost._common.patches import patch
 from weighthost._common.torch import torch
 from weighthost._eager.binding import Binding
@@ -36,11 +37,11 @@ class Attached(Protocol):
     def note_compiled(self) -> None: ...
 
 
-class _Hook:
-    """A copy of a hook does nothing. The pickles of released clients name this class."""
+class Hook:
+    """Runs before each call of a module. A copy of a hook does nothing."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Hook, ()
+        return Hook, ()
 
     def __call__(self, *arguments: object) -> None:
         pass
@@ -51,18 +52,21 @@ class _Hook:
     def put_on(self, module: torch.nn.Module, *, prepend: bool = False) -> RemovableHandle:
         """The module's copies and pickles lack the hook, so they load without weighthost."""
         _watch_derived_modules()
-        table: Any = module._forward_pre_hooks
+        table = torch_private.forward_pre_hooks(module)
         table.__reduce_ex__ = functools.partial(_reduce_table, weakref.ref(table))
         # A TorchScript module runs its hooks, but its own method refuses to add one.
         return torch.nn.Module.register_forward_pre_hook(module, self, prepend=prepend)
 
 
+_Hook = Hook  # The pickles of released clients name this.
+
+
 def _reduce_table(table: Callable[[], Any], protocol: int) -> tuple[Any, ...]:
-    others = [item for item in table().items() if not isinstance(item[1], _Hook)]
+    others = [item for item in table().items() if not isinstance(item[1], Hook)]
     return collections.OrderedDict, (), None, None, iter(others)
 
 
-class _Before(_Hook):
+class _Before(Hook):
     """Through this hook, the module keeps its model and its binding alive."""
 
     def __init__(self, module: torch.nn.Module, attached: Attached, binding: Binding) -> None:
@@ -71,9 +75,8 @@ class _Before(_Hook):
         def while_tracing() -> None:
             attached.note_compiled()
 
-        # Relies on the mark of `torch.compiler.assume_constant_result`, which makes the tracer run
-        # a function. The decorator itself would import the whole compiler.
-        while_tracing._dynamo_marked_constant = True  # type: ignore[attr-defined]
+        # `torch.compiler.assume_constant_result` would import the whole compiler.
+        setattr(while_tracing, torch_private.RUN_WHILE_TRACING, True)
         self.attached, self.binding = attached, binding
         self.is_traced, self.while_tracing = is_dynamo_compiling, while_tracing
         self.members = frozenset(map(id, module.modules()))
@@ -177,26 +180,21 @@ def guarded() -> list[torch.nn.Module]:
 
 @functools.cache
 def _watch_derived_modules() -> None:
-    """See the calls of what `torch.compile`, `torch.jit.script` and `trace` make of a module.
-
-    Relies on the first registering the module as `_orig_mod`, and on the others calling the two
-    functions below.
-    """
+    """See the calls of what `torch.compile`, `torch.jit.script` and `trace` make of a module."""
 
     def on_registration(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
-        if name == "_orig_mod" and child is not None:
+        if name == torch_private.COMPILED_MODULE and child is not None:
             _prepare(child)
             _watch_derived(parent, child)
 
     torch.nn.modules.module.register_module_module_registration_hook(on_registration)
-    jit: Any = torch.jit
-    patch(jit._recursive, "create_script_module", _derive)
-    patch(jit._trace, "make_module", _derive)
+    for module, function in torch_private.SCRIPT_MAKERS:
+        patch(sys.modules[module], function, _derive)
 
 
-def _hooks_in(root: torch.nn.Module) -> list[tuple[Any, int, _Hook]]:
-    tables = (module._forward_pre_hooks for module in root.modules())
-    return [(t, key, hook) for t in tables for key, hook in t.items() if isinstance(hook, _Hook)]
+def _hooks_in(root: torch.nn.Module) -> list[tuple[Any, int, Hook]]:
+    tables = map(torch_private.forward_pre_hooks, root.modules())
+    return [(t, key, hook) for t in tables for key, hook in t.items() if isinstance(hook, Hook)]
 
 
 def _prepare(original: torch.nn.Module) -> None:

@@ -1,8 +1,7 @@
 """Listing a module's tensors.
 
 `places_of` is the walk. `slots_of` joins the places of tied tensors, and looks inside wrappers and
-offloading hooks for the tensors that have memory. Relies on a module's `_parameters`, `_buffers`
-and `_non_persistent_buffers_set`, since `state_dict` would run hooks that rename or gather.
+offloading hooks for the tensors that have memory.
 """
 
 from __future__ import annotations
@@ -12,7 +11,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from weighthost._common import torch_private
 from weighthost._common.torch import torch
+from weighthost._common.torch_private import BUFFERS as BUFFERS
+from weighthost._common.torch_private import PARAMETERS as PARAMETERS
 from weighthost._eager.offloaded import offloaded_places
 from weighthost._eager.tensors import (
     attached_to,
@@ -23,7 +25,7 @@ from weighthost._eager.tensors import (
     parts,
 )
 
-PARAMETERS, BUFFERS, ATTRIBUTES = "_parameters", "_buffers", "__dict__"
+ATTRIBUTES = "__dict__"
 
 
 class Place(NamedTuple):
@@ -39,7 +41,7 @@ class Place(NamedTuple):
 
     def is_persistent(self, owner: torch.nn.Module) -> bool:
         """False for a buffer that the module computes, and that no checkpoint holds."""
-        return self.attribute not in owner._non_persistent_buffers_set
+        return self.attribute not in torch_private.non_persistent_buffers(owner)
 
     def clear(self, root: torch.nn.Module) -> None:
         """Delete the attribute, whichever table has it."""

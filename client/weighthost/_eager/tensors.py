@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from weighthost._common import torch_private
 from weighthost._common.torch import torch
+from weighthost._common.torch_private import LOCAL_TENSOR
 
 # How deep to look into a tensor's attributes. The limit also ends a cycle.
 DEPTH = 8
@@ -29,8 +31,8 @@ def is_dense(value: Any) -> bool:
 
 
 def is_distributed(value: object) -> bool:
-    """Whether it is a DTensor, whose `_local_tensor` is this rank's part."""
-    return hasattr(value, "device_mesh") and hasattr(value, "_local_tensor")
+    """Whether it is a DTensor, of which this rank has a part."""
+    return hasattr(value, "device_mesh") and hasattr(value, LOCAL_TENSOR)
 
 
 def is_wrapper(value: object) -> bool:
@@ -55,7 +57,7 @@ def parts(name: str, value: Any, holder: Any = None) -> Iterator[tuple[str, Any,
     A DTensor's local part keeps its name. Any other value is its own only part, held by `holder`.
     """
     if is_distributed(value):
-        yield from parts(name, value._local_tensor, (value, "_local_tensor"))
+        yield from parts(name, getattr(value, LOCAL_TENSOR), (value, LOCAL_TENSOR))
     elif is_wrapper(value):
         for attribute in value.__tensor_flatten__()[0]:
             yield from parts(f"{name}.{attribute}", getattr(value, attribute), (value, attribute))
@@ -92,14 +94,11 @@ def attached_to(
 
 
 def dressed_as(old: torch.Tensor, data: torch.Tensor, *, requires_grad: bool) -> torch.Tensor:
-    """`data`, with the class and the attributes of `old`.
-
-    Relies on `Tensor._make_subclass`, since a subclass's constructor may take any arguments.
-    """
+    """`data`, with the class and the attributes of `old`."""
     if torch.nn.parameter.is_lazy(old):
         is_parameter = isinstance(old, torch.nn.Parameter)
         return torch.nn.Parameter(data, requires_grad) if is_parameter else data
-    new = torch.Tensor._make_subclass(type(old), data.detach(), requires_grad)
+    new = torch_private.as_class(type(old), data.detach(), requires_grad)
     vars(new).update(vars(old))
     return new
 

@@ -12,7 +12,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from weighthost._common.torch import pytree, torch
+from weighthost._common.torch import torch
+from weighthost._common.torch_private import pytree
 from weighthost._eager.figures import FLATTENED, mark_of
 from weighthost._eager.tensors import inner, point
 from weighthost._weights.awake import stay_awake

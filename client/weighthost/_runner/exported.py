@@ -1,7 +1,4 @@
-"""A `torch.export.save` archive's graph, run as its exported module on shared weights.
-
-Relies on `torch._export.serde`: `torch.export.load` would read the weights itself.
-"""
+"""A `torch.export.save` archive's graph, run as its exported module on shared weights."""
 
 from __future__ import annotations
 
@@ -10,6 +7,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from weighthost._common import torch_private
 from weighthost._common.torch import torch
 from weighthost._protocol.manifest import Runner
 from weighthost._weights.views import Weights
@@ -53,17 +51,8 @@ class Exported:
 
 
 def _deserialise(name: str, graph: bytes, tables: dict[str, dict[str, Any]]) -> Any:
-    from torch._export.serde import schema, serialize
-
     try:
-        stored = serialize._bytes_to_dataclass(schema.ExportedProgram, graph)
-        for spec in stored.graph_module.signature.input_specs:
-            if spec.type == "parameter":
-                key = spec.parameter.parameter_name
-                tables["weights"][key] = torch.nn.Parameter(tables["weights"][key], False)
-        return serialize.ExportedProgramDeserializer().deserialize(
-            stored, tables["weights"], tables["constants"]
-        )
+        return torch_private.exported_program(graph, tables["weights"], tables["constants"])
     except Exception as error:
         cause = " ".join(str(error.__cause__ or error).split())[:300]
         raise IncompatibleError(
@@ -95,7 +84,7 @@ def _may_write(start: Any, *, doubt: bool) -> bool:
             if user.target is operator.getitem and user not in seen:  # One view of several.
                 seen.add(user)
                 pending.append(user)
-            schema = getattr(user.target, "_schema", None)
+            schema = getattr(user.target, torch_private.SCHEMA, None)
             # The norms update their running statistics without declaring it.
             if doubt and (schema is None or schema.name.endswith(("batch_norm", "instance_norm"))):
                 return True

@@ -10,8 +10,9 @@ import contextlib
 import fcntl
 import time
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Protocol
 
+from weighthost._common import torch_private
 from weighthost._common.torch import torch
 from weighthost._protocol.manifest import Runner
 from weighthost._runner.files import RunnerFiles
@@ -48,7 +49,7 @@ def construct(
 
     The runner leaks a reference to each tensor, which even deleting the runner does not drop.
     """
-    aoti: Any = torch._C._aoti
+    aoti = torch_private.aoti()
     arguments: list[object] = [files.library, options.num_runners]
     if gpu is not None:
         arguments += [str(gpu), files.directory]
@@ -137,10 +138,7 @@ def _explain(name: str, error: Exception) -> Exception:
 
 
 def may_write(operator: str, argument: str | None) -> bool:
-    """Whether the operator's schema lets it write or alias that argument (any, for None).
-
-    Relies on `OpOverload._schema`, the only place where torch keeps this.
-    """
+    """Whether the operator's schema lets it write or alias that argument (any, for None)."""
     namespace, _, rest = operator.partition("::")
     packet, _, overload = rest.partition(".")
     try:
@@ -152,5 +150,5 @@ def may_write(operator: str, argument: str | None) -> bool:
         ) from None
     return any(
         parameter.alias_info is not None and argument in (None, parameter.name)
-        for parameter in schema._schema.arguments
+        for parameter in getattr(schema, torch_private.SCHEMA).arguments
     )

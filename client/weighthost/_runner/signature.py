@@ -1,13 +1,11 @@
-"""From a call's arguments to a runner's flat tensors, and from its results back.
-
-Relies on `torch.utils._pytree`, in whose format a package records its call.
-"""
+"""From a call's arguments to a runner's flat tensors, and from its results back."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from weighthost._common.torch import pytree, torch
+from weighthost._common.torch import torch
+from weighthost._common.torch_private import pytree
 from weighthost.errors import IncompatibleError, UsageError
 
 

@@ -6,7 +6,7 @@ import collections
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from weighthost._common import render
+from weighthost._common import render, torch_private
 from weighthost._common.torch import torch
 from weighthost._eager import hooks
 from weighthost._eager.figures import mark_of
@@ -27,27 +27,24 @@ def note_given(state: Mapping[str, object]) -> None:
 
 
 def aliased(modules: Iterable[torch.nn.Module], slots: Mapping[str, Slot]) -> list[str]:
-    """The slots whose memory a tensor outside these modules looks into.
-
-    Relies on `_storage_Use_Count`, which counts a storage's tensors and its Python object.
-    """
+    """The slots whose memory a tensor outside these modules looks into."""
     if not slots:
         return []
     own = [slot.tensor for module in modules for slot in dense_slots(module).values()]
-    with torch._C.DisableTorchFunction():
+    with torch_private.no_torch_function():
         # A view keeps its base alive.
         known: dict[int, Any] = {
-            id(each): each for tensor in own for each in (tensor, tensor._base)
+            id(each): each for tensor in own for each in (tensor, torch_private.base_of(tensor))
         }
         uses = collections.Counter(
-            each.untyped_storage()._cdata for each in known.values() if is_dense(each)
+            each.untyped_storage() for each in known.values() if is_dense(each)
         )
         storages = {name: slot.tensor.untyped_storage() for name, slot in slots.items()}
     found = {
         name: each
         for name, each in storages.items()
         if not hasattr(each, _GIVEN)
-        if torch._C._storage_Use_Count(each._cdata) > uses[each._cdata] + 1
+        if torch_private.storage_users(each) > uses[each]
         or (each.device.type == "cpu" and each.is_shared())  # As after `share_memory()`.
     }
     if not found:

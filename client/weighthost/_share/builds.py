@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from weighthost._common import fork, heap
+from weighthost._common import fork, heap, torch_private
 from weighthost._common.torch import torch
 from weighthost._eager import figures, hooks, writes
 from weighthost._eager.binding import Binding
@@ -107,7 +107,7 @@ def turn(
 def _publish(connection: Connection, name: str, made: Made, contact: Contact) -> ModelInfo:
     label, named = contact.label or default_label(), list(made.tensors.items())
     request = messages.Publish(name, 0, label, transient=True, timeout=_GATHER_SECONDS)
-    with torch._C.DisableTorchFunction():
+    with torch_private.no_torch_function():
         contents = Contents(named, made.files, in_steps=True)
         split = pieces.by_device(name, named)
         return pieces.publish_pieces(connection, request, split, contents)[0]

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
-from weighthost._common import arguments
+from weighthost._common import arguments, torch_private
 from weighthost._common.torch import torch
 from weighthost._eager.binding import Binding
 from weighthost._eager.figures import Mark, mark_of
@@ -131,7 +131,7 @@ def _take_equal(
 
 
 def _items(named: Mapping[str, torch.Tensor]) -> list[Item]:
-    with torch._C.DisableTorchFunction():
+    with torch_private.no_torch_function():
         return tensors.items_of(list(named.items()))
 
 

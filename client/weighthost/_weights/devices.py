@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from weighthost._common import arguments
+from weighthost._common import arguments, torch_private
 from weighthost._common.torch import torch
 from weighthost._protocol.reports import ModelInfo
 from weighthost._segments import cuda
@@ -20,8 +20,7 @@ def fork_error(what: str) -> UsageError:
 
 def wanted_gpu(what: str, device_index: int) -> cuda.Gpu:
     """The GPU that the stock loader would use: `device_index`, or for -1 the current one."""
-    # torch's own test for a fork; it has no public name.
-    if cuda.forked() or torch.cuda._is_in_bad_fork():
+    if cuda.forked() or torch_private.is_in_bad_fork():
         raise fork_error(what)
     if torch.version.cuda is None:
         raise IncompatibleError(

@@ -1,0 +1,113 @@
+"""The private names of torch that we use, each with what we rely on.
+
+tests/unit/test_torch_private.py fails when torch changes one. The write guard and the sleeper's
+tripwires name for themselves what they patch. Importing this file imports no torch.
+"""
+
+from __future__ import annotations
+
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+from weighthost._common.torch import Deferred, torch
+
+if TYPE_CHECKING:
+    from torch.utils import _python_dispatch, _pytree
+
+    pytree, dispatch = _pytree, _python_dispatch
+else:
+    # Flattens nested arguments. A package records its call in this format.
+    pytree = Deferred("torch.utils._pytree")
+    # Has `TorchDispatchMode`, which sees every operator.
+    dispatch = Deferred("torch.utils._python_dispatch")
+
+# A module's dicts, by attribute. We read them, since `state_dict` runs hooks that rename or gather.
+PARAMETERS, BUFFERS, SUBMODULES = "_parameters", "_buffers", "_modules"
+# The attribute of a DTensor that holds this rank's part.
+LOCAL_TENSOR = "_local_tensor"
+# The name under which `torch.compile` registers a module in its wrapper.
+COMPILED_MODULE = "_orig_mod"
+# The mark of `assume_constant_result`, which makes the compiler run a function while it traces.
+RUN_WHILE_TRACING = "_dynamo_marked_constant"
+# Every module that `torch.jit.script` or `trace` makes comes from one of these.
+SCRIPT_MAKERS = (
+    ("torch.jit._recursive", "create_script_module"),
+    ("torch.jit._trace", "make_module"),
+)
+
+# A module's set of the buffers that `state_dict` leaves out.
+non_persistent_buffers = attrgetter("_non_persistent_buffers_set")
+# The OrderedDict of a module's hooks, which each call runs in order.
+forward_pre_hooks = attrgetter("_forward_pre_hooks")
+# The tensor that a view keeps alive, or None.
+base_of = attrgetter("_base")
+# An operator's schema, which says what it writes or aliases.
+SCHEMA = "_schema"
+
+
+def load_hooks(module: torch.nn.Module) -> list[Any]:
+    """What `load_state_dict` calls for this module. torch wraps a pre-hook, as `hook`."""
+    tables = module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks
+    return [getattr(each, "hook", each) for table in tables for each in table.values()]
+
+
+def custom_state(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's own part of `state_dict`, if its class adds to that. No hook runs."""
+    saved: dict[str, Any] = {}
+    methods = "get_extra_state", "_save_to_state_dict"
+    if any(getattr(type(module), each) is not getattr(torch.nn.Module, each) for each in methods):
+        module._save_to_state_dict(saved, "", True)
+    return saved
+
+
+def as_class(kind: type[Any], data: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    """`data` as a `kind`, without its constructor, which may take any arguments."""
+    tensor: torch.Tensor = torch.Tensor._make_subclass(kind, data, requires_grad)
+    return tensor
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """How many tensors look into the storage. torch also counts its Python object."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def no_torch_function() -> Any:
+    """In this block, no subclass or mode intercepts a call."""
+    return torch._C.DisableTorchFunction()
+
+
+def plain_torch_function() -> Any:
+    """The `__torch_function__` of a subclass whose operations give plain tensors."""
+    return torch._C._disabled_torch_function_impl
+
+
+def parse_to(*args: Any, **kwargs: Any) -> Any:
+    """The device, dtype, non_blocking and memory format, as `Module.to` reads its arguments."""
+    return torch._C._nn._parse_to(*args, **kwargs)
+
+
+def is_transforming() -> bool:
+    """Whether this thread is within `torch.jit.trace`, or a `torch.func` transform."""
+    return torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
+
+
+def is_in_bad_fork() -> bool:
+    """Whether this process was forked after torch had started CUDA."""
+    return bool(torch.cuda._is_in_bad_fork())
+
+
+def aoti() -> Any:
+    """Has `AOTIModelContainerRunner{Cpu,Cuda}`, which take constants that they do not own."""
+    return torch._C._aoti
+
+
+def exported_program(graph: bytes, weights: dict[str, Any], constants: dict[str, Any]) -> Any:
+    """An archive's graph on these tensors. `torch.export.load` would read the weights itself."""
+    from torch._export.serde import schema, serialize
+
+    stored = serialize._bytes_to_dataclass(schema.ExportedProgram, graph)
+    for spec in stored.graph_module.signature.input_specs:
+        if spec.type == "parameter":
+            key = spec.parameter.parameter_name
+            weights[key] = torch.nn.Parameter(weights[key], False)
+    return serialize.ExportedProgramDeserializer().deserialize(stored, weights, constants)
