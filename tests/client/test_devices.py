@@ -14,7 +14,7 @@ import ranks
 import weighthost
 from kinds import need_gpu
 from processes import WorkerError, eventually
-from weighthost._publish import pieces
+from weighthost._publish import replica
 from weighthost.integrations._huggingface.placement import shortest_map
 
 TOKENS = [[1, 2, 3, 4]]
@@ -31,7 +31,7 @@ def devices(request):
 def in_two_pieces(devices, monkeypatch):
     if "cuda:0" not in devices:
         is_first = ("first.", "model.embed_tokens.", "model.layers.0.", "model.rotary_emb.")
-        monkeypatch.setattr(pieces, "by_device", ranks.split_on_the_cpu(is_first))
+        monkeypatch.setattr(replica, "by_device", ranks.split_on_the_cpu(is_first))
 
 
 def mapped(devices):
@@ -107,7 +107,7 @@ def test_what_makes_a_module_on_cuda_split(cuda, daemon):
 
 
 def test_a_follower_stays_if_a_layer_moves_to_another_piece(daemon, monkeypatch):
-    monkeypatch.setattr(pieces, "by_device", ranks.split_on_the_cpu(("first.",)))
+    monkeypatch.setattr(replica, "by_device", ranks.split_on_the_cpu(("first.",)))
     weighthost.publish("net", first := ranks.Split(["cpu"] * 2, 1), socket=daemon.socket)
     net = daemon.attach("net", follow=True).bind(ranks.Split())
     monkeypatch.undo()
@@ -203,8 +203,8 @@ def test_under_run_a_second_load_reads_no_weights(devices, daemon, stock, new_wo
     original, folder = stock(1)
     worker.result()
     if "cuda:0" not in devices:
-        worker("from weighthost._publish import pieces; from weighthost._share import loads")
-        worker("pieces.by_device = ranks.split_on_the_cpu(('model.layers.0.',))")
+        worker("from weighthost._publish import replica; from weighthost._share import loads")
+        worker("replica.by_device = ranks.split_on_the_cpu(('model.layers.0.',))")
         worker("loads.is_staging = lambda: False")
     worker("cls, device = transformers.AutoModelForCausalLM, torch.device")
     load = f"cls.from_pretrained('{folder}', device_map={llama_map(devices)})"

@@ -9,8 +9,7 @@ import torch
 import stock
 import weighthost
 from processes import eventually
-from weighthost._segments import comparing
-from weighthost._segments.spans import Span
+from weighthost._segments.spans import Span, equal
 from weighthost.demo import memory
 
 MiB = 1 << 20
@@ -103,11 +102,11 @@ def test_one_other_byte_is_found_wherever_it_is(tmp_path, size):
     with open(tmp_path / "twice", "r+b") as file, ThreadPoolExecutor(3) as pool:
         left, right = (Span(file.fileno(), start, size) for start in (0, size))
         for threads in (None, pool):
-            assert comparing.equal(left, right, threads)
+            assert equal(left, right, threads)
             for at in {0, size // 2, size - 1}:
                 byte = os.pread(file.fileno(), 1, at)
                 os.pwrite(file.fileno(), bytes([byte[0] ^ 1]), at)
-                assert not comparing.equal(left, right, threads)
+                assert not equal(left, right, threads)
                 os.pwrite(file.fileno(), byte, at)
 
 

@@ -9,13 +9,12 @@ from pathlib import Path
 import pytest
 
 from weighthost._segments import cuda as driver
-from weighthost._segments import huge_pages
 from weighthost._segments.copier import Copier
-from weighthost._segments.memfd import Memfd
-from weighthost._segments.pinned import HostCopy, map_if_huge
+from weighthost._segments.memfd import Mapping, Memfd
 from weighthost._segments.spans import Mapped, read
 from weighthost._segments.vmm import Vmm
 from weighthostd.loader import parking
+from weighthostd.loader.parking import HostCopy, map_if_huge
 
 MiB = 1 << 20
 SETTING = Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled")
@@ -38,12 +37,12 @@ def test_huge_pages_are_got_and_told_from_small_ones(huge):
         file.truncate(4 * MiB)
         os.pwrite(file.fileno(), b"kept", 0)
         if huge:
-            with huge_pages.Mapping(file.fileno(), 4 * MiB, writable=True) as mapping:
+            with Mapping(file.fileno(), 4 * MiB, writable=True) as mapping:
                 mapping.allocate(0, 4 * MiB)
         assert file.read() == b"kept".ljust(4 * MiB, b"\0")
         os.pwrite(file.fileno(), b"x" * 4 * MiB, 0)
         before = counted_as_huge()
-        with huge_pages.Mapping(file.fileno(), 4 * MiB, writable=False) as mapping:
+        with Mapping(file.fileno(), 4 * MiB, writable=False) as mapping:
             assert mapping.ends_in_a_huge_page() == huge
             assert counted_as_huge() - before == huge * 2 * MiB
     assert "memfd:test" not in Path("/proc/self/maps").read_text()

@@ -7,7 +7,7 @@ import os
 import pytest
 
 from weighthost._segments import pages
-from weighthost._segments.memfd import CopyOnWrite
+from weighthost._segments.memfd import Memfd
 
 PAGE = mmap.PAGESIZE
 
@@ -21,7 +21,7 @@ def test_a_written_page_is_found(monkeypatch, has_pagemap):
         monkeypatch.setattr(pages, "_flags", refuse)
     elif not os.path.exists("/proc/self/pagemap"):
         pytest.skip("this kernel has no pagemap")
-    with CopyOnWrite() as host:
+    with Memfd() as host:
         handle = host.sealed(b"x" * 3 * PAGE)
         address = host.map(handle)
         os.close(handle.fd)

@@ -1,9 +1,9 @@
 """Making a version in a client: from its tensors or, in `transfer`, from another node's version.
 
 `publish` finds the tensors and their storages (`tensors`), and chooses the devices. For each
-device, `replica` has the segments' writer reuse what is unchanged and `fill` the rest, and hands
-the descriptors to the daemon (`channel`). A module on several devices goes in `pieces`. With
-`steps`, the tensors move into the segments, so that memory never holds the model twice.
+device, `replica` has the segments' writer reuse what is unchanged, fills the rest, and hands the
+descriptors to the daemon. With `steps`, the tensors move into the segments, so that memory never
+holds the model twice.
 """
 
 from __future__ import annotations
@@ -19,8 +19,8 @@ from weighthost._protocol import messages
 from weighthost._protocol.names import check_name, pack_metadata
 from weighthost._protocol.reports import ModelDetails, ModelInfo
 from weighthost._protocol.shards import GATHER_SECONDS, Shard
-from weighthost._publish import pieces, tensors
-from weighthost._publish.replica import Contents, publish_replica
+from weighthost._publish import replica, tensors
+from weighthost._publish.replica import Contents, publish_pieces, publish_replica
 from weighthost._rpc.connection import Connection
 from weighthost._rpc.current import current_replicas
 from weighthost._rpc.lease import default_label
@@ -81,7 +81,7 @@ def publish(
     on_gpu = next((tensor.device for _, tensor in named if not tensor.is_cpu), None)
     own = gpu_named(name, (on_gpu or "cpu") if device is None else device)
     is_spread = (
-        device is None and len(pieces.by_device(name, tensors.weights_of(source, named))) > 1
+        device is None and len(replica.by_device(name, tensors.weights_of(source, named))) > 1
     )
 
     def attempt() -> ModelDetails:
@@ -91,9 +91,8 @@ def publish(
             current = [each for each in replicas if each.shard.is_whole and request.shard.is_whole]
             is_split = is_spread or any(each.pieces > 1 for each in replicas)
             if is_split and named and not current:
-                split = pieces.by_device(name, named)
-                return ModelDetails.of(pieces.publish_pieces(connection, request, split, contents))
-            gpus, left_out = _reachable(connection, current)
+                return ModelDetails.of(publish_pieces(connection, request, contents))
+            gpus, left_out = _reachable(current)
             *first, last = gpus or [own]
             for gpu in first:
                 publish_replica(connection, dataclasses.replace(request, more=True), gpu, contents)
@@ -123,20 +122,12 @@ def _shard(source: object, rank: int | None, world_size: int | None) -> Shard:
     return Shard()
 
 
-def _reachable(
-    connection: Connection, replicas: Sequence[ModelInfo]
-) -> tuple[list[cuda.Gpu | None], list[str]]:
+def _reachable(replicas: Sequence[ModelInfo]) -> tuple[list[cuda.Gpu | None], list[str]]:
     """The replicas' devices that this process can publish to, and the others' names."""
     visible: dict[str | None, cuda.Gpu | None] = {None: None}
-    if any(each.gpu_uuid for each in replicas):
-        visible |= {gpu.uuid: gpu for gpu in _visible_gpus() if gpu.has_vmm}
+    if any(each.gpu_uuid for each in replicas) and torch.version.cuda and not cuda.forked():
+        with contextlib.suppress(DeviceError):
+            visible |= {gpu.uuid: gpu for gpu in cuda.gpus() if gpu.has_vmm}
     reached = [each for each in replicas if each.gpu_uuid in visible]
     left_out = [each.gpu_uuid or each.device for each in replicas if each not in reached]
     return [visible[each.gpu_uuid] for each in reached], left_out
-
-
-def _visible_gpus() -> list[cuda.Gpu]:
-    try:
-        return list(cuda.gpus()) if torch.version.cuda and not cuda.forked() else []
-    except DeviceError:
-        return []

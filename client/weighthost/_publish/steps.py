@@ -10,12 +10,11 @@ from collections.abc import Iterator, Sequence
 
 from weighthost._common import heap
 from weighthost._common.torch import torch
-from weighthost._publish.fill import fill
-from weighthost._publish.tensors import Storage
+from weighthost._publish.tensors import Storage, fill
 from weighthost._segments.base import Handle
 from weighthost._segments.cuda import Gpu
 from weighthost._segments.layout import Plan
-from weighthost._segments.memfd import CopyOnWrite
+from weighthost._segments.memfd import Memfd
 from weighthost._segments.vmm import Vmm
 from weighthost._weights import release
 from weighthost._weights.mapping import Anchor
@@ -54,7 +53,7 @@ def fill_in_steps(gpu: Gpu | None, plans: Sequence[Plan[Storage]]) -> Iterator[H
 
 
 def _step(gpu: Gpu | None, plan: Plan[Storage]) -> Handle:
-    kind, anchor = Vmm(gpu) if gpu else CopyOnWrite(), Anchor()
+    kind, anchor = Vmm(gpu) if gpu else Memfd(), Anchor()
     try:
         # A GPU refuses what it cannot give. The host would kill something instead.
         if not gpu:

@@ -1,12 +1,12 @@
-"""What `publish` is given, as storages and the tensors that look into them."""
+"""What `publish` is given, as storages and the tensors that look into them, and copying those."""
 
 from __future__ import annotations
 
 import functools
 import operator
 import sys
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from weighthost import _protocol
 from weighthost._common import render
@@ -18,8 +18,10 @@ from weighthost._protocol import updates
 from weighthost._protocol.manifest import Manifest
 from weighthost._protocol.messages import ConfigurationFile
 from weighthost._protocol.names import bare_keys
-from weighthost._segments import cuda, hashing
+from weighthost._segments import cuda, hashing, layout
+from weighthost._segments.base import FILL_BYTES, GpuSegment, WritableSegment
 from weighthost._segments.cuda import Gpu
+from weighthost._segments.layout import Plan
 from weighthost._segments.reusable import ReusableParts
 from weighthost._segments.spans import Mapped
 from weighthost._weights.views import bytes_at
@@ -76,30 +78,36 @@ def words(data: torch.Tensor) -> torch.Tensor:
     return data if len(data) % 8 or data.storage_offset() % 8 else data.view(torch.int64)
 
 
-class Item(NamedTuple):
-    name: str
-    storage: Storage
-    dtype: str
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    storage_offset: int
+Item = layout.Item[Storage]
 
 
-def gather(gpu: Gpu, address: int, size: int, pieces: Iterable[tuple[int, Storage, int]]) -> None:
-    """Queue copies into GPU memory: at each offset, so many bytes of a storage.
+def fill(plans: Sequence[Plan[Storage]], empty: Iterable[WritableSegment]) -> list[WritableSegment]:
+    """On a GPU the copies are only queued, and run while the next `empty` segment is made."""
+    filled = []
+    for plan, writable in zip(plans, empty, strict=True):
+        if isinstance(writable, GpuSegment):
+            _gather(writable.gpu, writable.address, plan.storages)
+        else:
+            for storage, offset in plan.storages.items():
+                contents = storage.contents()
+                for start in range(0, storage.size, FILL_BYTES):
+                    part = contents[start : start + FILL_BYTES]
+                    writable.fill(offset + start, len(part), functools.partial(_read, part))
+        filled.append(writable)
+    return filled
 
-    They go on the current stream, and so after the work that writes the weights.
-    """
+
+def _gather(gpu: Gpu, address: int, offsets: Mapping[Storage, int]) -> None:
+    """Queue copies into GPU memory, on the current stream, and so after the weights' writers."""
     stream = torch.cuda.current_stream(gpu.index).cuda_stream
     with gpu.current():
-        for offset, storage, count in pieces:
-            if count and storage.where == gpu.index:
+        for storage, offset in offsets.items():
+            if storage.size and storage.where == gpu.index:
                 # A fifth of the time that slicing two tensors and copy_ take.
                 source = storage.address + storage.start
-                cuda.call("cuMemcpyDtoDAsync_v2", address + offset, source, count, stream)
-            elif count:
-                target = bytes_at(address, size, gpu, None)[offset : offset + count]
-                target.copy_(storage.contents()[:count])
+                cuda.call("cuMemcpyDtoDAsync_v2", address + offset, source, storage.size, stream)
+            elif storage.size:
+                bytes_at(address + offset, storage.size, gpu, None).copy_(storage.contents())
 
 
 def _state_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -200,7 +208,7 @@ def items_of(tensors: Named, on_host: frozenset[int] = frozenset()) -> list[Item
         found.append((name, storage, _name_of(tensor.dtype), shape, strides, first, width))
     # Only now is each storage's start known, since a later view may have widened it.
     return [
-        Item(name, storage, dtype, shape, strides, (first - storage.start) // width)
+        layout.Item(name, storage, dtype, shape, strides, (first - storage.start) // width)
         for name, storage, dtype, shape, strides, first, width in found
     ]
 
@@ -266,8 +274,7 @@ def _starts_on(gpu: Gpu, storages: list[Storage]) -> dict[Storage, bytearray]:
         between = bytes_at(lowest, max(addresses) + step - lowest, gpu, None)
         offsets = torch.tensor([each - lowest for each in addresses], device=rows.device)
         rows[: len(long)] = between.unfold(0, step, 1)[offsets]
-    pieces = ((at * step, each, each.size) for at, each in enumerate(short, len(long)))
-    gather(gpu, rows.data_ptr(), rows.nbytes, pieces)
+    _gather(gpu, rows.data_ptr(), {each: at * step for at, each in enumerate(short, len(long))})
     data = bytearray(rows.nbytes)
     _read(rows.flatten(), data)
     return {
@@ -276,7 +283,7 @@ def _starts_on(gpu: Gpu, storages: list[Storage]) -> dict[Storage, bytearray]:
     }
 
 
-def _read(source: torch.Tensor, target: bytearray) -> None:
+def _read(source: torch.Tensor, target: bytearray | memoryview) -> None:
     torch.frombuffer(target, dtype=torch.uint8).copy_(source)
 
 

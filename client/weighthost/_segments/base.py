@@ -13,7 +13,7 @@ from weighthost._protocol.names import CPU
 from weighthost._protocol.record import record
 from weighthost._segments import cuda
 from weighthost._segments.cuda import Gpu
-from weighthost.errors import OutOfMemoryError, ProtocolError, UsageError
+from weighthost.errors import OutOfMemoryError, ProtocolError, UsageError, WeightHostError
 
 # Writes the source's bytes into the buffer that it is given, all of it.
 Read = Callable[[memoryview], None]
@@ -53,7 +53,7 @@ class HostSegment:
 
     export: Callable[[], Handle]
     fill: Callable[[int, int, Read], None]
-    address: int | None = None
+    address: int = 0
 
 
 WritableSegment = GpuSegment | HostSegment
@@ -99,7 +99,12 @@ class SegmentKind(Closing):
 
     def remap(self, address: int, old: Handle, new: Handle) -> None:
         """Map `new` in place of `old`, which has the same size. Nothing may be reading `old`."""
-        raise UsageError(f"{self.name} segments cannot be swapped in place")
+        self.unmap(address, old.size)
+        try:
+            self.map_at(address, new)
+        except WeightHostError:
+            self.map_at(address, old)
+            raise
 
     def unmap(self, address: int, size: int) -> None:
         """Let go of a mapped segment's memory, and keep its addresses for `map_at`."""
@@ -156,7 +161,8 @@ class GpuKind(SegmentKind):
 
     def free_bytes(self) -> int:
         try:
-            return self.gpu.free_bytes()
+            with self.gpu.current():
+                return cuda.fetch("cuMemGetInfo_v2", ctypes.c_size_t())
         except OutOfMemoryError:
             return 0  # There is not even room for the context that would tell.
 

@@ -1,29 +1,118 @@
-"""Filling segments with many bytes, on as many threads as it takes to keep a GPU's bus busy."""
+"""Filling segments with many bytes, on as many threads as it takes to keep a GPU's bus busy.
+
+For a GPU, each thread reads into a pinned buffer of its own, and sends it. Two buffers for each
+thread, so that it reads while it sends, are slower. So are more threads.
+"""
 
 import collections
+import contextlib
+import mmap
+import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from typing import TypeVar
 
 from weighthost._common.closing import Closing
-from weighthost._segments import staged
-from weighthost._segments.base import FILL_BYTES, GpuSegment, HostSegment, WritableSegment, round_up
-from weighthost._segments.cuda import Gpu
+from weighthost._segments import base, cuda
+from weighthost._segments.base import FILL_BYTES, GpuSegment, HostSegment, round_up
 from weighthost._segments.spans import THREADS, Bytes, pieces
 
 # A thread that reads a streamed source mostly waits for the network.
 STREAM_THREADS = 32
+
+# With larger buffers, all the threads' together leave the processor's cache. With smaller ones,
+# the threads queue for the interpreter.
+BUFFER_BYTES = 4 << 20
 
 # How much of host memory one thread fills before it takes the next task.
 _RUN_BYTES = 6 * FILL_BYTES
 
 _REPORT_SECONDS = 0.05
 
-# A loader keeps its lanes for the next job.
-_LANES_OF_THE_PROCESS = staged.Lanes()
+T = TypeVar("T")
 
-# Bytes, and the segment and offset that they go to.
-_ToHost = tuple[HostSegment, int, Bytes]
+# One task's pieces: each one's segment, its offset there, its offset in a buffer, and its bytes.
+Batch = list[tuple[T, int, int, Bytes]]
+
+
+def batches(copies: Iterable[tuple[T, int, Bytes]], limit: int) -> list[Batch[T]]:
+    found: list[Batch[T]] = []
+    used = limit
+    for segment, offset, source in copies:
+        for start, piece in pieces(source, limit):
+            if used + piece.size > limit:
+                found.append([])
+                used = 0
+            found[-1].append((segment, offset + start, used, piece))
+            used = round_up(used + piece.size, 64)  # For any dtype that a source converts to.
+    return found
+
+
+class Lane:
+    """A pinned buffer and a stream, for one thread at a time. `owned` frees them."""
+
+    def __init__(self, gpu: cuda.Gpu, owned: contextlib.ExitStack) -> None:
+        self._gpu = gpu
+        # In huge pages if there are any, which are pinned much sooner than the driver's own.
+        pages = mmap.mmap(-1, BUFFER_BYTES, mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        self.buffer = memoryview(pages)
+        self._address = base.address_of(self.buffer)
+        with gpu.current():
+            self._stream = cuda.fetch("cuStreamCreate", cuda.STREAM_NON_BLOCKING)
+            owned.callback(gpu.release, "cuStreamDestroy_v2", self._stream)
+            cuda.call("cuMemHostRegister_v2", self._address, BUFFER_BYTES, 0)
+            owned.callback(self._unpin)  # Which also keeps the buffer mapped until then.
+
+    def _unpin(self) -> None:
+        self._gpu.release("cuMemHostUnregister", self._address)
+
+    def send(self, batches: Iterator[Batch[GpuSegment]], sent: list[int]) -> None:
+        """Take batches until none is left. Each piece's size goes into `sent`.
+
+        This sets the thread's context, so it is not for a thread that torch uses.
+        """
+        self._gpu.make_current()
+        buffer, address, stream = self.buffer, self._address, self._stream
+        for batch in batches:
+            for segment, offset, at, source in batch:
+                target, size = segment.address + offset, source.size
+                source.read_into(buffer[at : at + size])
+                cuda.call("cuMemcpyHtoDAsync_v2", target, address + at, size, stream)
+                sent.append(size)
+            cuda.call("cuStreamSynchronize", stream)
+
+
+class Lanes(Closing):
+    """Lanes are made when none is idle, and kept, since pinning takes longer than a small copy."""
+
+    def __init__(self) -> None:
+        self._idle: dict[cuda.Gpu, list[Lane]] = collections.defaultdict(list)
+        self._lock = threading.Lock()
+        self._owned = contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def take(self, gpu: cuda.Gpu, count: int) -> Iterator[list[Lane]]:
+        with self._lock:
+            idle = self._idle[gpu]
+            while len(idle) < count:
+                idle.append(Lane(gpu, self._owned))
+            taken = [idle.pop() for _ in range(count)]
+        try:
+            yield taken
+        finally:
+            with self._lock:
+                idle.extend(taken)
+
+    def close(self) -> None:
+        self._idle.clear()
+        self._owned.close()
+
+
+# A loader keeps its lanes for the next job.
+_LANES_OF_THE_PROCESS = Lanes()
 
 
 class Copier(Closing):
@@ -35,7 +124,7 @@ class Copier(Closing):
         report: Callable[[int, int], None] = lambda done, total: None,
         *,
         streamed: bool = False,
-        lanes: staged.Lanes = _LANES_OF_THE_PROCESS,
+        lanes: Lanes = _LANES_OF_THE_PROCESS,
     ) -> None:
         self._threads = STREAM_THREADS if streamed else THREADS
         self._run_bytes, self._piece_bytes = _RUN_BYTES, FILL_BYTES
@@ -52,23 +141,24 @@ class Copier(Closing):
             self._reported = time.monotonic()
             self._report(self._done, self._total)
 
-    def copy(self, copies: Iterable[tuple[WritableSegment, int, Bytes]]) -> None:
+    def copy(self, copies: Iterable[tuple[base.WritableSegment, int, Bytes]]) -> None:
         """Put bytes at an offset in a segment, for each copy. They are there when this returns."""
-        to_gpus: dict[Gpu, list[tuple[int, Bytes]]] = collections.defaultdict(list)
-        to_host: list[_ToHost] = []
+        to_gpus = collections.defaultdict(list)
+        to_host = []
         for segment, offset, source in copies:
             if isinstance(segment, GpuSegment):
-                to_gpus[segment.gpu].append((segment.address + offset, source))
+                to_gpus[segment.gpu].append((segment, offset, source))
             else:
                 to_host.append((segment, offset, source))
         for gpu, to_gpu in to_gpus.items():
-            self._upload(gpu, staged.batches(to_gpu))
-        self._fill(to_host)
+            self._upload(gpu, batches(to_gpu, BUFFER_BYTES))
+        for copied in self.pool.map(self._fill, batches(to_host, self._run_bytes)):
+            self.advance(copied)
 
-    def _upload(self, gpu: Gpu, batches: Sequence[staged.Batch]) -> None:
-        shared, counted = iter(batches), 0
+    def _upload(self, gpu: cuda.Gpu, tasks: list[Batch[GpuSegment]]) -> None:
+        shared, counted = iter(tasks), 0
         sent: list[int] = []
-        with self._lanes.take(gpu, min(self._threads, len(batches))) as lanes:
+        with self._lanes.take(gpu, min(self._threads, len(tasks))) as lanes:
             working = {self.pool.submit(lane.send, shared, sent) for lane in lanes}
             try:
                 while working:
@@ -82,24 +172,11 @@ class Copier(Closing):
                 collections.deque(shared, maxlen=0)  # After an error, the other threads stop too.
                 wait(working)
 
-    def _fill(self, copies: Iterable[_ToHost]) -> None:
-        runs: list[list[_ToHost]] = []
-        room = 0
-        for segment, offset, source in copies:
-            for start, piece in pieces(source, self._run_bytes):
-                if piece.size > room:
-                    runs.append([])
-                    room = self._run_bytes
-                runs[-1].append((segment, offset + start, piece))
-                room -= piece.size
-        for copied in self.pool.map(self._fill_run, runs):
-            self.advance(copied)
-
-    def _fill_run(self, run: Sequence[_ToHost]) -> int:
-        for segment, offset, source in run:
+    def _fill(self, batch: Batch[HostSegment]) -> int:
+        for segment, offset, _, source in batch:
             for start, piece in pieces(source, self._piece_bytes):
                 segment.fill(offset + start, piece.size, piece.read_into)
-        return sum(source.size for _, _, source in run)
+        return sum(source.size for *_, source in batch)
 
     def close(self) -> None:
         self.pool.shutdown(cancel_futures=True)

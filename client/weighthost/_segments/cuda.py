@@ -81,10 +81,6 @@ class IpcHandle(ctypes.Structure):
     _fields_ = (("reserved", ctypes.c_ubyte * 64),)
 
 
-class Uuid(ctypes.Structure):
-    _fields_ = (("bytes", ctypes.c_ubyte * 16),)
-
-
 SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuInit": (c_uint,),
     "cuGetErrorString": (c_int, POINTER(c_char_p)),
@@ -92,7 +88,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuDeviceGetCount": (POINTER(c_int),),
     "cuDeviceGet": (POINTER(c_int), c_int),
     "cuDeviceGetName": (c_char_p, c_int, c_int),
-    "cuDeviceGetUuid_v2": (POINTER(Uuid), c_int),
+    "cuDeviceGetUuid_v2": (c_char_p, c_int),
     "cuDeviceGetAttribute": (POINTER(c_int), c_int, c_int),
     "cuDevicePrimaryCtxRetain": (POINTER(c_void_p), c_int),
     "cuDevicePrimaryCtxGetState": (c_int, POINTER(c_uint), POINTER(c_int)),
@@ -115,7 +111,6 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuEventCreate": (POINTER(c_void_p), c_uint),
     "cuEventDestroy_v2": (c_void_p,),
     "cuEventRecord": (c_void_p, c_void_p),
-    "cuEventQuery": (c_void_p,),
     "cuEventSynchronize": (c_void_p,),
     "cuCtxSetLimit": (c_int, c_size_t),
     "cuDeviceTotalMem_v2": (POINTER(c_size_t), c_int),
@@ -145,13 +140,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
 }
 
 # These never wait, and handing the GIL to and fro for them would halve a load's speed.
-_QUICK = (
-    "cuCtxPushCurrent_v2",
-    "cuCtxPopCurrent_v2",
-    "cuMemcpyHtoDAsync_v2",
-    "cuEventRecord",
-    "cuEventQuery",
-)
+_QUICK = "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuMemcpyHtoDAsync_v2"
 
 _started_in: int | None = None
 
@@ -184,11 +173,6 @@ def fetch(name: str, *arguments: object) -> int:
     result = SIGNATURES[name][0]._type_()
     call(name, result, *arguments)
     return int(result.value)
-
-
-def wait_for(event: int) -> None:
-    if _function("cuEventQuery")(event):
-        call("cuEventSynchronize", event)
 
 
 def no_gpu() -> bool:
@@ -285,10 +269,6 @@ class Gpu:
     def total_bytes(self) -> int:
         return fetch("cuDeviceTotalMem_v2", self._device)
 
-    def free_bytes(self) -> int:
-        with self.current():
-            return fetch("cuMemGetInfo_v2", c_size_t())
-
 
 @functools.cache
 def _primary_context(device: int) -> int:
@@ -303,8 +283,8 @@ def gpus() -> tuple[Gpu, ...]:
     _started_in = os.getpid()
     found = []
     for index in range(fetch("cuDeviceGetCount")):
-        device, identity = fetch("cuDeviceGet", index), Uuid()
+        device, identity = fetch("cuDeviceGet", index), ctypes.create_string_buffer(16)
         # Unlike its first version, this call tells MIG instances apart.
         call("cuDeviceGetUuid_v2", identity, device)
-        found.append(Gpu(index, f"GPU-{uuid.UUID(bytes=bytes(identity))}", device))
+        found.append(Gpu(index, f"GPU-{uuid.UUID(bytes=identity.raw)}", device))
     return tuple(found)

@@ -2,15 +2,17 @@
 
 import contextlib
 import hashlib
+import mmap
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from weighthost._common.closing import Closing
 from weighthost._protocol.manifest import HASH_BYTES
-from weighthost._segments import staged
-from weighthost._segments.spans import THREADS, Bytes, Mapped, Span, pieces, read
+from weighthost._segments.copier import BUFFER_BYTES, Lanes
+from weighthost._segments.spans import THREADS, Bytes, Mapped, Span, pieces
 
 # How much of a storage's start goes into its prefix hash, which is part of the wire protocol.
 PREFIX_BYTES = 256
@@ -31,8 +33,13 @@ class Hasher(Closing):
     """Threads that hash chunks. Close this before the chunks' memory is unmapped."""
 
     def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(THREADS, "weighthost-hash")
-        self._lanes = staged.Lanes()
+        self._pool = ThreadPoolExecutor(THREADS, "weighthost-hash", self._make_buffer)
+        self._thread = threading.local()
+        self._lanes = Lanes()
+
+    def _make_buffer(self) -> None:
+        # Mapped, so that it goes with its thread. The allocator would keep one for each.
+        self._thread.buffer = memoryview(mmap.mmap(-1, BUFFER_BYTES, mmap.MAP_PRIVATE))
 
     def start(self, algorithm: Algorithm, chunk: Sequence[Bytes]) -> Future[bytes]:
         """Hash these bytes, one after the other, as one chunk."""
@@ -41,25 +48,24 @@ class Hasher(Closing):
     def _hash(self, algorithm: Algorithm, chunk: Sequence[Bytes]) -> bytes:
         state = algorithm()
         for source in chunk:
-            for block in self._blocks(source):
-                state.update(block)
+            if not isinstance(source, Mapped):
+                _feed(state, source, self._thread.buffer)
+            elif source.kind.gpu is None:
+                state.update(source.view())
+            else:
+                with self._lanes.take(source.kind.gpu, 1) as (lane,):
+                    _feed(state, source, lane.buffer)
         return bytes(state.digest())
-
-    def _blocks(self, source: Bytes) -> Iterator[memoryview | bytearray]:
-        """A block is valid until the next one is taken."""
-        if not isinstance(source, Mapped):
-            yield read(source)
-        elif source.kind.gpu is None:
-            yield source.view()
-        else:
-            with self._lanes.take(source.kind.gpu, 1) as (lane,):
-                for _, piece in pieces(source, staged.BUFFER_BYTES):
-                    piece.read_into(lane.buffer)
-                    yield lane.buffer[: piece.size]
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
         self._lanes.close()
+
+
+def _feed(state: Any, source: Bytes, buffer: memoryview) -> None:
+    for _, piece in pieces(source, len(buffer)):
+        piece.read_into(buffer[: piece.size])
+        state.update(buffer[: piece.size])
 
 
 def combined(chunks: Iterable[Future[bytes]]) -> bytes:

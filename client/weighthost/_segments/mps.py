@@ -6,14 +6,9 @@ from pathlib import Path
 
 PIPE_DIRECTORY = "CUDA_MPS_PIPE_DIRECTORY"
 
-# A process that finds no control daemon in its pipe directory runs without MPS.
-_NOWHERE = os.devnull
-
-_DEFAULT_DIRECTORY = "/tmp/nvidia-mps"
-
 
 def pipe_directory() -> Path:
-    return Path(os.environ.get(PIPE_DIRECTORY) or _DEFAULT_DIRECTORY)
+    return Path(os.environ.get(PIPE_DIRECTORY) or "/tmp/nvidia-mps")
 
 
 def is_running(directory: Path) -> bool:
@@ -34,5 +29,6 @@ def avoid() -> bool:
 
         if nvml.any_is_exclusive():
             return False
-    os.environ[PIPE_DIRECTORY] = _NOWHERE
+    # A process that finds no control daemon in its pipe directory runs without MPS.
+    os.environ[PIPE_DIRECTORY] = os.devnull
     return True

@@ -9,7 +9,7 @@ from concurrent.futures import Executor, Future
 
 from weighthost._segments import cuda
 from weighthost._segments.base import Handle, round_up
-from weighthost._segments.huge_pages import Mapping
+from weighthost._segments.memfd import Mapping
 from weighthost.errors import DeviceError, OutOfMemoryError
 
 # One piece is pinned while the one before is on the bus. Much larger or smaller ones are slower.

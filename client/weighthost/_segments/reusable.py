@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from weighthost._common.closing import Closing
 from weighthost._protocol.manifest import read_manifest
 from weighthost._protocol.messages import Lent
-from weighthost._segments import KINDS
+from weighthost._segments import kind_named
 from weighthost._segments.base import Handle
 from weighthost._segments.cuda import Gpu
 from weighthost._segments.spans import Mapped
@@ -28,7 +28,7 @@ class ReusableParts(Closing):
             part = self.parts[index]
             segments = self.current.segments if self.current else ()
             token = next((each.handle for each in segments if each.descriptor == index), b"")
-            kind = KINDS["memfd" if part.kind == "file" else part.kind].on(self._gpu)
+            kind = kind_named(part.kind, self._gpu)
             with contextlib.ExitStack() as on_failure:
                 on_failure.enter_context(kind)
                 address = kind.map(Handle(part.size, self.fds[index], token))

@@ -3,16 +3,27 @@
 import ctypes
 import io
 import os
+import threading
 from collections.abc import Iterator
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from weighthost._segments.base import SegmentKind
+from weighthost._segments.base import SegmentKind, address_of
 from weighthost.errors import SourceError
 
 # One thread copies from the page cache at about a sixteenth of a GPU bus's rate. More threads only
 # wait for memory, or for the bus.
 THREADS = min(16, len(os.sched_getaffinity(0)))
+
+# Small enough to stay in a core's cache, and to spread one tensor over many threads.
+_COMPARED_BYTES = 1 << 20
+
+# Unlike `==` on bytes, this lets other threads run meanwhile.
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
+
+_thread = threading.local()
 
 
 class Bytes(Protocol):
@@ -34,6 +45,33 @@ def read(source: Bytes) -> bytearray:
     if data := bytearray(source.size):
         source.read_into(memoryview(data))
     return data
+
+
+def equal(left: Bytes, right: Bytes, pool: Executor | None = None) -> bool:
+    """Of the same size. No thread is still reading them when this returns."""
+    differ = threading.Event()
+
+    def compare(start: int) -> None:
+        size = min(_COMPARED_BYTES, left.size - start)
+        if not (differ.is_set() or _same(left.part(start, size), right.part(start, size))):
+            differ.set()
+
+    # Tensors that differ mostly do so at once.
+    starts = range(0, left.size, _COMPARED_BYTES)
+    if starts:
+        compare(0)
+    if not differ.is_set():
+        list((pool.map if pool else map)(compare, starts[1:]))
+    return not differ.is_set()
+
+
+def _same(left: Bytes, right: Bytes) -> bool:
+    # Kept, since new memory takes longer to fault in than to fill.
+    if not hasattr(_thread, "buffers"):
+        _thread.buffers = [memoryview(bytearray(_COMPARED_BYTES)) for _ in range(2)]
+    for source, buffer in zip((left, right), _thread.buffers, strict=True):
+        source.read_into(buffer[: source.size])
+    return not _memcmp(*map(address_of, _thread.buffers), left.size)
 
 
 @dataclass(frozen=True)
@@ -120,9 +158,6 @@ class _Reader(io.RawIOBase):
             raise OSError("seek before the start")
         self._position = position
         return position
-
-    def tell(self) -> int:
-        return self._position
 
     def readinto(self, buffer: Any) -> int:
         count = min(len(buffer), self._span.size - self._position)

@@ -4,13 +4,13 @@ import collections
 import dataclasses
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 from weighthost._common.closing import Closing
 from weighthost._protocol import messages
 from weighthost._protocol.manifest import PART_ID_BYTES, File, Manifest, Part, Runner, Segment
 from weighthost._protocol.shards import WHOLE, Shard
-from weighthost._segments import reuse
+from weighthost._segments import layout
 from weighthost._segments.base import Handle, SegmentKind, WritableSegment
 from weighthost._segments.layout import Plan, S
 from weighthost._segments.memfd import Memfd
@@ -18,16 +18,8 @@ from weighthost._segments.reusable import ReusableParts
 from weighthost._segments.spans import Mapped
 from weighthost._transport.channel import close_all
 
-R = TypeVar("R")
-
-
-class Channel(Protocol):
-    """The way to the daemon, which is a loader's socket or a client's connection."""
-
-    def ask(
-        self, request: messages.Borrow | messages.Reserve, expected: type[R]
-    ) -> tuple[R, list[int]]:
-        """The answer, and the file descriptors that came with it."""
+# Sends the daemon a request. Returns an answer of the given type, and its file descriptors.
+Ask = Callable[[messages.Borrow | messages.Reserve, type[Any]], tuple[Any, list[int]]]
 
 
 def new_id() -> bytes:
@@ -43,14 +35,14 @@ class ReplicaWriter(Closing):
     """
 
     def __init__(
-        self, channel: Channel, name: str, kind: SegmentKind, host: Memfd, shard: Shard = WHOLE
+        self, ask: Ask, name: str, kind: SegmentKind, host: Memfd, shard: Shard = WHOLE
     ) -> None:
         self.name, self.kind, self.host = name, kind, host
         self.gpu_uuid = kind.gpu.uuid if kind.gpu else None
         self.offered = ReusableParts(messages.Lent(None, ()), (), kind.gpu)
         self.parts: list[Part] = []
         self.fds: list[int] = []
-        self._channel, self._shard = channel, shard
+        self._ask, self._shard = ask, shard
         # For each offered part that was kept, its index in `parts`.
         self._kept: dict[int, int] = {}
         # Full segments that are not in `parts` yet.
@@ -61,12 +53,12 @@ class ReplicaWriter(Closing):
         self.offered.close()
         kind = self.kind
         request = messages.Borrow(self.name, self.gpu_uuid, kind.name, hashes, update, self._shard)
-        self.offered = ReusableParts(*self._channel.ask(request, messages.Lent), kind.gpu)
+        self.offered = ReusableParts(*self._ask(request, messages.Lent), kind.gpu)
         return self.offered
 
     def write(
         self,
-        items: Sequence[reuse.Item[S]],
+        items: Sequence[layout.Item[S]],
         hashes: Mapping[S, bytes],
         equal: Callable[[S, Mapped], bool],
         fill: Callable[[Sequence[Plan[S]]], Iterable[Handle]],
@@ -85,7 +77,7 @@ class ReplicaWriter(Closing):
 
         # A hash may cost a request to object storage, and with nothing to compare none is needed.
         likely = hashes if offered.parts else {}
-        plans, tensors = reuse.arrange(
+        plans, tensors = layout.arrange(
             items, offered.current, offered.parts, self.kind.name, likely, is_at
         )
         new = [plan for plan in plans if plan.reused is None]
@@ -103,10 +95,10 @@ class ReplicaWriter(Closing):
         return Manifest(self.gpu_uuid, segments, tensors, runners, self._files(files))
 
     def _segment(self, plan: Plan[S], hashes: Mapping[S, bytes]) -> Segment:
-        kind = self._kind_for(plan).name
+        kind = self.kind_for(plan).name
         if plan.reused is not None:
             return Segment(kind, plan.size, self.keep(plan.reused))
-        samples = reuse.pack_hashes(plan, hashes)
+        samples = layout.pack_hashes(plan, hashes)
         made = self._filled.popleft()
         index = self.add(Part(new_id(), kind, made.size, samples), made.fd)
         return Segment(kind, made.size, index, made.token)
@@ -114,7 +106,7 @@ class ReplicaWriter(Closing):
     def _files(self, files: Sequence[File]) -> tuple[File, ...]:
         return tuple(dataclasses.replace(f, descriptor=self.keep(f.descriptor)) for f in files)
 
-    def _kind_for(self, plan: Plan[Any]) -> SegmentKind:
+    def kind_for(self, plan: Plan[Any]) -> SegmentKind:
         """A model on a GPU may keep some tensors in host memory."""
         return self.host if plan.on_host else self.kind
 
@@ -127,16 +119,16 @@ class ReplicaWriter(Closing):
         ids = self.offered.keep_only(kept)
         size, total = self.device_bytes(plans), self.kind.total_bytes()
         request = messages.Reserve(self.name, self.gpu_uuid, size, total, ids)
-        self._channel.ask(request, messages.Reserved)
+        self._ask(request, messages.Reserved)
 
     def create(self, plans: Sequence[Plan[Any]], file_bytes: int = 0) -> Iterator[WritableSegment]:
         """An empty segment for each plan. The caller's new files will take `file_bytes` besides."""
-        on_host = sum(plan.size for plan in plans if not self._kind_for(plan).gpu)
+        on_host = sum(plan.size for plan in plans if not self.kind_for(plan).gpu)
         # A GPU refuses what it cannot give. The host would kill something instead.
         self.host.check_room(self.name, on_host + file_bytes)
         with self.kind.explaining_no_room(self.name, self.device_bytes(plans)):
             for plan in plans:
-                yield self._kind_for(plan).create(plan.size)
+                yield self.kind_for(plan).create(plan.size)
 
     def keep(self, index: int) -> int:
         """Make an offered part one of the replica's. Returns its index in `parts`."""

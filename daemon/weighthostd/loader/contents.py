@@ -5,6 +5,7 @@ import math
 from weighthost._protocol.manifest import Constant, Route, Target
 from weighthost._protocol.record import record
 from weighthost._protocol.reports import RunnerInfo, Unshared
+from weighthost._segments.layout import Item
 from weighthost._segments.spans import Bytes, Span
 from weighthostd.loader import dtypes
 
@@ -21,15 +22,7 @@ class Storage:
         return self.span.size
 
 
-@record
-class View:
-    name: str
-    storage: Storage
-    dtype: str
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    storage_offset: int = 0
-
+class View(Item[Storage]):
     @property
     def size(self) -> int:
         return math.prod(self.shape) * dtypes.width(self.dtype)

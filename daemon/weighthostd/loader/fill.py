@@ -8,48 +8,48 @@ from collections.abc import Iterator, Sequence
 from weighthost._protocol.manifest import MANIFEST, File, Runner, Target, used_bytes
 from weighthost._protocol.messages import ConfigurationFile
 from weighthost._protocol.names import CPU
-from weighthost._segments import comparing, reuse
+from weighthost._segments import layout, spans
 from weighthost._segments.base import Handle, SegmentKind
 from weighthost._segments.copier import Copier
-from weighthost._segments.huge_pages import HugeMemfd
 from weighthost._segments.layout import Plan
+from weighthost._segments.memfd import HugeMemfd
 from weighthost._segments.reusable import ReusableParts
 from weighthost._segments.spans import InMemory, Mapped, Span
 from weighthost._segments.writer import ReplicaWriter
 from weighthostd.core.jobs import Job, LoadResult
-from weighthostd.loader.contents import Code, Contents, Image, Storage, View
+from weighthostd.loader.contents import Code, Contents, Image, Storage
 from weighthostd.loader.daemon_channel import DaemonChannel
 from weighthostd.loader.formats import small_files
 from weighthostd.loader.formats.pt2.external_weights import for_hosted_package
 from weighthostd.loader.placement import start_context
-from weighthostd.loader.prefixes import Hashes, StreamedHashes
+from weighthostd.loader.prefixes import Hashes
+from weighthostd.loader.streams import joined
 
 
 def fill(daemon: DaemonChannel, job: Job, contents: Contents, kinds: Sequence[SegmentKind]) -> None:
-    total = len(kinds) * (contents.weight_bytes + contents.code_bytes)
+    name, total = job.request.name, len(kinds) * (contents.weight_bytes + contents.code_bytes)
     with Copier(total, daemon.report, streamed=job.request.is_streamed) as copier:
         for kind in kinds:
-            with HugeMemfd() as host, ReplicaWriter(daemon, job.request.name, kind, host) as writer:
+            with HugeMemfd() as host, ReplicaWriter(daemon.ask, name, kind, host) as writer:
                 daemon.send(_write(writer, copier, job, contents), writer.fds)
 
 
 def _write(writer: ReplicaWriter, copier: Copier, job: Job, contents: Contents) -> LoadResult:
-    kind = writer.kind
-    hashes_of = StreamedHashes if job.request.is_streamed else Hashes
-    hashes = hashes_of(contents)
+    kind, streamed = writer.kind, job.request.is_streamed
+    hashes = Hashes(contents, streamed=streamed)
     update = job.update and not contents.codes
     offered = _borrow(writer, hashes, update)
     current = offered.current
     package = current if update and current and current.runners else None
     if package:
         contents = for_hosted_package(writer.name, contents, package, offered, writer.host)
-        hashes = hashes_of(contents)
-    views: Sequence[View] = contents.views
+        hashes = Hashes(contents, streamed=streamed)
+    views: Sequence[layout.Item[Storage]] = contents.views
     if not (package or contents.codes):  # A runner knows its constants by their indices.
-        views = reuse.in_order_of(current, views)
+        views = layout.in_order_of(current, views)
 
     def equal(storage: Storage, theirs: Mapped) -> bool:
-        return comparing.equal(storage.span, theirs, copier.pool)
+        return spans.equal(storage.span, theirs, copier.pool)
 
     def fill_segments(plans: Sequence[Plan[Storage]]) -> Iterator[Handle]:
         needed = writer.device_bytes(plans)
@@ -62,8 +62,10 @@ def _write(writer: ReplicaWriter, copier: Copier, job: Job, contents: Contents) 
             copier.copy(
                 (writable, offset, source)
                 for plan, writable in zip(plans, writables, strict=True)
-                for offset, source in hashes.to_copy(plan.storages)
+                for offset, source in joined(plan.storages)
             )
+        for plan, writable in zip(plans, writables, strict=True):
+            hashes.complete_from(plan, Mapped(writer.kind_for(plan), writable.address, plan.size))
         copied = sum(storage.size for plan in plans for storage in plan.storages)
         copier.advance(contents.weight_bytes - copied)  # What is reused counts as done.
         return (writable.export() for writable in writables)
@@ -103,12 +105,12 @@ def _write(writer: ReplicaWriter, copier: Copier, job: Job, contents: Contents) 
 def _borrow(writer: ReplicaWriter, hashes: Hashes, update: bool) -> ReusableParts:
     """With a sample first. Only if that finds another model's segments are all hashes sent."""
     sample = hashes.sample()
-    offered = writer.borrow(reuse.wanted(sample), update=update)
+    offered = writer.borrow(layout.wanted(sample), update=update)
     own = {each.descriptor for each in offered.current.segments} if offered.current else ()
     others = (part.kind != "file" and at not in own for at, part in enumerate(offered.parts))
     if len(sample) == len(hashes) or not any(others):
         return offered
-    return writer.borrow(reuse.wanted(hashes), update=update)
+    return writer.borrow(layout.wanted(hashes), update=update)
 
 
 def _runner(writer: ReplicaWriter, copier: Copier, code: Code, target: Target | None) -> Runner:
@@ -131,9 +133,9 @@ def _bundle(
     """Put the files into one part."""
     if not files:
         return ()
-    spans = [span for _, span in files]
-    *offsets, size = itertools.accumulate((span.size for span in spans), initial=0)
-    index = _add_image(writer, copier, Image(size, tuple(zip(offsets, spans, strict=True))))
+    sources = [span for _, span in files]
+    *offsets, size = itertools.accumulate((span.size for span in sources), initial=0)
+    index = _add_image(writer, copier, Image(size, tuple(zip(offsets, sources, strict=True))))
     return tuple(
         File(name, index, offset, span.size)
         for (name, span), offset in zip(files, offsets, strict=True)

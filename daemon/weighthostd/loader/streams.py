@@ -8,19 +8,18 @@ import shutil
 import socket
 import struct
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 from weighthost._common import render
 from weighthost._protocol.messages import Load
 from weighthost._segments.base import FILL_BYTES
 from weighthost._segments.copier import STREAM_THREADS
-from weighthost._segments.huge_pages import memfd_of
-from weighthost._segments.memfd import write_all
-from weighthost._segments.spans import Span
+from weighthost._segments.memfd import memfd_of, write_all
+from weighthost._segments.spans import Bytes, Span
 from weighthost._source.streams import MAX_REASON_BYTES, REQUEST, WRITTEN
 from weighthost.errors import SourceError
+from weighthostd.loader.contents import Storage
 
 # A smaller read takes no less time, so it fetches a whole block, which its neighbours will want.
 _BLOCK_BYTES = 64 << 10
@@ -50,12 +49,22 @@ def spans_of(request: Load, fds: Sequence[int], report: Report) -> list[Span]:
     return spans
 
 
-def joined(first: object, second: object) -> Span | None:
-    """Both as one span, if they are streamed and the second follows the first."""
-    if not (isinstance(first, _Streamed) and isinstance(second, _Streamed)):
-        return None
-    both = dataclasses.replace(first, size=first.size + second.size)
-    return both if both.part(first.size, second.size) == second else None
+def joined(storages: Mapping[Storage, int]) -> list[tuple[int, Bytes]]:
+    """What to copy into a segment that has these storages at these offsets.
+
+    Neighbours in both a stream and the segment are joined, for fewer and larger requests.
+    """
+    runs: list[tuple[int, Bytes]] = []
+    for storage, offset in storages.items():
+        start, before = runs[-1] if runs else (0, None)
+        if isinstance(before, _Streamed) and start + before.size == offset:
+            both = dataclasses.replace(before, size=before.size + storage.size)
+            if both.part(before.size, storage.size) == storage.span:
+                runs[-1] = start, both
+                continue
+        if storage.size:
+            runs.append((offset, storage.span))
+    return runs
 
 
 class _Stream:
@@ -85,7 +94,7 @@ class _Stream:
     def _fetch(self, index: int, offset: int, buffer: memoryview) -> None:
         ours, theirs = socket.socketpair()
         memfd, at = memfd_of(buffer) or (None, 0)
-        with ours, self._control() as control:
+        with ours, socket.fromfd(self._fd, socket.AF_UNIX, socket.SOCK_SEQPACKET) as control:
             # Not `settimeout`, with which each piece would come back to the interpreter.
             ours.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _SILENCE)
             with contextlib.suppress(ConnectionError, BlockingIOError):
@@ -104,14 +113,6 @@ class _Stream:
                     reason = control.recv(MAX_REASON_BYTES, socket.MSG_PEEK | socket.MSG_DONTWAIT)
                 said = render.plain(reason.decode(errors="replace"))
                 raise SourceError(said or "the process that fetches it has stopped; load it again")
-
-    @contextlib.contextmanager
-    def _control(self) -> Iterator[socket.socket]:
-        control = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, 0, self._fd)
-        try:
-            yield control
-        finally:
-            control.detach()
 
     def copy(self, index: int) -> Span:
         """In a file without a name, which lasts as long as the loader does."""
@@ -139,7 +140,7 @@ class _Stream:
         return self._copies[index]
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class _Streamed(Span):
     stream: _Stream
     index: int

@@ -1,6 +1,6 @@
 """What a receiver is told of a version, and how a part is cut into chunks. No I/O."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from weighthost._protocol.codec import Codec
 from weighthost._protocol.manifest import Manifest, Publication, read_manifest
@@ -14,42 +14,6 @@ CHUNK_BYTES = 16 << 20
 
 # A start and an end in a part.
 Span = tuple[int, int]
-
-
-@record
-class Extent:
-    """A stretch of a file that holds data. A library has a hole where its weights were."""
-
-    part: int
-    start: int
-    end: int
-
-
-@record
-class ShardDescription:
-    """A shard, or a whole version. `devices` are where the source has it, in its numbering."""
-
-    shard: Shard
-    devices: tuple[str, ...]
-    publication: Publication
-    extents: tuple[Extent, ...]
-
-    @property
-    def manifest(self) -> Manifest:
-        return read_manifest(self.publication.manifest)
-
-
-@record
-class Description:
-    name: str
-    version: int
-    source: str
-    metadata: str
-    pinned: bool
-    shards: tuple[ShardDescription, ...]
-
-
-DESCRIPTION: Codec[Description] = Codec(Description)
 
 
 @record
@@ -71,19 +35,34 @@ class Chunk:
         return [memory.part(start, end - start) for start, end in self.spans]
 
 
-def chunks_of(shard: ShardDescription) -> list[list[Chunk]]:
-    """For each part. A segment may also hold another model's tensors, which are left out."""
-    manifest = shard.manifest
-    spans: list[set[Span]] = [set() for _ in shard.publication.parts]
-    for tensor in manifest.tensors:
-        part = manifest.segments[tensor.segment].descriptor
-        spans[part].add((tensor.offset, tensor.offset + tensor.nbytes))
-    for extent in shard.extents:
-        spans[extent.part].add((extent.start, extent.end))
-    return [cut(part, each) for part, each in enumerate(spans)]
+@record
+class ShardDescription:
+    """A shard, or a whole version. `devices` are where the source has it, in its numbering."""
+
+    shard: Shard
+    devices: tuple[str, ...]
+    publication: Publication
+    chunks: tuple[tuple[Chunk, ...], ...]  # For each part.
+
+    @property
+    def manifest(self) -> Manifest:
+        return read_manifest(self.publication.manifest)
 
 
-def cut(part: int, spans: Iterable[Span], limit: int = CHUNK_BYTES) -> list[Chunk]:
+@record
+class Description:
+    name: str
+    version: int
+    source: str
+    metadata: str
+    pinned: bool
+    shards: tuple[ShardDescription, ...]
+
+
+DESCRIPTION: Codec[Description] = Codec(Description)
+
+
+def cut(part: int, spans: Iterable[Span], limit: int = CHUNK_BYTES) -> tuple[Chunk, ...]:
     """No chunk crosses a multiple of `limit`, or a gap in which a tensor could lie."""
     groups: list[list[Span]] = []
     for start, end in _merged(spans):
@@ -94,10 +73,10 @@ def cut(part: int, spans: Iterable[Span], limit: int = CHUNK_BYTES) -> list[Chun
                 groups.append([])
             groups[-1].append((start, stop))
             start = stop
-    return [Chunk(part, tuple(group)) for group in groups]
+    return tuple(Chunk(part, tuple(group)) for group in groups)
 
 
-def _merged(spans: Iterable[Span]) -> Sequence[Span]:
+def _merged(spans: Iterable[Span]) -> list[Span]:
     merged: list[Span] = []
     for start, end in sorted(spans):
         if merged and start <= merged[-1][1]:

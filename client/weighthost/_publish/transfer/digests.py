@@ -7,8 +7,6 @@ travels goes through it twice, so it is the still faster XXH3, of 128 bits.
 """
 
 import hashlib
-import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 
@@ -25,16 +23,7 @@ Pending = Callable[[], bytes]
 
 # A part never changes, so a process that sends version after version takes each digest once.
 _MOST_REMEMBERED = 16384
-_remembered: OrderedDict[bytes, bytes] = OrderedDict()
-_lock = threading.Lock()
-
-
-def _remember(key: bytes, digest: bytes) -> None:
-    with _lock:
-        _remembered[key] = digest
-        _remembered.move_to_end(key)
-        if len(_remembered) > _MOST_REMEMBERED:
-            _remembered.popitem(last=False)
+_remembered: dict[bytes, bytes] = {}
 
 
 def start_checksum(hasher: Hasher, memory: Mapped, chunk: Chunk) -> Future[bytes]:
@@ -47,17 +36,16 @@ def start_digest(
     """The digest of these chunks of the held part with this index."""
     part = held.parts[index]
     key = part.id + hashlib.sha256(repr([chunk.spans for chunk in chunks]).encode()).digest()
-    known = _remembered.get(key)
-    started = []
-    if not known:
-        started = [
-            hasher.start(blake3.blake3, each.spans_in(held.mapped(index))) for each in chunks
-        ]
+    if known := _remembered.get(key):
+        return lambda: known
+    started = [hasher.start(blake3.blake3, each.spans_in(held.mapped(index))) for each in chunks]
 
     def result() -> bytes:
-        digest = known or combined(started)
+        digest = combined(started)
+        if len(_remembered) >= _MOST_REMEMBERED:
+            _remembered.clear()
         if part.kind != "ipc":  # Any client can write those.
-            _remember(key, digest)
+            _remembered[key] = digest
         return digest
 
     return result

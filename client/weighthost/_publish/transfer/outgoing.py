@@ -9,17 +9,12 @@ from collections.abc import Iterator, Sequence
 
 from weighthost._common.closing import Closing
 from weighthost._protocol import messages
-from weighthost._protocol.manifest import PUBLICATION, Part
+from weighthost._protocol.manifest import PUBLICATION, Manifest
 from weighthost._protocol.names import split_version
 from weighthost._protocol.reports import ModelInfo
 from weighthost._protocol.shards import Shard
 from weighthost._publish.transfer import placement
-from weighthost._publish.transfer.description import (
-    Description,
-    Extent,
-    ShardDescription,
-    chunks_of,
-)
+from weighthost._publish.transfer.description import Chunk, Description, ShardDescription, Span, cut
 from weighthost._publish.transfer.digests import Original
 from weighthost._rpc.connection import Connection
 from weighthost._rpc.current import use_current
@@ -58,7 +53,7 @@ class Outgoing(Closing):
             history = connection.request(messages.History(first.name, False), messages.Versions)
             about = next(each for each in history.versions if each.version == first.version)
             hasher = owned.enter_context(Hasher())  # Last, so that it is closed first.
-            self.shards = [Original(hasher, held, chunks_of(shard)) for shard, held in shards]
+            self.shards = [Original(hasher, held, shard.chunks) for shard, held in shards]
             self._owned = owned.pop_all()
         described, metadata = tuple(shard for shard, _ in shards), json.dumps(about.metadata)
         return Description(
@@ -87,20 +82,26 @@ class Outgoing(Closing):
         lent = messages.Lent(attached.manifest, parts)
         held = owned.enter_context(ReusableParts(lent, fds[: len(parts)], gpu))
         devices = tuple(each.device for each in replicas)
-        described = ShardDescription(row.shard, devices, publication, tuple(_extents(parts, fds)))
-        return described, held
+        assert held.current
+        return ShardDescription(row.shard, devices, publication, _chunks(held.current, held)), held
 
     def close(self) -> None:
         self._owned.close()
 
 
-def _extents(parts: Sequence[Part], fds: Sequence[int]) -> Iterator[Extent]:
-    for index, part in enumerate(parts):
-        if part.kind == "file":
-            yield from (Extent(index, *span) for span in data_of(fds[index]))
+def _chunks(manifest: Manifest, held: ReusableParts) -> tuple[tuple[Chunk, ...], ...]:
+    """A segment may also hold another model's tensors, and a library has a hole for its weights."""
+    spans: list[set[Span]] = [set() for _ in held.parts]
+    for tensor in manifest.tensors:
+        part = manifest.segments[tensor.segment].descriptor
+        spans[part].add((tensor.offset, tensor.offset + tensor.nbytes))
+    for index, each in enumerate(held.parts):
+        if each.kind == "file":
+            spans[index].update(data_of(held.fds[index]))
+    return tuple(cut(part, each) for part, each in enumerate(spans))
 
 
-def data_of(fd: int) -> Iterator[tuple[int, int]]:
+def data_of(fd: int) -> Iterator[Span]:
     """The stretches of a file that are no holes."""
     end = 0
     while True:

@@ -11,8 +11,6 @@ from weighthost._segments import cuda, targets
 from weighthost._segments.cuda import Gpu
 from weighthost.errors import DeviceError, IncompatibleError
 
-_AUTO = "auto"
-
 
 def _visible() -> Sequence[Gpu]:
     if cuda.forked():
@@ -78,7 +76,7 @@ def choose(
     elif like_source or not shard.is_whole:
         gpus = _like(described.devices)
     else:
-        gpus = _like(["cuda:0"]) if default == _AUTO else [device_named(default)]
+        gpus = _like(["cuda:0"]) if default == "auto" else [device_named(default)]
     for gpu in gpus:
         _check(description.name, manifest, gpu)
     return list(dict.fromkeys(gpus))
@@ -96,11 +94,6 @@ def _like(devices: Sequence[str]) -> list[Gpu | None]:
 
 
 def _check(name: str, manifest: Manifest, gpu: Gpu | None) -> None:
-    if gpu and not gpu.has_vmm:
-        raise IncompatibleError(
-            f"the driver has no vmm handles on {gpu}, so memory made here would end with this "
-            "process; load the model from its file on this node"
-        )
     if manifest.runners and bool(gpu) != bool(manifest.gpu_uuid):
         made_for = "CUDA" if manifest.gpu_uuid else "the CPU"
         raise IncompatibleError(
