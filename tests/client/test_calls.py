@@ -14,7 +14,7 @@ import weighthost
 import zoo
 from processes import eventually
 from weighthost._runner import native
-from weighthost._runner.signature import Signature
+from weighthost._runner.program import Signature
 
 
 def test_nested_arguments_keywords_and_dynamic_shapes(daemon, host, kind):

@@ -12,7 +12,7 @@ import weighthost
 from weighthost._eager import figures
 from weighthost._eager.bind import bind
 from weighthost._eager.binding import Binding
-from weighthost._eager.matching import Offer
+from weighthost._eager.link import Offer
 from weighthost._eager.slots import dense_slots, slots_of, weights_of
 from weighthost._protocol.manifest import Manifest, Segment, Tensor
 from weighthost._rpc.lease import Target

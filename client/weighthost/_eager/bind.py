@@ -2,27 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
-from weighthost._common import render
+from weighthost._common import render, torch_private
 from weighthost._common.torch import torch
+from weighthost._common.torch_private import BUFFERS, PARAMETERS, SUBMODULES
 from weighthost._common.transformers import Translator
-from weighthost._eager import aliases, extras
 from weighthost._eager.binding import Binding
-from weighthost._eager.buffers import recompute
-from weighthost._eager.matching import Offer, difference
-from weighthost._eager.slots import Slot, settle_wrappers, slots_of
+from weighthost._eager.link import Offer, difference
+from weighthost._eager.slots import (
+    ATTRIBUTES,
+    Place,
+    Slot,
+    extras_of,
+    places_of,
+    settle_wrappers,
+    slots_of,
+)
+from weighthost._eager.tensors import has_own_memory
 from weighthost._protocol.keys import spellings
 from weighthost._protocol.names import bare_keys, is_compilers
 from weighthost._weights.views import Weights
 from weighthost.errors import MismatchError
-
-# Less than this is not worth a warning, whatever the model's size.
-_NOTABLE_BYTES = 16 << 20
-_NOTABLE_SHARE = 0.05
 
 _MISSING, _UNEXPECTED, _MISMATCHED = "missing", "unexpected", "mismatched"
 _LOST = (
@@ -47,7 +53,7 @@ def bind(
 
     `translate` asks the module's library about hosted names that are not the module's.
     """
-    slots, further = slots_of(module), list(extras.extras_of(module))
+    slots, further = slots_of(module), list(extras_of(module))
     ours = bare_keys([*(p for slot in slots for p in slot.places), *(e.name for e in further)])
     theirs = {bare: hosted[key] for key, bare in bare_keys(hosted).items()}
     read_only = weights.matching(shared, "shared")
@@ -95,10 +101,8 @@ def bind(
     unexpected = [key for key in offer.unexpected if not is_compilers(key)]
     if strict and unexpected:
         problems[_UNEXPECTED] = unexpected
-    left = aliases.left_behind(module, (s.tensor for s in slots), (s.tensor for s, *_ in links))
-    for kind, attributes in zip((_LOST, _VIEWS), left, strict=True):
-        if attributes:
-            problems[kind] += attributes
+    for kind, name in _left_behind(module, slots, [slot for slot, *_ in links]):
+        problems[kind].append(name)
     if not (problems or links or binding.extra_states) and (slots or further):
         problems[_NOTHING] = [
             f"{render.some(list(hosted), 3)} against {render.some(list(ours), 3)}"
@@ -109,21 +113,37 @@ def bind(
     for slot, value in values:
         slot.put(value)
     settle_wrappers(slots)
-    aliases.redirect(module, {id(slot.tensor): slot.current() for slot, _ in values})
+    successors = {id(slot.tensor): slot.current() for slot, _ in values}
+    for place, owner, held in _attributes(module):
+        # setattr would register a parameter.
+        vars(owner)[place.attribute] = _replaced(held, successors)
     for slot, index, own in links:
         binding.link(slot, index, own=own)
     for slot in computed:
         binding.link(slot, None, own=True)
     binding.set_extra_states()
-    if hooked := extras.with_load_hooks(module):
+    _warn_of_load_hooks(module)
+    _warn_of_copies(binding, offer)
+    return binding
+
+
+def _warn_of_load_hooks(module: torch.nn.Module) -> None:
+    """torch's own hooks only serve older checkpoints."""
+    hooked = [
+        name or type(owner).__name__
+        for name, owner in module.named_modules()
+        if not all(
+            str(getattr(hook, "__module__", "")).startswith("torch.")
+            for hook in torch_private.load_hooks(owner)
+        )
+    ]
+    if hooked:
         message = (
             f"bind does not run the load_state_dict hooks of {render.some(hooked, 4)}. If they "
             "change weights, load the module as usual and publish it; if they derive values from "
             "them, do that after bind"
         )
-        warnings.warn(render.plain(message), stacklevel=3)
-    _warn_of_copies(binding, offer)
-    return binding
+        warnings.warn(render.plain(message), stacklevel=4)
 
 
 def _convert(translate: Translator, weights: Weights, hosted: Mapping[str, int]) -> Offer | None:
@@ -154,14 +174,108 @@ def _own_value(module: torch.nn.Module, slot: Slot, *, strict: bool) -> torch.Te
         return torch.zeros_like(tensor, device="cpu") if tensor.is_meta else tensor
     if slot.persistent:
         return None if strict or tensor.is_meta else tensor.detach()
-    return recompute(module, slot) if tensor.is_meta else tensor
+    return _recompute(module, slot) if tensor.is_meta else tensor
+
+
+def _recompute(root: torch.nn.Module, slot: Slot) -> torch.Tensor | None:
+    """A meta buffer's value, if one of the module's own initialisers sets all of it."""
+    if not slot.is_buffer:
+        return None
+    # transformers has the initialiser in a model above; timm and torch, in the module itself.
+    initialisers: list[Callable[[], object]] = []
+    path = slot.name.split(".")[:-1]
+    for depth in range(len(path), -1, -1):
+        above: Any = root.get_submodule(".".join(path[:depth]))
+        if hasattr(above, "base_model_prefix") and hasattr(above, "_init_weights"):
+            initialisers.append(functools.partial(above._init_weights, slot.owner))
+    for method in ("init_non_persistent_buffers", "reset_parameters"):
+        if hasattr(slot.owner, method):
+            initialisers.append(getattr(slot.owner, method))
+    for initialise in initialisers:
+        # From two different starts: only what was really computed comes out the same.
+        first, second = (_attempt(slot, initialise, start) for start in (0, 1))
+        if first is not None and second is not None and torch.equal(first, second):
+            return first
+    return None
+
+
+def _attempt(slot: Slot, initialise: Callable[[], object], start: int) -> torch.Tensor | None:
+    owner, attribute = slot.places[slot.name]
+    with contextlib.ExitStack() as restore:
+        # The initialiser sets the other tensors too, and some of those may be shared.
+        for other in slots_of(owner):
+            for holder, name in other.places.values():
+                restore.callback(setattr, holder, name, other.tensor)
+            other.put(torch.empty_like(other.tensor, device="meta"))
+        setattr(owner, attribute, torch.full_like(slot.tensor, start, device="cpu"))
+        try:
+            with torch.no_grad(), torch.device("cpu"):
+                initialise()
+        except Exception:
+            return None  # The initialiser cannot run this way. The caller reports the buffer.
+        value: torch.Tensor = getattr(owner, attribute)
+    return None if value.is_meta else value.to(slot.tensor.dtype)
+
+
+# How deep to look into lists, tuples and dicts. The limit also ends a cycle.
+_DEPTH = 3
+
+
+def _attributes(module: torch.nn.Module) -> list[tuple[Place, torch.nn.Module, Any]]:
+    """The plain attributes that may hold tensors, where replacing a parameter does not reach."""
+    found = places_of(module, [ATTRIBUTES], (torch.Tensor, list, tuple, dict))
+    return [each for each in found if each[0].attribute not in (PARAMETERS, BUFFERS, SUBMODULES)]
+
+
+def _within(value: Any, depth: int = _DEPTH) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif depth and isinstance(value, list | tuple | dict):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _within(each, depth - 1)
+
+
+def _memory(tensor: torch.Tensor) -> int | None:
+    if not has_own_memory(tensor) or tensor.is_meta or tensor.layout != torch.strided:
+        return None
+    return tensor.untyped_storage().data_ptr() or None
+
+
+def _left_behind(
+    module: torch.nn.Module, slots: list[Slot], hosted: list[Slot]
+) -> Iterator[tuple[str, str]]:
+    """Each fault and name of an attribute that is on the meta device, or a view of `hosted`."""
+    known = {id(slot.tensor) for slot in slots}
+    memory = {_memory(slot.tensor) for slot in hosted} - {None}
+    attributes = _attributes(module)
+    # The old weight_norm and spectral_norm compute `weight` from `weight_v` before each call.
+    known.update(
+        id(value) for at, owner, value in attributes if hasattr(owner, f"{at.attribute}_v")
+    )
+    for place, _, value in attributes:
+        others = [tensor for tensor in _within(value) if id(tensor) not in known]
+        if any(tensor.is_meta for tensor in others):
+            yield _LOST, place.name
+        if any(_memory(tensor) in memory for tensor in others):
+            yield _VIEWS, place.name
+
+
+# Not a closure: one that calls itself is a cycle, and would keep the views and their lease.
+def _replaced(value: Any, successors: Mapping[int, torch.Tensor], depth: int = _DEPTH) -> Any:
+    if not any(id(tensor) in successors for tensor in _within(value, depth)):
+        return value
+    if isinstance(value, torch.Tensor):
+        return successors[id(value)]
+    if isinstance(value, tuple):
+        items = [_replaced(each, successors, depth - 1) for each in value]
+        return getattr(type(value), "_make", type(value))(items)
+    for key in list(value) if isinstance(value, dict) else range(len(value)):
+        value[key] = _replaced(value[key], successors, depth - 1)
+    return value
 
 
 def _mismatch(name: str, module: object, problems: dict[str, list[str]]) -> MismatchError:
-    def line(kind: str, names: Iterable[str]) -> str:
-        return render.plain(f"  {kind}: {', '.join(names)}")
-
-    lines = "\n".join(line(kind, names) for kind, names in problems.items())
+    lines = "\n".join(render.plain(f"  {kind}: {', '.join(problems[kind])}") for kind in problems)
     remedy = "Build the module as the weights were saved"
     if any("torch." in each for each in problems.get(_MISMATCHED, ())):
         remedy += ", with module.to(dtype) if need be"
@@ -171,8 +285,9 @@ def _mismatch(name: str, module: object, problems: dict[str, list[str]]) -> Mism
 
 
 def _warn_of_copies(binding: Binding, offer: Offer) -> None:
-    copied = binding.copies.copied_bytes + sum(each.nbytes for each in offer.converted.values())
-    if copied <= max(_NOTABLE_BYTES, _NOTABLE_SHARE * binding.weights.size):
+    copied = sum(clone.nbytes() for _, clone in binding.copies.clones)
+    copied += sum(each.nbytes for each in offer.converted.values())
+    if copied <= max(16 << 20, 0.05 * binding.weights.size):  # Not worth a warning.
         return
     if offer.converted:
         why = "transformers converted those tensors; weighthost.share(model) shares the result"

@@ -10,10 +10,9 @@ from weighthost._common.torch import torch
 from weighthost._common.torch_private import PARAMETERS
 from weighthost._common.transformers import form_of
 from weighthost._eager import figures, writes
-from weighthost._eager.link import Link
-from weighthost._eager.matching import Convert, Offer, difference
+from weighthost._eager.link import Convert, Link, Offer, difference
 from weighthost._eager.slots import Slot
-from weighthost._eager.tensors import assign
+from weighthost._eager.tensors import point
 from weighthost._protocol.keys import spellings
 from weighthost._protocol.manifest import Manifest, Tensor
 from weighthost._protocol.names import bare_keys, is_compilers
@@ -22,8 +21,6 @@ from weighthost._weights.views import PrivateTensors, StorageKey, Weights
 from weighthost.errors import MismatchError
 
 _FURTHER = "it has the further tensors"
-
-_FUSED = ".to_qkv", ".to_kv", ".to_added_qkv"
 
 # The reasons to refuse a version, each with the names that it is true of.
 Faults = dict[str, list[str]]
@@ -131,7 +128,7 @@ class Binding:
                 index = exact.get(form_of(tensor), index)
                 own = self.weights.is_private(index) or slot.may_be_written
                 if own:
-                    assign(slot.tensor, self.copies.like(index, tensor))
+                    point(slot.tensor, self.copies.storage(index), int(tensor.storage_offset()))
                 link = self.link(slot, index, own=own)
                 link.is_view = form_of(tensor) not in exact
             elif slot.persistent:
@@ -199,19 +196,19 @@ class Binding:
 
     def check_can_update(self, new: Lease) -> None:
         """Refuse a version if the updated module would differ from a freshly bound one."""
-        for fault, names in (self._faults(new) | self._library_faults(new)).items():
-            if names:
-                raise _misfit(new, f"{fault} {render.some(names, 4)}")
-
-    def _faults(self, new: Lease) -> Faults:
         theirs = {tensor.name for tensor in new.manifest.tensors}
-        return {
+        faults = {
             "the module no longer has the bound tensors, after a write or as after .to(), for": [
                 link.names[0]
                 for link in self._links
                 if link.is_replaced() and not link.is_written()
             ],
-            "an update cannot reach the quantised or fused": self._derived(),
+            "an update cannot reach the quantised or fused": [
+                name
+                for name, each in self._added()
+                if type(each).__module__.startswith("torch.ao.")
+                or name.endswith((".to_qkv", ".to_kv", ".to_added_qkv"))  # As diffusers fuses.
+            ],
             _FURTHER: [] if self._convert else self._further(theirs),
             "it lacks": sorted(set(self.extra_states) - theirs),
             "it has another shape or dtype for": [
@@ -220,14 +217,9 @@ class Binding:
                 if (entry.shape, f"torch.{entry.dtype}") != (tensor.shape, str(tensor.dtype))
             ],
         }
-
-    def _derived(self) -> list[str]:
-        """Added layers that torch has quantised, or that diffusers has fused."""
-        return [
-            name
-            for name, each in self._added()
-            if type(each).__module__.startswith("torch.ao.") or name.endswith(_FUSED)
-        ]
+        for fault, names in (faults | self._library_faults(new)).items():
+            if names:
+                raise _misfit(new, f"{fault} {render.some(names, 4)}")
 
     def _brought(self, manifest: Manifest) -> Iterator[tuple[int, Tensor, torch.Tensor]]:
         """The buffers that the module computed and the version has: index, entry and buffer."""
@@ -334,8 +326,6 @@ class Binding:
 
     def set_extra_states(self) -> None:
         owners = dict(self.extra_states)
-        if not owners:
-            return
         for index, entry in enumerate(self.weights.manifest.tensors):
             if entry.name in owners:
                 # A copy on the host, as torch.load would give, which the module may keep.
@@ -356,8 +346,7 @@ def _overwrite(buffer: torch.Tensor, weights: Weights, index: int) -> None:
 
 
 def _size(tensor: torch.Tensor) -> int:
-    is_lazy = torch.nn.parameter.is_lazy(tensor)
-    return 0 if is_lazy else tensor.numel() * tensor.itemsize
+    return 0 if torch.nn.parameter.is_lazy(tensor) else tensor.numel() * tensor.itemsize
 
 
 def _misfit(new: Lease, why: str) -> MismatchError:

@@ -3,24 +3,17 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
 import sys
 import weakref
 from collections.abc import Callable, Container, Iterator
 from types import FrameType
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from weighthost._common import torch_private
 from weighthost._common.patches import patch
 from weighthost._common.torch import torch
 from weighthost._eager.binding import Binding
-
-if TYPE_CHECKING:
-    from torch.utils.hooks import RemovableHandle
-
-# One run of such a method, of the bound module or of a submodule, counts as one call.
-_METHODS = frozenset({"forward", "generate"})
 
 # A hook adds a few microseconds to each call of its submodule, so only the top ones get a hook.
 MAX_WATCHED_SUBMODULES = 64
@@ -49,7 +42,9 @@ class Hook:
     def before_deriving(self) -> None:
         """The module is about to be compiled, scripted or traced."""
 
-    def put_on(self, module: torch.nn.Module, *, prepend: bool = False) -> RemovableHandle:
+    def put_on(
+        self, module: torch.nn.Module, *, prepend: bool = False
+    ) -> torch.utils.hooks.RemovableHandle:
         """The module's copies and pickles lack the hook, so they load without weighthost."""
         _watch_derived_modules()
         table = torch_private.forward_pre_hooks(module)
@@ -99,7 +94,8 @@ class _Before(Hook):
         while frame is not None:
             if id(frame) in seen:
                 return None
-            if frame.f_code.co_name in _METHODS:
+            # One run of such a method, of the bound module or of a submodule, counts as one call.
+            if frame.f_code.co_name in ("forward", "generate"):
                 methods.append(frame)
             frame = frame.f_back
         ours = (each for each in reversed(methods) if id(each.f_locals.get("self")) in self.members)
@@ -211,21 +207,15 @@ def _watch_derived(derived: torch.nn.Module, original: torch.nn.Module) -> None:
 
 def _derive(derive: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
     _prepare(module)
-    with _unhooked(module):  # TorchScript would try to compile the hooks.
-        derived = derive(module, *args, **kwargs)
-    if derived is not module:
-        _watch_derived(derived, module)
-    return derived
-
-
-@contextlib.contextmanager
-def _unhooked(root: torch.nn.Module) -> Iterator[None]:
-    ours = _hooks_in(root)
-    for table, key, _ in ours:
+    ours = _hooks_in(module)
+    for table, key, _ in ours:  # TorchScript would try to compile the hooks.
         table.pop(key, None)
     try:
-        yield
+        derived = derive(module, *args, **kwargs)
     finally:
         for table, key, hook in reversed(ours):
             table[key] = hook
             table.move_to_end(key, last=False)
+    if derived is not module:
+        _watch_derived(derived, module)
+    return derived

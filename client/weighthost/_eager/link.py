@@ -1,12 +1,51 @@
-"""The link from one of a module's tensors to the hosted one, which an update follows."""
+"""Which hosted tensor each of a module's tensors takes, at a first bind and at an update."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from weighthost._common.torch import torch
 from weighthost._eager.slots import Slot
+from weighthost._weights.views import Weights
+
+
+class Offer(NamedTuple):
+    """A version's tensors by the module's names, which the module's library may have given them.
+
+    `indices` are the hosted tensors that serve as they are, and `converted` the tensors that the
+    library has made. `unexpected` are the hosted names that it neither uses nor knows as harmless.
+    """
+
+    indices: Mapping[str, int]
+    converted: Mapping[str, torch.Tensor] = {}
+    unexpected: Sequence[str] = ()
+
+    def find(self, weights: Weights, names: Sequence[str]) -> tuple[list[int], list[torch.Tensor]]:
+        """The tensors that have any of these names, after their indices if they are hosted."""
+        if made := [self.converted[name] for name in names if name in self.converted]:
+            return [], made
+        found = [self.indices[name] for name in names if name in self.indices]
+        return found, [weights.view(index) for index in found]
+
+
+# Asks a library about a version, whose tensors' indices it gets by name. None if it cannot say.
+Convert = Callable[[Weights, Mapping[str, int]], Offer | None]
+
+
+def difference(
+    tensor: torch.Tensor, names: Sequence[str], values: Sequence[torch.Tensor]
+) -> str | None:
+    """Why the module's tensor cannot take the values that were found for its names, if so."""
+    first = values[0]
+    if not torch.nn.parameter.is_lazy(tensor) and first.shape != tensor.shape:
+        return f"{list(first.shape)} hosted, {list(tensor.shape)} in the module"
+    if first.dtype != tensor.dtype:
+        return f"{first.dtype} hosted, {tensor.dtype} in the module"
+    if not all(other.is_set_to(first) or torch.equal(other, first) for other in values[1:]):
+        return f"tied to {', '.join(names[1:])} in the module, but hosted apart"
+    return None
 
 
 class Link:
@@ -47,10 +86,9 @@ class Link:
 
     def is_written(self) -> bool:
         """Whether it is a buffer with other values but its old form, as after `b = b + 1`."""
-        if not self.own or self.is_view or not self.is_replaced():
-            return False
         tensor = self.tensor()
-        assert tensor is not None
+        if not self.own or self.is_view or tensor is None or not self.is_replaced():
+            return False
         return not isinstance(tensor, torch.nn.Parameter) and _form(tensor) == self._form
 
     def put(self, value: torch.Tensor) -> None:

@@ -7,7 +7,8 @@ offloading hooks for the tensors that have memory.
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -15,7 +16,6 @@ from weighthost._common import torch_private
 from weighthost._common.torch import torch
 from weighthost._common.torch_private import BUFFERS as BUFFERS
 from weighthost._common.torch_private import PARAMETERS as PARAMETERS
-from weighthost._eager.offloaded import offloaded_places
 from weighthost._eager.tensors import (
     attached_to,
     dressed_as,
@@ -114,7 +114,7 @@ class Slot:
 def slots_of(root: torch.nn.Module, prefix: str = "", without: Collection[str] = ()) -> list[Slot]:
     """The slots of the parameters and buffers, with or without values."""
     slots: dict[int, Slot] = {}
-    offloaded = offloaded_places(root, prefix)
+    offloaded = dict(_offloaded(root, prefix))
     for place, owner, registered in places_of(root, prefix=prefix, repeat=True):
         path = place.name
         if path in without:
@@ -130,6 +130,38 @@ def slots_of(root: torch.nn.Module, prefix: str = "", without: Collection[str] =
                 slot.persistent |= place.is_persistent(owner)
                 slot.may_be_written |= is_written
     return list(slots.values())
+
+
+class _Offloaded:
+    """Holds the tensors in the dict of one of accelerate's hooks, as attributes."""
+
+
+_owners: weakref.WeakKeyDictionary[object, _Offloaded] = weakref.WeakKeyDictionary()
+
+
+def _offloaded(root: torch.nn.Module, prefix: str) -> Iterator[tuple[str, tuple[object, str]]]:
+    """The tensors that a `device_map` has left in host memory: name, then holder and attribute.
+
+    accelerate puts such a parameter on the meta device, and copies the real one to the GPU for each
+    call. Relies on its hooks' `weights_map`: a dict, perhaps inside `dataset` or `state_dict`.
+    """
+    for path, module in root.named_modules(prefix=prefix, remove_duplicate=False):
+        outer = vars(module).get("_hf_hook")
+        for hook in getattr(outer, "hooks", [outer]):
+            if not getattr(hook, "offload", False):
+                continue
+            tensors, start = hook.weights_map, ""
+            while hasattr(tensors, "dataset"):
+                tensors, start = tensors.dataset, tensors.prefix + start
+            tensors = getattr(tensors, "state_dict", tensors)
+            if not isinstance(tensors, dict):
+                continue
+            holder = _owners.setdefault(hook, _Offloaded())
+            holder.__dict__ = tensors
+            for listing in (module.named_parameters, module.named_buffers):
+                for name, tensor in listing(recurse=hook.place_submodules, remove_duplicate=False):
+                    if tensor.is_meta and start + name in tensors:  # Any other is on the disk.
+                        yield f"{path}.{name}".lstrip("."), (holder, start + name)
 
 
 def _may_be_written(owner: torch.nn.Module, tensor: torch.Tensor) -> bool:
@@ -180,10 +212,6 @@ def weights_of(
     return {name: slot for name, slot in slots if slot.persistent and is_wanted(slot.registered)}
 
 
-def tensors_in(slots: Mapping[str, Slot]) -> dict[str, torch.Tensor]:
-    return {name: slot.tensor for name, slot in slots.items()}
-
-
 def fully_sharded(root: torch.nn.Module) -> list[Any]:
     """FSDP keeps a view of these modules' local parts, and would go on reading the old memory."""
     kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
@@ -201,3 +229,26 @@ def settle_wrappers(slots: Iterable[Slot]) -> None:
             new = type(old).__tensor_unflatten__(inner, context, old.size(), old.stride())
             vars(new).update(vars(old) | vars(new))
             torch.utils.swap_tensors(old, new)
+
+
+class Extra(NamedTuple):
+    """What a module's `state_dict` has beyond its parameters and buffers."""
+
+    name: str
+    owner: torch.nn.Module
+    value: Any
+
+    @property
+    def is_extra_state(self) -> bool:
+        return self.name.rpartition(".")[2] == "_extra_state"
+
+    @property
+    def can_be_hosted(self) -> bool:
+        return self.is_extra_state and isinstance(self.value, torch.Tensor)
+
+
+def extras_of(module: torch.nn.Module) -> Iterator[Extra]:
+    for prefix, owner in module.named_modules(remove_duplicate=False):
+        for key, value in torch_private.custom_state(owner).items():
+            if key not in getattr(owner, PARAMETERS) and key not in getattr(owner, BUFFERS):
+                yield Extra(f"{prefix}.{key}".lstrip("."), owner, value)

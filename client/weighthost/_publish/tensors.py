@@ -11,8 +11,7 @@ from typing import Any
 from weighthost import _protocol
 from weighthost._common import render
 from weighthost._common.torch import torch
-from weighthost._eager.extras import extras_of
-from weighthost._eager.slots import fully_sharded, slots_of
+from weighthost._eager.slots import extras_of, fully_sharded, slots_of
 from weighthost._eager.tensors import has_own_memory, inner, is_distributed, point
 from weighthost._protocol import updates
 from weighthost._protocol.manifest import Manifest

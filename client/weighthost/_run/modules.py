@@ -14,8 +14,8 @@ from weighthost._eager import hooks
 from weighthost._eager.tensors import is_dense
 from weighthost._run import program
 from weighthost._share import aliased
-from weighthost._share.busy import busy
 from weighthost._share.conversions import Conversion
+from weighthost._share.options import busy
 
 TORCH = Library("torch", "2.11", "2.14")
 

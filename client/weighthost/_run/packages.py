@@ -15,8 +15,7 @@ from weighthost._model.model import Model
 from weighthost._run import program
 from weighthost._run.following import name_to_follow
 from weighthost._run.modules import TORCH
-from weighthost._share.busy import busy
-from weighthost._share.options import Options
+from weighthost._share.options import Options, busy
 from weighthost.errors import UsageError
 
 

@@ -17,8 +17,7 @@ from weighthost._run import program
 from weighthost._segments import cuda
 from weighthost._share import loads
 from weighthost._share.builds import stem_of
-from weighthost._share.busy import busy
-from weighthost._share.options import Options
+from weighthost._share.options import Options, busy
 from weighthost.errors import WeightHostError
 from weighthost.integrations._huggingface import libraries
 from weighthost.integrations._huggingface.placement import placement_of

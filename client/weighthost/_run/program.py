@@ -14,9 +14,8 @@ from weighthost._eager.figures import mark_of
 from weighthost._eager.slots import Slot, weights_of
 from weighthost._share import builds, content, conversions, loads
 from weighthost._share.aliased import aliased
-from weighthost._share.busy import busy, is_busy
 from weighthost._share.conversions import Conversion
-from weighthost._share.options import Options
+from weighthost._share.options import Options, busy, is_busy
 from weighthost.errors import UsageError
 
 T = TypeVar("T")

@@ -2,6 +2,6 @@
 
 A `Program` is an AOTInductor package's compiled code. It gives torch's runner (`native`) views of
 the shared weights, and private copies of those that the code may write. torch opens the code by
-path, through `files`, and `signature` flattens a call's arguments. An `Exported` does the same for
-a `torch.export.save` archive, whose graph runs as a module.
+path, through `files`, and a `Signature` flattens a call's arguments. An `Exported` does the same
+for a `torch.export.save` archive, whose graph runs as a module.
 """

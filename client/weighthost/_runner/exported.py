@@ -13,8 +13,6 @@ from weighthost._protocol.manifest import Runner
 from weighthost._weights.views import Weights
 from weighthost.errors import IncompatibleError
 
-_MOST_GPUS = 64
-
 
 class Exported:
     def __init__(self, name: str, runner: Runner, fds: Sequence[int], weights: Weights) -> None:
@@ -25,40 +23,36 @@ class Exported:
             table, _, key = constant.key.partition("/")
             tables[table][key] = weights.view(constant.tensor)
         graph = fds[runner.descriptor]
-        program = _deserialise(name, os.pread(graph, os.fstat(graph).st_size, 0), tables)
+        text = os.pread(graph, os.fstat(graph).st_size, 0)
+        try:
+            program = torch_private.exported_program(text, tables["weights"], tables["constants"])
+        except Exception as error:
+            cause = " ".join(str(error.__cause__ or error).split())[:300]
+            raise IncompatibleError(
+                f"{name}'s graph does not open under torch {torch.__version__}: {cause}; use the "
+                "torch that exported it, and import its custom operators before attaching"
+            ) from error
 
         written = {weights.storage_key(indices[key]) for key in _written(program) if key in indices}
+        # These also hold the lease, where there are no tensors to do so.
         self._copies = copies = weights.copies()
-        for held in (program.state_dict, program.constants):
-            for key, tensor in held.items():
-                if weights.storage_key(indices[key]) in written or weights.is_private(indices[key]):
-                    tensor.data = copies.view(indices[key])
+        for key, tensor in (*program.state_dict.items(), *program.constants.items()):
+            if weights.storage_key(indices[key]) in written or weights.is_private(indices[key]):
+                tensor.data = copies.view(indices[key])
         if weights.device.type == "cuda":
             from torch.export.passes import move_to_device_pass
 
             # The graph names the GPU by the number that it had where it was exported.
-            theirs = ["cuda", *(f"cuda:{index}" for index in range(_MOST_GPUS))]
+            theirs = ["cuda", *(f"cuda:{index}" for index in range(64))]
             program = move_to_device_pass(program, dict.fromkeys(theirs, str(weights.device)))
         self._tensors = {**program.state_dict, **program.constants}
         self._module = program.module()
-        self._weights = weights  # The lease, where there are no tensors to hold it.
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._module(*args, **kwargs)
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         return {name: tensor.detach() for name, tensor in self._tensors.items()}
-
-
-def _deserialise(name: str, graph: bytes, tables: dict[str, dict[str, Any]]) -> Any:
-    try:
-        return torch_private.exported_program(graph, tables["weights"], tables["constants"])
-    except Exception as error:
-        cause = " ".join(str(error.__cause__ or error).split())[:300]
-        raise IncompatibleError(
-            f"{name}'s graph does not open under torch {torch.__version__}: {cause}; use the torch "
-            "that exported it, and import its custom operators before attaching"
-        ) from error
 
 
 def _written(program: Any) -> set[str]:
@@ -81,25 +75,19 @@ def _may_write(start: Any, *, doubt: bool) -> bool:
         for user in node.users:
             if user.op == "output":
                 return True
-            if user.target is operator.getitem and user not in seen:  # One view of several.
-                seen.add(user)
-                pending.append(user)
             schema = getattr(user.target, torch_private.SCHEMA, None)
             # The norms update their running statistics without declaring it.
             if doubt and (schema is None or schema.name.endswith(("batch_norm", "instance_norm"))):
                 return True
-            given = (
-                dict(zip((each.name for each in schema.arguments), user.args, strict=False))
-                if schema
-                else {}
-            )
-            for argument in schema.arguments if schema else ():
-                value = user.kwargs.get(argument.name, given.get(argument.name))
+            is_view = user.target is operator.getitem  # One view of several.
+            for at, argument in enumerate(schema.arguments if schema else ()):
+                value = user.args[at] if at < len(user.args) else user.kwargs.get(argument.name)
                 passed = node in value if isinstance(value, list | tuple) else value is node
                 if passed and argument.alias_info is not None:
                     if argument.alias_info.is_write:
                         return True
-                    if user not in seen:
-                        seen.add(user)
-                        pending.append(user)
+                    is_view = True
+            if is_view and user not in seen:
+                seen.add(user)
+                pending.append(user)
     return False

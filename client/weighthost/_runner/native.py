@@ -1,7 +1,6 @@
-"""All that weighthost uses of PyTorch's private AOTInductor classes.
+"""Constructing torch's AOTInductor runner, by each route, on constants that it does not own.
 
-It relies on the constructors of `torch._C._aoti.AOTIModelContainerRunner{Cpu,Cuda}` and on
-the methods in `Native`, as torch 2.11 to 2.14 have them. tests/client/test_routes.py runs each.
+This is written for the runners of torch 2.11 to 2.14. tests/client/test_routes.py runs each route.
 """
 
 from __future__ import annotations
@@ -10,7 +9,7 @@ import contextlib
 import fcntl
 import time
 from collections.abc import Iterator
-from typing import Protocol
+from typing import Any
 
 from weighthost._common import torch_private
 from weighthost._common.torch import torch
@@ -21,20 +20,9 @@ from weighthost._segments.cuda import Gpu
 from weighthost.errors import IncompatibleError, OutOfMemoryError
 
 # A process that is stopped during its turn must not hold up the others' attaches and updates.
-_TURN_SECONDS, _LOOK_SECONDS = 10.0, 0.005
+_TURN_SECONDS = 10.0
 
 Constants = dict[str, "torch.Tensor"]
-
-
-class Native(Protocol):
-    def run(self, inputs: list[torch.Tensor], /) -> list[torch.Tensor]: ...
-    def get_call_spec(self) -> list[str]: ...
-    def get_constant_names_to_original_fqns(self) -> dict[str, str]: ...
-    def update_constant_buffer(
-        self, constants: Constants, inactive: bool, validate: bool, user_managed: bool, /
-    ) -> None: ...
-    def swap_constant_buffer(self) -> None: ...
-    def free_inactive_constant_buffer(self) -> None: ...
 
 
 def construct(
@@ -44,7 +32,7 @@ def construct(
     constants: Constants,
     gpu: Gpu | None,
     options: Options,
-) -> Native:
+) -> Any:
     """A runner that reads `constants` in place.
 
     The runner leaks a reference to each tensor, which even deleting the runner does not drop.
@@ -62,17 +50,23 @@ def construct(
 
     with _turn(files) if runner.route == "swapped" else contextlib.nullcontext():
         try:
-            native: Native = kind(*arguments)
+            native = kind(*arguments)
             if runner.route != "private":
                 _check_constants(name, native, runner)
             if runner.route not in ("private", "constructor"):
                 _hand_over(native, constants, gpu, swap=runner.route == "swapped")
         except (RuntimeError, OSError) as error:
-            raise _explain(name, error) from error
+            cause = str(error).partition("\n")[0]
+            if "out of memory" in cause:
+                raise OutOfMemoryError(f"there is no room for {name}'s runner: {cause}") from error
+            raise IncompatibleError(
+                f"{name} does not start under torch {torch.__version__}: {cause}; run it with the "
+                "torch that compiled it, or compile it again with this one"
+            ) from error
     return native
 
 
-def _hand_over(native: Native, constants: Constants, gpu: Gpu | None, *, swap: bool) -> None:
+def _hand_over(native: Any, constants: Constants, gpu: Gpu | None, *, swap: bool) -> None:
     # Before 2.13 a runner on a GPU refuses a CPU constant, but runs with one. The runner keeps
     # the tensor object itself, so the tensor need be on the GPU only while the runner checks it.
     on_host = [(each, each.detach()) for each in constants.values() if gpu and each.is_cpu]
@@ -100,7 +94,7 @@ def _turn(files: RunnerFiles) -> Iterator[None]:
             with contextlib.suppress(BlockingIOError):
                 fcntl.flock(library, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(0.005)
         yield
 
 
@@ -117,7 +111,7 @@ def _check_constructor_route(name: str, gpu: Gpu | None, options: Options) -> No
         )
 
 
-def _check_constants(name: str, native: Native, runner: Runner) -> None:
+def _check_constants(name: str, native: Any, runner: Runner) -> None:
     """A missing or misnamed constant would be a segmentation fault at the first call."""
     listed = {constant.key for constant in runner.constants}.union(runner.folded)
     if odd := listed.symmetric_difference(native.get_constant_names_to_original_fqns()):
@@ -125,16 +119,6 @@ def _check_constants(name: str, native: Native, runner: Runner) -> None:
             f"{name}'s library and its source disagree about the constants {sorted(odd)[:5]}; "
             "compile the package again"
         )
-
-
-def _explain(name: str, error: Exception) -> Exception:
-    cause = str(error).partition("\n")[0]
-    if "out of memory" in cause:
-        return OutOfMemoryError(f"there is no room for {name}'s runner: {cause}")
-    return IncompatibleError(
-        f"{name} does not start under torch {torch.__version__}: {cause}; run it with the torch "
-        "that compiled it, or compile it again with this one"
-    )
 
 
 def may_write(operator: str, argument: str | None) -> bool:

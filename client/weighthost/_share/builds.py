@@ -34,16 +34,6 @@ from weighthost._segments.cuda import Gpu
 from weighthost._share.options import Options
 from weighthost.errors import ModelNotFoundError
 
-# 128 bits of the key go into a name.
-_DIGEST_DIGITS = 32
-_STEM_LENGTH = 64
-
-# A build may go between the daemon's answer and the attach, or be of other weights with one key.
-_ATTEMPTS = 4
-
-# How long the daemon waits for the rest of a build that lies on several devices.
-_GATHER_SECONDS = 3600.0
-
 
 class Key(NamedTuple):
     """`values` are all that decides a build's tensors, as JSON's values. `stem` begins its name."""
@@ -72,7 +62,8 @@ def get_or_build(
     taken, or if `make` gives None. `make` is called once at most.
     """
     make_once, clashes = functools.cache(make), 0
-    for _ in range(_ATTEMPTS):
+    # A build may go between the answer and the attach, or be of other weights with one key.
+    for _ in range(4):
         name = name_for(key.stem, key.gpu, key.values, clashes)
         with contextlib.suppress(ModelNotFoundError), turn(name, options) as (connection, hosted):
             if hosted is None:
@@ -106,7 +97,8 @@ def turn(
 
 def _publish(connection: Connection, name: str, made: Made, contact: Contact) -> ModelInfo:
     label, named = contact.label or default_label(), list(made.tensors.items())
-    request = messages.Publish(name, 0, label, transient=True, timeout=_GATHER_SECONDS)
+    # The daemon waits this long for the rest of a build that lies on several devices.
+    request = messages.Publish(name, 0, label, transient=True, timeout=3600.0)
     with torch_private.no_torch_function():
         contents = Contents(named, made.files, in_steps=True)
         split = pieces.by_device(name, named)
@@ -119,25 +111,21 @@ def is_trusted(hosted: ModelInfo) -> bool:
 
 
 def stem_of(module: object) -> str:
-    return re.sub(r"\W", "", type(module).__name__)[:_STEM_LENGTH]
+    return re.sub(r"\W", "", type(module).__name__)[:64]
 
 
 def name_for(stem: str, gpu: Gpu | None, *key: object) -> str:
     """`key` is all else that decides the tensors, as JSON's values."""
     text = json.dumps([gpu and gpu.uuid, torch.__version__, *key], sort_keys=True)
-    return f"{stem}-{hashlib.sha256(text.encode()).hexdigest()[:_DIGEST_DIGITS]}"
+    return f"{stem}-{hashlib.sha256(text.encode()).hexdigest()[:32]}"
 
 
 class Build:
     """An attached build. It stays attached for as long as a tensor looks into it."""
 
     def __init__(self, hosted: ModelInfo, gpu: Gpu | None, options: Options) -> None:
-        model = attach(
-            f"{hosted.name}@{hosted.version}",
-            socket=options.socket,
-            label=options.label,
-            device_index=gpu.index if gpu else -1,
-        )
+        name, index = f"{hosted.name}@{hosted.version}", gpu.index if gpu else -1
+        model = attach(name, socket=options.socket, label=options.label, device_index=index)
         self._attached = attached_of(model)
         with self._attached.weights_to_bind() as (weights, _):
             self.binding = Binding(weights)

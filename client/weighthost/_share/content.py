@@ -24,9 +24,6 @@ from weighthost.errors import NameConflictError, UsageError
 
 T = TypeVar("T")
 
-# Of lists, dicts and objects within a pipeline.
-_DEPTH = 2
-
 
 @stay_awake()
 def share(
@@ -63,7 +60,8 @@ def share(
     return model
 
 
-def modules_in(value: object, depth: int = _DEPTH) -> Iterator[torch.nn.Module]:
+def modules_in(value: object, depth: int = 2) -> Iterator[torch.nn.Module]:
+    """The module itself, or those in a pipeline's lists, dicts and objects."""
     if isinstance(value, torch.nn.Module):
         yield value
     elif depth and not isinstance(value, type):

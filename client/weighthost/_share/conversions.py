@@ -100,17 +100,10 @@ def _converted(
             conversion.apply(tensor)
         return builds.Made(tensors)
 
-    forms = [
-        (
-            name,
-            marks[name].origin,
-            str(each.dtype),
-            each.shape,
-            each.stride(),
-            each.storage_offset(),
-        )
-        for name, each in tensors.items()
-    ]
+    forms = []
+    for name, each in tensors.items():
+        form = str(each.dtype), each.shape, each.stride(), each.storage_offset()
+        forms.append((name, marks[name].origin, form))
     # Further processes pass through the same build on the host, so that one stays.
     owners = {mark.owner for mark in marks.values() if not mark.read_only}
     marks.clear()

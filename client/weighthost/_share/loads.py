@@ -8,14 +8,14 @@ import json
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from weighthost._common.torch import torch
 from weighthost._eager.description import Description, Rebuilder
 from weighthost._eager.figures import Mark
-from weighthost._eager.slots import ATTRIBUTES, Place, places_of, tensors_in, weights_of
+from weighthost._eager.slots import ATTRIBUTES, Place, places_of, weights_of
 from weighthost._protocol.messages import ConfigurationFile
 from weighthost._segments import hashing
 from weighthost._segments.pages import MappedFiles
@@ -104,7 +104,7 @@ class SharedLoad:
             if load.placement is not None and self._by_key(load.placement):
                 return self._result
             slots = weights_of(load.module, load.initialised(self._run()), hidden=True)
-            if self._is_worth_a_build(tensors_in(slots)):
+            if self._is_worth_a_build(slot.tensor for slot in slots.values()):
                 content.share_slots(load.module, slots, options)
         return self._run()
 
@@ -113,9 +113,9 @@ class SharedLoad:
             self._result = self._load.run()
         return self._result
 
-    def _is_worth_a_build(self, tensors: Mapping[str, torch.Tensor]) -> bool:
+    def _is_worth_a_build(self, tensors: Iterable[torch.Tensor]) -> bool:
         shared = self._is_shared or (lambda _: False)
-        sizes = [(tensor.nbytes, shared(tensor)) for tensor in tensors.values()]
+        sizes = [(tensor.nbytes, shared(tensor)) for tensor in tensors]
         own = sum(size for size, is_shared in sizes if not is_shared)
         return own > NOTABLE * sum(size for size, _ in sizes)
 
@@ -151,7 +151,7 @@ class SharedLoad:
         if self._load.initialised(result):
             return None
         is_staged = key.gpu is None and not self._is_shared and is_staging()
-        if not self._is_worth_a_build(description.hosted) or (
+        if not self._is_worth_a_build(description.hosted.values()) or (
             is_staged and _mark_mapped(description.hosted, builds.name_for(*key))
         ):
             self._needs_no_build = True

@@ -1,15 +1,17 @@
-"""How a process shares, and what happens where it cannot."""
+"""How a process shares, what happens where it cannot, and whether a thread is sharing now."""
 
 from __future__ import annotations
 
 import contextlib
 import fnmatch
+import threading
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from weighthost._common import render
 from weighthost._rpc.contact import Contact
+from weighthost._weights.awake import stay_awake
 from weighthost.errors import AccessDeniedError, DaemonUnavailableError, WeightHostError
 
 _told: set[str] = set()
@@ -41,3 +43,21 @@ class Options(Contact):
                 _told.add(reason)
                 message = f"weighthost: {what} {outcome}: {error}"
                 warnings.warn(render.plain(message), stacklevel=3)
+
+
+_thread = threading.local()
+
+
+@contextlib.contextmanager
+def busy() -> Iterator[None]:
+    """In the block, this thread's loads and conversions are part of one that is being shared."""
+    before, _thread.busy = is_busy(), True
+    try:
+        with stay_awake():
+            yield
+    finally:
+        _thread.busy = before
+
+
+def is_busy() -> bool:
+    return getattr(_thread, "busy", False)

@@ -102,29 +102,23 @@ def choose_replica(
     replicas: Sequence[ModelInfo], device_index: int
 ) -> tuple[ModelInfo, cuda.Gpu | None]:
     """A replica on one of this process's GPUs or, failing that, the replica on the CPU."""
+    by_uuid = {replica.gpu_uuid: replica for replica in reversed(replicas)}
     on_gpus = [replica for replica in replicas if replica.gpu_uuid]
-    on_cpu = next((replica for replica in replicas if not replica.gpu_uuid), None)
+    if not on_gpus:
+        return replicas[0], None
+    name = on_gpus[0].name
     try:
-        if on_gpus:
-            return _choose_gpu(on_gpus, device_index)
+        wanted = wanted_gpu(name, device_index)
+        # Where no GPU was named, any that this process sees will do.
+        for gpu in (wanted, *cuda.gpus()) if device_index == -1 else (wanted,):
+            if gpu.uuid in by_uuid:
+                return by_uuid[gpu.uuid], gpu
+        raise IncompatibleError(
+            f"{name} is on {', '.join(str(each.gpu_uuid) for each in on_gpus)}, but this process's "
+            f"{wanted} is {wanted.uuid}; add a copy there with `weightctl load "
+            f"{on_gpus[0].source} --name {name} --device {wanted.uuid}`"
+        )
     except IncompatibleError:
-        if on_cpu is None or device_index != -1:
+        if None not in by_uuid or device_index != -1:
             raise
-    assert on_cpu is not None
-    return on_cpu, None
-
-
-def _choose_gpu(replicas: Sequence[ModelInfo], device_index: int) -> tuple[ModelInfo, cuda.Gpu]:
-    """The replica on the wanted GPU or, where none was named, on any that this process sees."""
-    name = replicas[0].name
-    wanted = wanted_gpu(name, device_index)
-    acceptable = (wanted, *cuda.gpus()) if device_index == -1 else (wanted,)
-    for gpu in acceptable:
-        for replica in replicas:
-            if replica.gpu_uuid == gpu.uuid:
-                return replica, gpu
-    raise IncompatibleError(
-        f"{name} is on {', '.join(str(each.gpu_uuid) for each in replicas)}, but this process's "
-        f"{wanted} is {wanted.uuid}; add a copy there with `weightctl load "
-        f"{replicas[0].source} --name {name} --device {wanted.uuid}`"
-    )
+    return by_uuid[None], None

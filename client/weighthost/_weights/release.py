@@ -11,8 +11,6 @@ from weighthost._segments import cuda
 from weighthost._segments.cuda import Gpu
 from weighthost._weights import awake
 
-_SEMAPHORE_WORDS = 16  # A sem_t takes 32 bytes in glibc, and 128 in musl.
-
 # Held during a release on a GPU, which must not meet a context that is being suspended.
 lock = threading.RLock()
 
@@ -53,7 +51,7 @@ def keep_for_graph(kept: object, gpu: Gpu) -> None:
         cuda.call("cuStreamGetCaptureInfo_v2", stream, ctypes.c_int(), capture, graph, None, None)
         if capture.value not in _in_graphs:
             # CUDA reports the graph's end on a thread of its own, where Python may not run.
-            ended = (ctypes.c_uint64 * _SEMAPHORE_WORDS)()
+            ended = (ctypes.c_uint64 * 16)()  # A sem_t takes 32 bytes in glibc, and 128 in musl.
             _libc.sem_init(ended, 0, 0)
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(ended))  # That may be after Python's end.
             post = ctypes.cast(_libc.sem_post, ctypes.c_void_p)

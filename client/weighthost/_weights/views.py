@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import fnmatch
 import operator
+import types
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -18,17 +19,6 @@ from weighthost._weights.mapping import Anchor, Mapping
 from weighthost.errors import IncompatibleError, UsageError, WeightHostError
 
 
-class _DeviceMemory:
-    def __init__(self, address: int, size: int) -> None:
-        # torch refuses this interface's read-only flag; the mapping enforces it instead.
-        self.__cuda_array_interface__ = {
-            "shape": (size,),
-            "typestr": "|u1",
-            "data": (address, False),
-            "version": 2,
-        }
-
-
 def bytes_at(address: int, size: int, gpu: Gpu | None, anchor: object) -> torch.Tensor:
     """Memory that torch did not allocate, as a tensor whose storage keeps `anchor` alive."""
     memory: Any
@@ -36,7 +26,9 @@ def bytes_at(address: int, size: int, gpu: Gpu | None, anchor: object) -> torch.
         memory = (ctypes.c_ubyte * size).from_address(address)
         whole = torch.frombuffer(memory, dtype=torch.uint8)
     else:
-        memory = _DeviceMemory(address, size)
+        # torch refuses this interface's read-only flag; the mapping enforces it instead.
+        interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
+        memory = types.SimpleNamespace(__cuda_array_interface__=interface)
         whole = torch.as_tensor(memory, device=torch.device("cuda", gpu.index))
     memory.anchor = anchor
     return whole
@@ -53,8 +45,8 @@ class Weights:
         self.device = torch.device(str(gpu or "cpu"))
         self.gpu = gpu
         self._anchor = Anchor()
-        self._mapping = Mapping(lease, gpu, self._anchor)
-        self.gpus = self._mapping.gpus
+        self.mapping = Mapping(lease, gpu, self._anchor)
+        self.gpus = self.mapping.gpus
         self._mapped: list[torch.UntypedStorage] = []
         # By dtype and segment. `new_empty` is quicker than naming a dtype and device again.
         self._empties: dict[tuple[str, int], torch.Tensor] = {}
@@ -64,28 +56,28 @@ class Weights:
 
     @property
     def lease(self) -> Lease:
-        return self._mapping.lease
+        return self.mapping.lease
 
     @property
     def manifest(self) -> Manifest:
-        return self._mapping.lease.manifest
+        return self.mapping.lease.manifest
 
     @property
     def asleep(self) -> bool:
-        return self._mapping.asleep
+        return self.mapping.asleep
 
     def _wrap_rest(self) -> None:
-        for region in self._mapping.regions[len(self._mapped) :]:
+        for region in self.mapping.regions[len(self._mapped) :]:
             segment = self.manifest.segments[region.segment]
-            gpu = self._mapping.kind(segment).gpu
+            gpu = self.mapping.kind(segment).gpu
             whole = bytes_at(region.address, segment.size, gpu, self._anchor)
             self._mapped.append(whole.untyped_storage())
 
     def check(self) -> None:
-        self._mapping.check()
+        self.mapping.check()
 
     def fits(self, new: Manifest) -> bool:
-        return self._mapping.fits(new)
+        return self.mapping.fits(new)
 
     def swap(
         self, new: Lease, together: Callable[[Callable[[], None]], object] = operator.call
@@ -109,9 +101,9 @@ class Weights:
     def _show(self, new: Lease) -> None:
         """Swap, and leave the old lease open. After a failure, nothing has changed."""
         self.synchronize()
-        self._mapping.show(new)
+        self.mapping.show(new)
         self._wrap_rest()
-        self._mapping.reset_further_regions()
+        self.mapping.reset_further_regions()
         clones = [each for copies in self._copies for each in copies.clones]
         for index, clone in clones:
             clone.copy_(self.storage(index))
@@ -120,11 +112,11 @@ class Weights:
 
     def sleep(self) -> None:
         """Give the memory back, and keep the addresses. Nothing may be using the weights."""
-        self._mapping.sleep()
+        self.mapping.sleep()
 
     def wake(self, new: Lease) -> None:
         """Map the weights again from `new`, which `fits`. Private copies keep their values."""
-        self._mapping.wake(new)
+        self.mapping.wake(new)
 
     def synchronize(self) -> None:
         for gpu in self.gpus:
@@ -142,11 +134,10 @@ class Weights:
         """Where a module's tensor belongs that is not hosted: beside the nearest one that is."""
         if not self.is_split:
             return self.device
-        path, tensors = name.split("."), self.manifest.tensors
-        for depth in range(len(path) - 1, 0, -1):
-            prefix = ".".join(path[:depth]) + "."
-            for index, tensor in enumerate(tensors):
-                if tensor.name.startswith(prefix):
+        while "." in name:
+            name = name.rpartition(".")[0]
+            for index, tensor in enumerate(self.manifest.tensors):
+                if tensor.name.startswith(f"{name}."):
                     return self.device_of(index)
         return self.device
 
@@ -178,8 +169,7 @@ class Weights:
     def storage(self, index: int) -> torch.UntypedStorage:
         # A storage of its own keeps torch.save and deepcopy from taking the whole segment.
         segment, offset, size = self.storage_key(index)
-        storage: Any = self._mapped[segment][offset : offset + size]
-        return storage  # type: ignore[no-any-return]
+        return self._mapped[segment][offset : offset + size]  # type: ignore[no-any-return]
 
     def view(self, index: int, storage: torch.UntypedStorage | None = None) -> torch.Tensor:
         """The manifest's tensor `index`, in the shared memory or in a copy of its storage."""
@@ -193,7 +183,7 @@ class Weights:
 
     def map_again(self, segment: int) -> torch.UntypedStorage:
         """A host segment at further addresses, where a write reaches no other view."""
-        region, size = self._mapping.map_again(segment), self.manifest.segments[segment].size
+        region, size = self.mapping.map_again(segment), self.manifest.segments[segment].size
         return bytes_at(region.address, size, None, (region, self._anchor)).untyped_storage()
 
     def copies(self) -> PrivateTensors:
@@ -215,7 +205,7 @@ def _dtype(entry: Tensor) -> torch.dtype:
 class PrivateTensors:
     """Writable copies of hosted tensors. Views of one storage share one copy.
 
-    On the CPU a page is copied only when it is written, and does not count in `copied_bytes`.
+    On the CPU a page is copied only when it is written, and is not among the `clones`.
     """
 
     def __init__(self, weights: Weights) -> None:
@@ -225,34 +215,21 @@ class PrivateTensors:
         self._segments: dict[int, Any] = {}
         self._storages: dict[StorageKey, torch.UntypedStorage] = {}
 
-    @property
-    def copied_bytes(self) -> int:
-        return sum(clone.nbytes() for _, clone in self.clones)
+    def view(self, index: int) -> torch.Tensor:
+        return self._weights.view(index, self.storage(index))
 
-    def apart(self, index: int) -> torch.Tensor:
-        """A copy whose storage no other view shares."""
-        return self._weights.view(index, self._clone(index))
-
-    def _clone(self, index: int) -> torch.UntypedStorage:
+    def clone(self, index: int) -> torch.UntypedStorage:
+        """A whole copy of a tensor's storage, which no other view shares."""
         clone: torch.UntypedStorage = self._weights.storage(index).clone()
         self.clones.append((index, clone))
         return clone
 
-    def view(self, index: int) -> torch.Tensor:
-        return self._weights.view(index, self._storage(index))
-
-    def like(self, index: int, view: torch.Tensor) -> torch.Tensor:
-        """The copy's counterpart of any view into tensor `index`'s shared storage."""
-        return view.new_empty(0).set_(
-            self._storage(index), view.storage_offset(), view.shape, view.stride()
-        )
-
-    def _storage(self, index: int) -> torch.UntypedStorage:
+    def storage(self, index: int) -> torch.UntypedStorage:
         segment, offset, size = key = self._weights.storage_key(index)
         if key in self._storages:
             return self._storages[key]
         if self._weights.manifest.segments[segment].kind != "memfd":
-            return self._storages.setdefault(key, self._clone(index))
+            return self._storages.setdefault(key, self.clone(index))
         if segment not in self._segments:
             self._segments[segment] = self._weights.map_again(segment)
         return self._storages.setdefault(key, self._segments[segment][offset : offset + size])

@@ -15,8 +15,7 @@ from weighthost._common.torch import torch
 from weighthost._eager.slots import settle_wrappers, slots_of
 from weighthost._model.model import Model, attached_of
 from weighthost._share import loads
-from weighthost._share.busy import busy
-from weighthost._share.options import Options
+from weighthost._share.options import Options, busy
 from weighthost._source.small_files import ADAPTER, ADAPTER_REMEDY
 from weighthost._weights.views import Weights
 from weighthost.errors import UsageError

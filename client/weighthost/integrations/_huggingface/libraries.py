@@ -10,7 +10,7 @@ from typing import Any
 
 from weighthost._common.patches import Adapter, Library, Wrapper
 from weighthost._share import loads
-from weighthost._share.busy import is_busy
+from weighthost._share.options import is_busy
 from weighthost.integrations._huggingface import diffusers, transformers
 from weighthost.integrations._huggingface.steps import Perform
 

@@ -14,7 +14,7 @@ from weighthost._common import render
 from weighthost._common.torch import torch
 from weighthost._common.transformers import form_of
 from weighthost._eager.binding import Binding, Faults
-from weighthost._eager.matching import Offer
+from weighthost._eager.link import Offer
 from weighthost._eager.slots import Slot, slots_of, weights_of
 from weighthost._protocol.loading import CONFIGURATION
 from weighthost._rpc.lease import Lease
