@@ -23,8 +23,7 @@ from benchmarks import contest
 from benchmarks.contest import OURS, RATE
 from benchmarks.results import Comparison, Record
 from benchmarks.run import Run
-from weighthost._segments.huge_pages import HUGE_BYTES, Mapping
-from weighthost._segments.memfd import new_memfd
+from weighthost._segments.memfd import HUGE_BYTES, Mapping, new_memfd
 from weighthost._segments.spans import THREADS
 
 PACKAGES = ()

@@ -10,7 +10,7 @@ import torch
 import stock
 import weighthost
 from processes import WorkerError, eventually
-from releases import TODAY, install
+from releases import RELEASES, TODAY, install
 
 # With a user who may attach but not load, the daemon records each model's digests.
 WANTS_DIGESTS = "access.attach_users = [54321]\n"
@@ -152,7 +152,9 @@ def test_configured_models_stay_as_they_were(daemon, released, checkpoint):
     assert "ERROR" not in daemon.log
 
 
-def test_a_released_client_keeps_its_model_through_the_restart(kind, daemon, released, package):
+def test_a_released_client_keeps_its_model_through_the_restart(
+    release, kind, daemon, released, package
+):
     path, device = package("relu", kind.device), kind.device
     expected = stock.expected(path, "relu", device)
     daemon.start()
@@ -164,7 +166,9 @@ def test_a_released_client_keeps_its_model_through_the_restart(kind, daemon, rel
     daemon.stop()
     install(TODAY, daemon).start()
     if kind.name == "ipc":  # The released holder goes on serving the clients that it has.
-        assert daemon.states() == {"relu@1": "lost", "unheld@1": "lost"}
+        # The first release did not record how to open a file again.
+        relu = "lost" if release == RELEASES[0] else "parked"
+        assert daemon.states() == {"relu@1": relu, "unheld@1": "lost"}
     else:
         with daemon.attach("relu") as model:
             assert stock.answers(model, "relu", device) == expected
