@@ -5,7 +5,7 @@ import pytest
 from weighthost._protocol.manifest import Part, Tensor
 from weighthost._protocol.messages import Lent
 from weighthost._publish.transfer.description import cut
-from weighthost._publish.transfer.digests import Original
+from weighthost._publish.transfer.outgoing import Original
 from weighthost._segments import hashing
 from weighthost._segments.memfd import Memfd
 from weighthost._segments.reusable import ReusableParts

@@ -64,10 +64,7 @@ class Lane:
             self._stream = cuda.fetch("cuStreamCreate", cuda.STREAM_NON_BLOCKING)
             owned.callback(gpu.release, "cuStreamDestroy_v2", self._stream)
             cuda.call("cuMemHostRegister_v2", self._address, BUFFER_BYTES, 0)
-            owned.callback(self._unpin)  # Which also keeps the buffer mapped until then.
-
-    def _unpin(self) -> None:
-        self._gpu.release("cuMemHostUnregister", self._address)
+            owned.callback(gpu.release, "cuMemHostUnregister", self._address)
 
     def send(self, batches: Iterator[Batch[GpuSegment]], sent: list[int]) -> None:
         """Take batches until none is left. Each piece's size goes into `sent`.
@@ -107,8 +104,8 @@ class Lanes(Closing):
                 idle.extend(taken)
 
     def close(self) -> None:
-        self._idle.clear()
         self._owned.close()
+        self._idle.clear()  # Only now, since that unmaps the buffers.
 
 
 # A loader keeps its lanes for the next job.

@@ -112,7 +112,8 @@ def arrange(
 ) -> tuple[list[Plan[S]], tuple[Tensor, ...]]:
     """The segments, some of them reused, and each item's entry in the manifest."""
     plans = _kept_layout(current, items) if current else []
-    may_share = kind != "ipc"  # Any client can write those.
+    # Any client can write ipc segments. And a hash may cost a request to object storage.
+    may_share = bool(offered) and kind != "ipc"
     if may_share:
         _reuse_whole(plans, offered, kind, hashes, equal)
     if _is_wasteful(plans):

@@ -75,10 +75,8 @@ class ReplicaWriter(Closing):
         def is_at(storage: S, index: int, offset: int) -> bool:
             return equal(storage, offered.mapped(index).part(offset, storage.size))
 
-        # A hash may cost a request to object storage, and with nothing to compare none is needed.
-        likely = hashes if offered.parts else {}
         plans, tensors = layout.arrange(
-            items, offered.current, offered.parts, self.kind.name, likely, is_at
+            items, offered.current, offered.parts, self.kind.name, hashes, is_at
         )
         new = [plan for plan in plans if plan.reused is None]
         kept = {plan.reused for plan in plans if plan.reused is not None}

@@ -46,15 +46,14 @@ def _of_content(
     tensors: Sequence[tuple[Tensor | View, Bytes]], codes: Sequence[tuple[str, bytes]]
 ) -> bytes:
     """The same wherever the tensors lie, on any device, and whatever file they came from."""
-    labelled: list[tuple[object, Bytes]] = []
-    facts: list[object] = [("code", *code) for code in codes]
+    forms, sources = [], []
     for tensor, storage in tensors:
         size = dtypes.reach(tensor.dtype, tensor.shape, tensor.strides, 0)
         start = tensor.storage_offset * dtypes.width(tensor.dtype) if size else 0
-        form = "tensor", tensor.name, tensor.dtype, tensor.shape, tensor.strides
-        labelled.append((form, storage.part(start, size)))
-    digests = hashing.digests([source for _, source in labelled])
-    facts += zip((label for label, _ in labelled), digests, strict=True)
+        forms.append(("tensor", tensor.name, tensor.dtype, tensor.shape, tensor.strides))
+        sources.append(storage.part(start, size))
+    facts: list[object] = [("code", *code) for code in codes]
+    facts += zip(forms, hashing.digests(sources), strict=True)
     return hashlib.sha256("\n".join(sorted(map(ascii, facts))).encode()).digest()
 
 

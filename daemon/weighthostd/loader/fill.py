@@ -1,20 +1,25 @@
 """Making a source's replica on each device: reusing equal segments, and filling the rest."""
 
+from __future__ import annotations
+
+import bisect
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from weighthost._protocol.manifest import MANIFEST, File, Runner, Target, used_bytes
 from weighthost._protocol.messages import ConfigurationFile
 from weighthost._protocol.names import CPU
-from weighthost._segments import layout, spans
+from weighthost._segments import layout
 from weighthost._segments.base import Handle, SegmentKind
-from weighthost._segments.copier import Copier
+from weighthost._segments.copier import STREAM_THREADS, Copier
+from weighthost._segments.hashing import PREFIX_BYTES, prefix_hash
 from weighthost._segments.layout import Plan
 from weighthost._segments.memfd import HugeMemfd
 from weighthost._segments.reusable import ReusableParts
-from weighthost._segments.spans import InMemory, Mapped, Span
+from weighthost._segments.spans import Bytes, InMemory, Mapped, Span, equal, read
 from weighthost._segments.writer import ReplicaWriter
 from weighthostd.core.jobs import Job, LoadResult
 from weighthostd.loader.contents import Code, Contents, Image, Storage
@@ -22,7 +27,6 @@ from weighthostd.loader.daemon_channel import DaemonChannel
 from weighthostd.loader.formats import small_files
 from weighthostd.loader.formats.pt2.external_weights import for_hosted_package
 from weighthostd.loader.placement import start_context
-from weighthostd.loader.prefixes import Hashes
 from weighthostd.loader.streams import joined
 
 
@@ -48,8 +52,8 @@ def _write(writer: ReplicaWriter, copier: Copier, job: Job, contents: Contents) 
     if not (package or contents.codes):  # A runner knows its constants by their indices.
         views = layout.in_order_of(current, views)
 
-    def equal(storage: Storage, theirs: Mapped) -> bool:
-        return spans.equal(storage.span, theirs, copier.pool)
+    def is_equal(storage: Storage, theirs: Mapped) -> bool:
+        return equal(storage.span, theirs, copier.pool)
 
     def fill_segments(plans: Sequence[Plan[Storage]]) -> Iterator[Handle]:
         needed = writer.device_bytes(plans)
@@ -72,7 +76,8 @@ def _write(writer: ReplicaWriter, copier: Copier, job: Job, contents: Contents) 
 
     # Before `write`, which closes the current version's files.
     small = _bundle(writer, copier, small_files.for_version(contents, offered))
-    manifest = writer.write(views, hashes, equal, fill_segments, package.runners if package else ())
+    kept = package.runners if package else ()
+    manifest = writer.write(views, hashes, is_equal, fill_segments, kept)
     runners = tuple(_runner(writer, copier, code, contents.target) for code in contents.codes)
     configuration = tuple(ConfigurationFile(name, span.read()) for name, span in contents.files)
     if not (configuration or contents.codes):
@@ -149,3 +154,61 @@ def _add_image(writer: ReplicaWriter, copier: Copier, image: Image) -> int:
         if not isinstance(piece, Span):
             writable.fill(offset, len(piece), InMemory(piece).read_into)
     return writer.add_file(writable.export())
+
+
+def _hash(source: Bytes) -> bytes:
+    return prefix_hash(source.size, read(source.part(0, min(source.size, PREFIX_BYTES))))
+
+
+class Hashes(Mapping[Storage, bytes]):
+    """Each storage's prefix hash.
+
+    Each read of a `streamed` source is a request, so most of its hashes are taken after the copy.
+    """
+
+    def __init__(self, contents: Contents, *, streamed: bool) -> None:
+        self._storages = [s for s in dict.fromkeys(v.storage for v in contents.views) if s.size]
+        self._known: dict[Storage, bytes] = {}
+        self._at_once = 1
+        if not streamed:
+            self._read(self._storages)
+
+    def __iter__(self) -> Iterator[Storage]:
+        return iter(self._storages)
+
+    def __len__(self) -> int:
+        return len(self._storages)
+
+    def __getitem__(self, storage: Storage) -> bytes:
+        if known := self._known.get(storage):
+            return known
+        # Ever more at once: a comparison mostly ends at its first storage, or needs them all.
+        after = self._storages[self._storages.index(storage) :]
+        self._fetch([each for each in after if each not in self._known][: self._at_once])
+        self._at_once *= 2
+        return self._known[storage]
+
+    def _read(self, storages: Sequence[Storage]) -> None:
+        for each in storages:
+            self._known[each] = _hash(each.span)
+
+    def _fetch(self, storages: Sequence[Storage]) -> None:
+        # Neighbours go to one thread, since they may share a block.
+        step = -(-len(storages) // STREAM_THREADS)
+        shares = (storages[at : at + step] for at in range(0, len(storages), step))
+        with ThreadPoolExecutor(STREAM_THREADS) as pool:
+            list(pool.map(self._read, shares))
+
+    def sample(self) -> dict[Storage, bytes]:
+        """Enough to find out whether anything hosted is alike: all, or a few, evenly spread."""
+        if self._storages and not self._known:
+            ends = list(itertools.accumulate(each.size for each in self._storages))
+            marks = range(0, ends[-1], -(-ends[-1] // STREAM_THREADS))
+            chosen = dict.fromkeys(self._storages[bisect.bisect(ends, mark)] for mark in marks)
+            self._fetch(list(chosen))
+        return dict(self._known)
+
+    def complete_from(self, plan: Plan[Storage], segment: Mapped) -> None:
+        for storage, offset in plan.storages.items():
+            if storage.size and storage not in self._known:
+                self._known[storage] = _hash(segment.part(offset, storage.size))

@@ -65,7 +65,9 @@ DESCRIPTION: Codec[Description] = Codec(Description)
 def cut(part: int, spans: Iterable[Span], limit: int = CHUNK_BYTES) -> tuple[Chunk, ...]:
     """No chunk crosses a multiple of `limit`, or a gap in which a tensor could lie."""
     groups: list[list[Span]] = []
-    for start, end in _merged(spans):
+    for start, end in sorted(spans):
+        if groups:  # Spans may overlap.
+            start = max(start, groups[-1][-1][1])
         while start < end:
             stop = min(end, (start // limit + 1) * limit)
             last = groups[-1][-1] if groups else None
@@ -74,16 +76,6 @@ def cut(part: int, spans: Iterable[Span], limit: int = CHUNK_BYTES) -> tuple[Chu
             groups[-1].append((start, stop))
             start = stop
     return tuple(Chunk(part, tuple(group)) for group in groups)
-
-
-def _merged(spans: Iterable[Span]) -> list[Span]:
-    merged: list[Span] = []
-    for start, end in sorted(spans):
-        if merged and start <= merged[-1][1]:
-            merged[-1] = merged[-1][0], max(end, merged[-1][1])
-        elif start < end:
-            merged.append((start, end))
-    return merged
 
 
 def size_of(chunks: Iterable[Chunk]) -> int:

@@ -15,9 +15,8 @@ from weighthost._protocol import messages
 from weighthost._protocol.manifest import HASH_BYTES, HASH_ENTRY, MANIFEST, Manifest, Part, Segment
 from weighthost._protocol.reports import DaemonStatus, ModelInfo
 from weighthost._publish.replica import Publisher
-from weighthost._publish.transfer import digests, placement
+from weighthost._publish.transfer import outgoing, placement
 from weighthost._publish.transfer.description import Chunk, Description, ShardDescription, size_of
-from weighthost._publish.transfer.outgoing import data_of
 from weighthost._rpc.connection import Connection
 from weighthost._rpc.current import current_replicas
 from weighthost._segments.base import HostSegment, WritableSegment
@@ -35,9 +34,6 @@ from weighthost.errors import MismatchError
 
 # Segments of constants all begin alike. This bounds what is read for one part.
 _MOST_CANDIDATES = 4
-
-# The kernel clears new pages more slowly than a network fills them, so threads work this far ahead.
-_CHUNKS_AHEAD = 8
 
 
 class Incoming(Closing):
@@ -97,7 +93,7 @@ class Incoming(Closing):
     def _copy(self, gpus: Sequence[Gpu | None]) -> None:
         """Further devices get their replicas from the first, so the bytes travel once."""
         with self.replica.published_parts() as first, Hasher() as hasher:
-            original = digests.Original(hasher, first, self.chunks)
+            original = outgoing.Original(hasher, first, self.chunks)
             for gpu in gpus:
                 with self._replica_on(gpu) as replica:
                     lacking = replica.reserve(original.digests(replica.may_have))
@@ -149,8 +145,6 @@ class IncomingReplica(Closing):
         self._source = described.manifest
         self._kept: dict[int, int] = {}
         self._new: dict[int, WritableSegment] = {}
-        self._unallocated: collections.deque[tuple[HostSegment, Chunk]] = collections.deque()
-        self._allocating: dict[Chunk, Future[None]] = {}
         self._arrived: dict[Chunk, Future[bytes]] = {}
         with contextlib.ExitStack() as owned:
             self._host = HugeMemfd()
@@ -181,12 +175,12 @@ class IncomingReplica(Closing):
             made.append(Part(new_id(), kind.name, kind.rounded(part.size), samples))
         return made
 
-    def _find_candidates(self) -> dict[int, dict[int, digests.Pending]]:
+    def _find_candidates(self) -> dict[int, dict[int, outgoing.Pending]]:
         """For each part: the offered parts that look like it, and their digests."""
         offered = self._offered
         alike: dict[object, dict[int, set[object]]] = collections.defaultdict(dict)
         for at, part in enumerate(offered.parts):
-            alike[part.kind, part.size][at] = _marks(part, data_of(offered.fds[at]))
+            alike[part.kind, part.size][at] = _marks(part, outgoing.data_of(offered.fds[at]))
         found = {}
         for index, (part, chunks) in enumerate(zip(self._parts, self._chunks, strict=True)):
             wanted = _marks(part, (span for chunk in chunks for span in chunk.spans))
@@ -195,7 +189,7 @@ class IncomingReplica(Closing):
             likely.sort(key=lambda at: at != index)
             if likely:
                 found[index] = {
-                    at: digests.start_digest(self._hasher, offered, at, chunks)
+                    at: outgoing.start_digest(self._hasher, offered, at, chunks)
                     for at in likely[:_MOST_CANDIDATES]
                 }
         return found
@@ -216,10 +210,6 @@ class IncomingReplica(Closing):
         self._new.update(zip(segments, made, strict=True))
         for at in files:
             self._new[at] = self._host.create_mapped_file(lacking[at].size)
-        for at in lacking:
-            segment = self._new[at]
-            if isinstance(segment, HostSegment):
-                self._unallocated.extend((segment, chunk) for chunk in self._chunks[at])
         return list(lacking)
 
     def _memory(self, index: int) -> Mapped:
@@ -229,19 +219,25 @@ class IncomingReplica(Closing):
         kind = self._host if isinstance(new, HostSegment) else self._writer.kind
         return Mapped(kind, new.address, self._parts[index].size)
 
+    @functools.cached_property
+    def _allocations(self) -> dict[Chunk, Future[None]]:
+        """The kernel clears new pages more slowly than a network fills them, so threads lead."""
+        return {
+            chunk: self._copier.pool.submit(new.fill, chunk.offset, chunk.size, lambda pages: None)
+            for index, new in self._new.items()
+            if isinstance(new, HostSegment)
+            for chunk in self._chunks[index]
+        }
+
     def room_for(self, chunk: Chunk) -> Mapped:
         """The part, for a route that writes the chunks itself, in order, and calls `arrived`."""
-        while self._unallocated and len(self._allocating) < _CHUNKS_AHEAD:
-            segment, ahead = self._unallocated.popleft()
-            self._allocating[ahead] = self._copier.pool.submit(
-                segment.fill, ahead.offset, ahead.size, lambda pages: None
-            )
-        if allocation := self._allocating.pop(chunk, None):
-            allocation.result()
+        if chunk in self._allocations:
+            self._allocations[chunk].result()
         return self._memory(chunk.part)
 
     def arrived(self, chunk: Chunk) -> None:
-        self._arrived[chunk] = digests.start_checksum(self._hasher, self._memory(chunk.part), chunk)
+        memory = self._memory(chunk.part)
+        self._arrived[chunk] = outgoing.start_checksum(self._hasher, memory, chunk)
 
     def write(self, chunk: Chunk, data: bytes | bytearray | memoryview) -> None:
         if len(data) != chunk.size:
@@ -293,9 +289,8 @@ class IncomingReplica(Closing):
         return writer.hand_over(request, publication)
 
     def published_parts(self) -> ReusableParts:
-        writer = self._writer
-        lent = messages.Lent(None, tuple(writer.parts))
-        return ReusableParts(lent, duplicate_all(writer.fds), writer.kind.gpu)
+        lent = messages.Lent(None, tuple(self._writer.parts))
+        return ReusableParts(lent, duplicate_all(self._writer.fds), self._writer.kind.gpu)
 
     def close(self) -> None:
         self._owned.close()
