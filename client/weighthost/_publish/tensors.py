@@ -293,5 +293,5 @@ def configuration_of(source: Any) -> list[ConfigurationFile]:
     return [
         ConfigurationFile(file, part.to_json_string().encode())
         for file, part in parts.items()
-        if hasattr(part, "to_json_string")
+        if part is not None and hasattr(part, "to_json_string")
     ]

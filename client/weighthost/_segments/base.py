@@ -64,6 +64,7 @@ class SegmentKind(Closing):
 
     name: ClassVar[Kind]
     gpu: Gpu | None
+    unit: int  # A segment's size is a multiple of this.
 
     def __init__(self) -> None:
         self._owned = ExitStack()
@@ -81,9 +82,9 @@ class SegmentKind(Closing):
     def total_bytes(self) -> int:
         """The device's size."""
 
-    @abc.abstractmethod
     def rounded(self, size: int) -> int:
         """What a segment for `size` bytes takes."""
+        return round_up(max(size, 1), self.unit)
 
     @abc.abstractmethod
     def create(self, size: int) -> WritableSegment:

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 
 from weighthost._segments import cuda
-from weighthost._segments.base import GpuKind, GpuSegment, Handle, round_up
+from weighthost._segments.base import GpuKind, GpuSegment, Handle
 from weighthost.errors import DeviceError, UsageError, WeightHostError
 
 # The driver packs smaller allocations into blocks of this size, and shares a block whole.
@@ -43,14 +43,12 @@ def _close(gpu: cuda.Gpu, address: int) -> None:
 
 class Ipc(GpuKind):
     name = "ipc"
+    unit = BLOCK_BYTES
 
     def __init__(self, gpu: cuda.Gpu, holder: Allocate | None = None) -> None:
         super().__init__(gpu)
         self._holder = holder
         self._lifeline: int | None = None
-
-    def rounded(self, size: int) -> int:
-        return round_up(max(size, 1), BLOCK_BYTES)
 
     def create(self, size: int) -> GpuSegment:
         if self._holder is None:

@@ -49,6 +49,7 @@ def map_memory(at: int | None, size: int, protection: int, flags: int, fd: int) 
 class Memfd(SegmentKind):
     name = "memfd"
     gpu = None
+    unit = mmap.PAGESIZE
 
     @classmethod
     def on(cls, gpu: Gpu | None) -> Self:
@@ -59,9 +60,6 @@ class Memfd(SegmentKind):
 
     def total_bytes(self) -> int:
         return host_memory.total_bytes()
-
-    def rounded(self, size: int) -> int:
-        return round_up(max(size, 1), mmap.PAGESIZE)
 
     def create(self, size: int) -> HostSegment:
         size = self.rounded(size)

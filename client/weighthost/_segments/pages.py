@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _ENTRY_BYTES = 8
-_PAGES_PER_READ = 1 << 18
 
 # In the top byte of a pagemap entry: present (bit 63), swapped (62), and the file's page (61).
 _PRESENT = 0x80
@@ -29,26 +28,23 @@ _OWN_PAGES = re.compile(rb"^(?:Anonymous|Swap): +[1-9]", re.MULTILINE)
 Pages = list[tuple[int, bytes]]
 
 
-def _flags(address: int, size: int) -> Iterator[tuple[int, bytes]]:
-    """The top bytes of a range's pagemap entries, in batches, each with its first address."""
+def _flags(address: int, size: int) -> bytes:
+    """The top byte of each of a range's pagemap entries."""
     first, end = address // mmap.PAGESIZE, -(-(address + size) // mmap.PAGESIZE)
     with open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
-        for start in range(first, end, _PAGES_PER_READ):
-            count = min(_PAGES_PER_READ, end - start)
-            entries = os.pread(pagemap.fileno(), count * _ENTRY_BYTES, start * _ENTRY_BYTES)
-            yield start * mmap.PAGESIZE, entries[_ENTRY_BYTES - 1 :: _ENTRY_BYTES]
+        entries = os.pread(pagemap.fileno(), (end - first) * _ENTRY_BYTES, first * _ENTRY_BYTES)
+    return entries[_ENTRY_BYTES - 1 :: _ENTRY_BYTES]
 
 
 def is_present(address: int) -> bool:
-    ((_, flags),) = _flags(address, 1)
-    return bool(flags[0] & _PRESENT)
+    return bool(_flags(address, 1)[0] & _PRESENT)
 
 
 def written(address: int, size: int) -> Iterator[tuple[int, int]]:
     """The runs of written pages in a private mapping, each as its address and its size."""
-    for start, flags in _flags(address, size):
-        for run in _WRITTEN.finditer(flags):
-            yield start + run.start() * mmap.PAGESIZE, len(run[0]) * mmap.PAGESIZE
+    start = address - address % mmap.PAGESIZE
+    for run in _WRITTEN.finditer(_flags(address, size)):
+        yield start + run.start() * mmap.PAGESIZE, len(run[0]) * mmap.PAGESIZE
 
 
 def save(address: int, size: int) -> Pages:

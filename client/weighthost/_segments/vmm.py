@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 
 from weighthost._segments import cuda
-from weighthost._segments.base import GpuKind, GpuSegment, Handle, round_up
+from weighthost._segments.base import GpuKind, GpuSegment, Handle
 from weighthost.errors import WeightHostError
 
 
@@ -22,11 +22,8 @@ class Vmm(GpuKind):
             cuda.ALLOCATION_PINNED, cuda.HANDLE_POSIX, location, None, flags
         )
 
-    def rounded(self, size: int) -> int:
-        return round_up(max(size, 1), self._unit)
-
     @functools.cached_property
-    def _unit(self) -> int:
+    def unit(self) -> int:  # type: ignore[override]
         # With no context, which would take memory before any room has been made.
         return cuda.fetch(
             "cuMemGetAllocationGranularity", self._properties, cuda.GRANULARITY_RECOMMENDED

@@ -22,7 +22,10 @@ class Storage:
         return self.span.size
 
 
+@record
 class View(Item[Storage]):
+    storage: Storage
+
     @property
     def size(self) -> int:
         return math.prod(self.shape) * dtypes.width(self.dtype)

@@ -165,18 +165,11 @@ def unpark(
             copier.advance(sent)
             if sent < memfd.size:
                 with Memfd() as host:
-                    rest = _to_read_once(host, memfd).part(sent, memfd.size - sent)
+                    # Quicker than a first `read`, which moves each page to the kernel's active
+                    # list, under a lock. A sequential mapping leaves the pages where they are.
+                    address = host.map(memfd)
+                    libc.madvise(address, memfd.size, mmap.MADV_SEQUENTIAL)
+                    rest = Mapped(host, address + sent, memfd.size - sent)
                     copier.copy([(segment, sent, rest)])
             segments.append(segment)
     return segments
-
-
-def _to_read_once(host: Memfd, memfd: Handle) -> Mapped:
-    """Quicker than `read`, where the pages have only been written so far.
-
-    A first `read` moves each page to the kernel's active list, under a lock for which all threads
-    wait. A mapping that is declared sequential leaves them where they are.
-    """
-    address = host.map(memfd)
-    libc.madvise(address, memfd.size, mmap.MADV_SEQUENTIAL)
-    return Mapped(host, address, memfd.size)

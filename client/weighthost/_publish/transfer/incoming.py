@@ -64,9 +64,7 @@ class Incoming(Closing):
             default = connection.request(messages.Status(), DaemonStatus).device
             self._current = current = current_replicas(connection, description.name)
             self._gpus = [
-                placement.choose(
-                    description, at, devices, current, default, like_source=like_source
-                )
+                placement.choose(description, at, devices, current, default, like_source)
                 for at in range(len(description.shards))
             ]
             self._owned = owned.pop_all()

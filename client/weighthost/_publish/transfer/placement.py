@@ -50,7 +50,6 @@ def choose(
     named: Sequence[str],
     current: Sequence[ModelInfo],
     default: str,
-    *,
     like_source: bool,
 ) -> list[Gpu | None]:
     """The devices for the shard with this index.
