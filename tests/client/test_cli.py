@@ -11,28 +11,19 @@ import subprocess
 import sys
 
 import pytest
-from click.testing import CliRunner
 
 import weighthost
 from processes import assert_fails, eventually, weightctl
-from weighthost._cli.main import main
-
-
-def ctl(daemon, *arguments):
-    """In this process, for the tests that are not about weightctl's own."""
-    arguments = [*map(str, arguments), "--socket", daemon.socket]
-    done = CliRunner().invoke(main, arguments, catch_exceptions=False)
-    return subprocess.CompletedProcess(arguments, done.exit_code, done.stdout, done.stderr)
 
 
 def test_the_main_job(daemon, package):
-    assert "No models" in ctl(daemon, "list").stdout
+    assert "No models" in daemon.ctl("list").stdout
     path = package("relu", "cpu")
-    assert ctl(daemon, "load", path).stdout == "relu@1 is ready on cpu: 48.6 KiB (memfd)\n"
-    assert "relu@1 is already loaded" in ctl(daemon, "load", path).stdout
-    assert "relu@1 is already loaded" in ctl(daemon, "load", path, "--name", "relu").stdout
+    assert daemon.ctl("load", path).stdout == "relu@1 is ready on cpu: 48.6 KiB (memfd)\n"
+    assert "relu@1 is already loaded" in daemon.ctl("load", path).stdout
+    assert "relu@1 is already loaded" in daemon.ctl("load", path, "--name", "relu").stdout
     with daemon.attach("relu"), daemon.attach("relu"), daemon.attach("relu"):
-        head, row = (re.split(r"\s\s+", line) for line in ctl(daemon, "list").stdout.splitlines())
+        head, row = (re.split(r"\s\s+", line) for line in daemon.ctl("list").stdout.splitlines())
         assert (
             " ".join(head) == "NAME VERSION STATE DEVICE HANDLES SIZE CLIENTS SAVED COMMON PINNED"
         )
@@ -48,9 +39,9 @@ def test_the_main_job(daemon, package):
             "0 B",
             "no",
         ]
-        assert re.search(r"clients +3\n", ctl(daemon, "status").stdout)
-        assert ctl(daemon, "show", "relu").stdout.count(f"pid {os.getpid()}") == 3
-    assert "48.6 KiB freed" in ctl(daemon, "unload", "relu").stdout
+        assert re.search(r"clients +3\n", daemon.ctl("status").stdout)
+        assert daemon.ctl("show", "relu").stdout.count(f"pid {os.getpid()}") == 3
+    assert "48.6 KiB freed" in daemon.ctl("unload", "relu").stdout
     daemon.assert_holds_nothing()
 
 
@@ -59,8 +50,8 @@ def test_json(daemon, package):
     daemon.client.load(path)
     eventually(lambda: daemon.client.show("relu").digest)  # It is taken in the background.
     with daemon.attach("relu"):
-        (listed,) = json.loads(ctl(daemon, "list", "--json").stdout)
-        shown = json.loads(ctl(daemon, "show", "relu", "--json").stdout)
+        (listed,) = json.loads(daemon.ctl("list", "--json").stdout)
+        shown = json.loads(daemon.ctl("show", "relu", "--json").stdout)
     assert shown == listed | {"others": [], "dtype": "float32"}
     weights = 4 * (64 * 128 + 128 + 128 * 32 + 32)
     facts = {"name": "relu", "version": 1, "state": "ready", "device": "cpu", "bytes": weights}
@@ -68,7 +59,7 @@ def test_json(daemon, package):
     (client,) = listed["clients"]
     assert (client["uid"], client["pid"]) == (os.getuid(), os.getpid())
     assert client["label"].startswith(f"{socket.gethostname()}:")
-    status = json.loads(ctl(daemon, "status", "--json").stdout)
+    status = json.loads(daemon.ctl("status", "--json").stdout)
     assert (status["pid"], status["version"]) == (daemon.process.pid, weighthost.__version__)
     assert weights <= status["resident_bytes"] < weights + 65536
 
@@ -76,20 +67,20 @@ def test_json(daemon, package):
 def test_a_name_is_taken_over_only_when_asked(daemon, package, tmp_path):
     daemon.client.load(package("relu", "cpu"))
     other = shutil.copy(package("tanh", "cpu"), tmp_path / "relu.pt2")
-    assert_fails(ctl(daemon, "load", other), "relu is in use for", "--name relu")
-    assert "relu@2 is ready" in ctl(daemon, "load", other, "--name", "relu").stdout
+    assert_fails(daemon.ctl("load", other), "relu is in use for", "--name relu")
+    assert "relu@2 is ready" in daemon.ctl("load", other, "--name", "relu").stdout
 
 
 def test_odd_paths_and_names(daemon, package, tmp_path):
     folder = tmp_path / os.fsdecode(b"not utf-8 \xff")
     folder.mkdir()
     path = shutil.copy(package("relu", "cpu"), folder / "mödel [bold] v2.pt2")
-    assert "mödel [bold] v2@1 is ready" in ctl(daemon, "load", path).stdout
+    assert "mödel [bold] v2@1 is ready" in daemon.ctl("load", path).stdout
     with daemon.attach("mödel [bold] v2", label="a\x1b[2J\nb"):
-        assert r"a\x1b[2J\nb" in ctl(daemon, "show", "mödel [bold] v2").stdout
+        assert r"a\x1b[2J\nb" in daemon.ctl("show", "mödel [bold] v2").stdout
     assert "\x1b" not in daemon.log
     for name in ("", "a@b", "a\nb", "x" * 201):
-        assert_fails(ctl(daemon, "load", path, "--name", name), "cannot be a model's name")
+        assert_fails(daemon.ctl("load", path, "--name", name), "cannot be a model's name")
 
 
 def test_load_draws_a_progress_bar_on_a_terminal(daemon, package):

@@ -227,6 +227,24 @@ def test_a_hub_model_by_its_address_and_its_id(new_daemon):
     assert tokenizer("Hello").input_ids == [15496] and daemon.log.count("loading ") == 1
 
 
+def test_a_tokenizer_s_revision_is_not_answered_with_the_hosted_one(daemon, tmp_path):
+    address, commit = "hf://distilbert/distilgpt2", "a" * 40
+    daemon.client.load(address, device="cpu")
+    # The hub's cache has another revision, with other words.
+    programs.make(tmp_path, "bert")
+    cached = tmp_path / "cache/models--distilbert--distilgpt2"
+    shutil.copytree(tmp_path / "bert", cached / "snapshots" / commit)
+    options = {"socket": daemon.socket, "cache_dir": tmp_path / "cache", "local_files_only": True}
+
+    def ids(revision):
+        cls = transformers.AutoTokenizer
+        tokenizer = weighthost.from_pretrained(cls, address, revision=revision, **options)
+        return tokenizer("hello").input_ids
+
+    assert ids(commit) == [2, 5, 3]
+    assert ids(None) == ids("main") == [31373]
+
+
 def test_a_name_comes_before_a_repository_s_id_and_an_id_outlasts_an_update(daemon, tmp_path):
     repository = "distilbert/distilgpt2"
 

@@ -1,6 +1,6 @@
 """The `weightctl` command.
 
 `main` has the verbs, most of which call a method of `Client` and hand the result to `display`.
-A longer verb has a module of its own. What is slow to import is imported by the verb that needs it,
-and only `doctor` imports torch.
+`doctor` and `fleet` have modules of their own. What is slow to import is imported by the verb that
+needs it, and only `doctor` imports torch.
 """

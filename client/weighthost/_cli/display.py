@@ -5,7 +5,7 @@ import datetime
 import json
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import click
@@ -16,8 +16,6 @@ from weighthost._rpc.connection import OnProgress
 
 if TYPE_CHECKING:
     from weighthost._protocol.inspection import Inspection
-
-_LISTED_TENSORS = 40
 
 # By name, a line or several. A field without a line is left out.
 _Fields = dict[str, str | Sequence[str] | None]
@@ -32,36 +30,32 @@ _ROUTES = {
 }
 
 
-def tabulate(rows: Sequence[Sequence[str]]) -> str:
+def _tabulate(rows: Sequence[Iterable[str]]) -> str:
     """Never wrapped or cut, so that it can be piped."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def tabulate_columns(rows: Sequence[Mapping[str, str]]) -> str:
+def _columns(rows: Sequence[Mapping[str, str]]) -> str:
     """Each row has the same keys, which head the columns."""
-    return tabulate([list(rows[0]), *(list(row.values()) for row in rows)])
+    return _tabulate([rows[0].keys(), *(row.values() for row in rows)])
 
 
 def table(rows: Sequence[Sequence[str]]) -> None:
-    click.echo(tabulate(rows))
+    click.echo(_tabulate(rows))
 
 
-def _fields(values: _Fields) -> None:
+def _fields(values: _Fields) -> str:
     rows = []
     for name, value in values.items():
         if value:
             lines = [value] if isinstance(value, str) else value
             rows += [("" if number else name, line) for number, line in enumerate(lines)]
-    table(rows)
+    return _tabulate(rows)
 
 
-def yes_or_no(fact: bool) -> str:
+def _yes_or_no(fact: bool) -> str:
     return "yes" if fact else "no"
-
-
-def _size_if_any(size: int, what: str = "") -> str | None:
-    return f"{render.size(size)}{what}" if size else None
 
 
 @contextlib.contextmanager
@@ -100,7 +94,7 @@ def loaded(replicas: Sequence[reports.ModelInfo], *, changed: bool) -> None:
         click.echo(f"{_title(replica)} is {state} on {replica.device}: {size}")
     if replicas[0].files:
         click.echo(f"files: {render.some(replicas[0].files)}")
-    for line in unshared(replicas[0].unshared):
+    for line in _unshared(replicas[0].unshared):
         click.echo(f"not shared: {line}")
     for note in replicas[0].notes:
         click.echo(f"note: {note}")
@@ -116,10 +110,6 @@ def unloaded(replicas: Sequence[reports.ModelInfo]) -> None:
         if replica.clients:
             fate = f"{size} will be freed when its {len(replica.clients)} client(s) have gone"
         click.echo(f"unloaded {_title(replica)} from {replica.device}; {fate}")
-
-
-def models(replicas: Sequence[reports.ModelInfo]) -> None:
-    click.echo(listing(replicas))
 
 
 def listing(replicas: Sequence[reports.ModelInfo]) -> str:
@@ -141,7 +131,7 @@ def listing(replicas: Sequence[reports.ModelInfo]) -> str:
             "CLIENTS": str(len(replica.clients)),
             "SAVED": render.size(replica.saved_bytes),
             "COMMON": render.size(replica.common_bytes),
-            "PINNED": yes_or_no(replica.pinned),
+            "PINNED": _yes_or_no(replica.pinned),
         }
         # Only where there is something to say, since the table is wide already.
         if has_private:
@@ -153,10 +143,10 @@ def listing(replicas: Sequence[reports.ModelInfo]) -> str:
         rows.append(row)
     notes = [f"{r.name}@{r.version} is lost: {r.reason}" for r in replicas if r.state == "lost"]
     notes += [f"{r.name} has fallen back: {r.fell_back}" for r in replicas if r.fell_back]
-    return "\n".join([tabulate_columns(rows), *dict.fromkeys(notes)])
+    return "\n".join([_columns(rows), *dict.fromkeys(notes)])
 
 
-def history(versions: Sequence[reports.VersionInfo]) -> None:
+def history(versions: Sequence[reports.VersionInfo]) -> str:
     rows = [
         (
             str(each.version),
@@ -169,7 +159,7 @@ def history(versions: Sequence[reports.VersionInfo]) -> None:
         )
         for each in versions
     ]
-    table([("VERSION", "STATE", "TIME", "USER", "DIGEST", "SOURCE", "METADATA"), *rows])
+    return _tabulate([("VERSION", "STATE", "TIME", "USER", "DIGEST", "SOURCE", "METADATA"), *rows])
 
 
 def _client(client: reports.ClientInfo) -> list[str]:
@@ -182,11 +172,11 @@ def _client(client: reports.ClientInfo) -> list[str]:
         facts.append(f"woke in {client.wake_seconds:.2f} s")
     if client.shared_bytes is not None:
         facts.append(f"shares {render.size(client.shared_bytes)}")
-    facts += [f"keeps {line}" for line in unshared(client.unshared, each="")]
+    facts += [f"keeps {line}" for line in _unshared(client.unshared, each="")]
     return [str(client), *(f"  {fact}" for fact in facts)]
 
 
-def usage(device: reports.DeviceInfo) -> str:
+def _usage(device: reports.DeviceInfo) -> str:
     line = f"{device.device}: {render.size(device.resident_bytes)}"
     if device.budget_bytes is not None:
         line += f" of {render.size(device.budget_bytes)}"
@@ -195,15 +185,12 @@ def usage(device: reports.DeviceInfo) -> str:
     return line
 
 
-def details(model: reports.ModelDetails) -> None:
-    _fields(_about(model))
-    for other in model.others:
-        click.echo()
-        _fields(_about(other))
+def details(model: reports.ModelDetails) -> str:
+    return "\n\n".join(_fields(_about(each)) for each in (model, *model.others))
 
 
-def status(daemon: reports.DaemonStatus) -> None:
-    _fields(
+def status(daemon: reports.DaemonStatus) -> str:
+    return _fields(
         {
             "daemon": f"weighthostd {daemon.version}, pid {daemon.pid}",
             "socket": daemon.socket,
@@ -211,8 +198,8 @@ def status(daemon: reports.DaemonStatus) -> None:
             "uptime": str(datetime.timedelta(seconds=round(daemon.uptime_seconds))),
             "models": str(daemon.models),
             "clients": str(daemon.clients),
-            "resident": [render.size(daemon.resident_bytes), *map(usage, daemon.devices)],
-            "host copies": _size_if_any(daemon.host_copy_bytes),
+            "resident": [render.size(daemon.resident_bytes), *map(_usage, daemon.devices)],
+            "host copies": render.size(daemon.host_copy_bytes),
             "saved": [
                 f"{render.size(daemon.saved_bytes)} against private copies",
                 f"{render.size(daemon.deduplicated_bytes)} by holding equal tensors once",
@@ -220,6 +207,25 @@ def status(daemon: reports.DaemonStatus) -> None:
             "not ready": daemon.unready,
         }
     )
+
+
+def top(daemon: reports.DaemonStatus, replicas: Sequence[reports.ModelInfo]) -> str:
+    rows = [
+        {
+            "MODEL": f"{replica.name}@{replica.version}",
+            "DEVICE": replica.device,
+            "PID": str(client.pid or "-"),
+            "UID": str(client.uid),
+            "ASLEEP": _yes_or_no(client.asleep),
+            "WOKE IN": "-" if client.wake_seconds is None else f"{client.wake_seconds:.2f} s",
+            "PRIVATE": render.size(sum(part.bytes for part in client.unshared)),
+            "FOLLOWS": "behind" if client.behind else _yes_or_no(client.follow),
+            "CLIENT": client.label,
+        }
+        for replica in replicas
+        for client in replica.clients
+    ]
+    return "\n\n".join([status(daemon), listing(replicas), _columns(rows) if rows else ""])
 
 
 def _about(replica: reports.ModelInfo) -> _Fields:
@@ -248,27 +254,27 @@ def _about(replica: reports.ModelInfo) -> _Fields:
         "dtype": replica.dtype,
         "digest": replica.digest,
         "last use": "now" if is_in_use else replica.last_used or "never",
-        "runner": runners(replica.runners),
-        "not shared": unshared(replica.unshared) or otherwise,
+        "runner": _runners(replica.runners),
+        "not shared": _unshared(replica.unshared) or otherwise,
         "note": replica.notes,
         "saved": render.size(replica.saved_bytes),
-        "common": _size_if_any(replica.common_bytes, " with other models or versions"),
+        "common": f"{render.size(replica.common_bytes)} with other models or versions",
         "clients": [line for client in replica.clients for line in _client(client)] or "none",
         "cut off": replica.cut_off,
     }
 
 
-def inspection(found: "Inspection") -> None:
-    _fields(
+def inspection(found: "Inspection") -> str:
+    text = _fields(
         {
             "source": found.source,
             "files": render.some(found.files),
             "format": found.format,
             "target": found.target,
             "weights": f"{render.size(found.bytes)} in {len(found.tensors)} tensor(s)",
-            "runner": runners(found.runners),
+            "runner": _runners(found.runners),
             "shared": render.size(found.shared_bytes),
-            "not shared": unshared(found.unshared) or "nothing",
+            "not shared": _unshared(found.unshared) or "nothing",
             "note": found.notes,
             "runs here": "yes" if found.obstacle is None else f"no: {found.obstacle}",
         }
@@ -279,24 +285,25 @@ def inspection(found: "Inspection") -> None:
             "DTYPE": tensor.dtype,
             "SHAPE": str(list(tensor.shape)),
             "SIZE": render.size(tensor.bytes),
-            "SHARED": yes_or_no(tensor.shared),
+            "SHARED": _yes_or_no(tensor.shared),
         }
-        for tensor in found.tensors[:_LISTED_TENSORS]
+        for tensor in found.tensors[:40]
     ]
     if rows:
-        click.echo(f"\n{tabulate_columns(rows)}")
+        text += f"\n\n{_columns(rows)}"
     if rest := len(found.tensors) - len(rows):
-        click.echo(f"and {rest} more, which --json lists")
+        text += f"\nand {rest} more, which --json lists"
+    return text
 
 
-def runners(infos: Sequence[reports.RunnerInfo]) -> list[str]:
+def _runners(infos: Sequence[reports.RunnerInfo]) -> list[str]:
     return [
         f"{runner.model_name}: {runner.route} route ({_ROUTES.get(runner.route, 'unknown')})"
         for runner in infos
     ]
 
 
-def unshared(parts: Sequence[reports.Unshared], each: str = " per client") -> list[str]:
+def _unshared(parts: Sequence[reports.Unshared], each: str = " per client") -> list[str]:
     return [
         render.plain(
             f"{'' if part.certain else 'up to '}{render.size(part.bytes)}{each}"

@@ -7,29 +7,24 @@ import stat
 import subprocess
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import click
 
 from weighthost._client import Client
 from weighthost._common import render
-from weighthost._protocol.manifest import Runner
+from weighthost._common.patches import Library
 from weighthost._protocol.reports import ModelInfo
-from weighthost._run import following, install
-from weighthost._run.modules import TORCH
-from weighthost._runner.files import RunnerFiles
+from weighthost._run import adapters, following
+from weighthost._run.adapters import TORCH
 from weighthost._segments import cuda, ipc, mps
-from weighthost._segments.base import SegmentKind
+from weighthost._segments.base import Handle, SegmentKind
 from weighthost._segments.memfd import Memfd
 from weighthost._segments.vmm import Vmm
 from weighthost._sleep import why_contexts_cannot_sleep
 from weighthost.errors import AccessDeniedError, WeightHostError
 from weighthost.integrations._vllm import engine
-
-# CUDA 12.0, as cuDriverGetVersion counts. No supported torch runs on an older driver.
-OLDEST_CUDA, OLDEST_DRIVER = 12000, 525
 
 # A client of MPS that gets no context in this time is queued behind another user's server.
 _MPS_SECONDS = 20
@@ -41,11 +36,11 @@ gpu = next(each for each in cuda.gpus() if each.uuid == uuid)
 vmm.Vmm(gpu).map(base.Handle(int(size), int(fd)))
 """
 
+_GPU_ADVICE = "See that `nvidia-smi` lists the GPU here, and CUDA_VISIBLE_DEVICES does not hide it"
 _COLOURS = {"ok": "green", "note": "yellow", "FAIL": "red"}
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(NamedTuple):
     verdict: Literal["ok", "note", "FAIL"]
     subject: str
     text: str
@@ -54,11 +49,10 @@ class Finding:
 def examine(socket: str | None) -> bool:
     """Print each finding as it is made. Returns whether nothing failed."""
     failed = []
-    for finding in _findings(socket):
-        verdict = click.style(finding.verdict.ljust(4), fg=_COLOURS[finding.verdict])
-        click.echo(f"{verdict}  {finding.subject:<11}  {finding.text}")
-        if finding.verdict == "FAIL":
-            failed.append(finding.subject)
+    for verdict, subject, text in _findings(socket):
+        click.echo(f"{click.style(verdict.ljust(4), fg=_COLOURS[verdict])}  {subject:<11}  {text}")
+        if verdict == "FAIL":
+            failed.append(subject)
     if failed:
         click.echo(f"Error: mend what failed above ({', '.join(failed)})", err=True)
     return not failed
@@ -75,31 +69,29 @@ def _findings(socket: str | None) -> Iterator[Finding]:
         yield Finding("ok", "socket", f"weighthostd {status.version} answers at {status.socket}")
         yield _permissions(status.socket)
     yield _segment(Memfd(), "run on Linux 3.17 or later, with memfd_create allowed")
-    yield _runner_directory()
 
-    on_gpus = [model for model in models if model.gpu_uuid]
     gpus: tuple[cuda.Gpu, ...] = ()
     pipes = mps.pipe_directory()
+    under_mps = mps.is_running(pipes)
     # As a loader does, so that these checks never wait for an MPS server.
     outside_mps = mps.avoid()
     try:
         gpus = cuda.gpus()
     except WeightHostError as error:
-        yield _no_driver(error, gpu_needed=bool(on_gpus))
+        if cuda.no_gpu():
+            yield Finding("note", "driver", f"{error}; only CPU models will work. {_GPU_ADVICE}")
+        else:
+            yield Finding("FAIL", "driver", f"{error}. {cuda.START_ADVICE}")
     for gpu in gpus:
-        yield from _gpu(gpu, under_mps=mps.is_running(pipes))
+        yield from _gpu(gpu, under_mps=under_mps)
     if gpus:
         yield _sleep()
-    if gpus and mps.is_running(pipes):
+    if gpus and under_mps:
         yield _mps(gpus[0], pipes, outside=outside_mps)
-    reachable = {model.name for model in on_gpus if model.gpu_uuid in {gpu.uuid for gpu in gpus}}
-    if gpus and (unreachable := sorted({model.name for model in on_gpus} - reachable)):
-        yield Finding(
-            "FAIL",
-            "driver",
-            f"this process sees no GPU that holds {render.some(unreachable)}; give it the "
-            f"daemon's GPU, or load with --device {gpus[0].uuid}",
-        )
+    on_gpus = {model.name for model in models if model.gpu_uuid}
+    reachable = {model.name for model in models if model.gpu_uuid in {gpu.uuid for gpu in gpus}}
+    if unreachable := render.some(sorted(on_gpus - reachable)):
+        yield Finding("FAIL", "driver", f"no visible GPU holds {unreachable}. {_GPU_ADVICE}")
     yield _torch(gpu_present=bool(gpus), gpu_needed=bool(on_gpus))
     yield from _patches()
 
@@ -108,60 +100,36 @@ def _permissions(socket: str) -> Finding:
     directory = os.path.dirname(socket)
     mode = os.stat(directory).st_mode if os.path.isdir(directory) else 0
     if mode & stat.S_IWOTH and not mode & stat.S_ISVTX:
-        return Finding(
-            "note",
-            "permissions",
-            f"any user can replace the socket and hand clients code; `chmod o-w {directory}`",
-        )
+        text = f"any user can replace the socket and hand clients code; `chmod o-w {directory}`"
+        return Finding("note", "permissions", text)
     return Finding("ok", "permissions", f"uid {os.getuid()} may attach")
+
+
+@contextlib.contextmanager
+def _exported(kind: SegmentKind) -> Iterator[Handle]:
+    with kind:
+        handle = kind.create(1).export()
+        try:
+            yield handle
+        finally:
+            os.close(handle.fd)
 
 
 def _segment(kind: SegmentKind, remedy: str) -> Finding:
     place = f" on {kind.gpu}" if kind.gpu else ""
     try:
-        with kind:
-            handle = kind.create(1).export()
-            try:
-                kind.map(handle)
-            finally:
-                os.close(handle.fd)
+        with _exported(kind) as handle:
+            kind.map(handle)
     except (WeightHostError, OSError) as error:
         return Finding("FAIL", kind.name, f"{error}{place}; {remedy}")
     return Finding("ok", kind.name, f"a segment was made, exported and mapped{place}")
 
 
-def _runner_directory() -> Finding:
-    try:
-        with Memfd() as host, open(host.create_file(0).export().fd, "rb") as library:
-            runner = Runner("model", "weightless", "probe.so", 0)
-            with RunnerFiles(runner, [library.fileno()]) as files:
-                os.stat(files.library)
-                return Finding(
-                    "ok", "runners", f"can be opened in {os.path.dirname(files.directory)}"
-                )
-    except WeightHostError as error:
-        return Finding("FAIL", "runners", str(error))
-    except OSError as error:
-        return Finding("FAIL", "runners", f"{error}; see that /proc is mounted")
-
-
-def _no_driver(error: WeightHostError, *, gpu_needed: bool) -> Finding:
-    if not cuda.no_gpu():
-        return Finding("FAIL", "driver", f"{error}. {cuda.START_ADVICE}")
-    return Finding(
-        "FAIL" if gpu_needed else "note",
-        "driver",
-        f"{error}; only CPU models will work. For a GPU, see that `nvidia-smi` runs here "
-        "and that CUDA_VISIBLE_DEVICES does not hide it",
-    )
-
-
 def driver_finding(version: int, gpu: str) -> Finding:
+    """`version` is as cuDriverGetVersion counts. No supported torch runs below CUDA 12.0."""
     release = "CUDA {}.{}".format(*divmod(version // 10, 100))
-    if version < OLDEST_CUDA:
-        return Finding(
-            "FAIL", "driver", f"{release} is too old; install driver {OLDEST_DRIVER} or later"
-        )
+    if version < 12000:
+        return Finding("FAIL", "driver", f"{release} is too old; install driver 525 or later")
     return Finding("ok", "driver", f"{release}; {gpu}")
 
 
@@ -190,9 +158,7 @@ def _mps(gpu: cuda.Gpu, pipes: Path, *, outside: bool) -> Finding:
     if not gpu.has_vmm:
         return Finding("note", "mps", f"runs in {pipes}, and was not tried: {gpu} has no vmm")
     try:
-        with Vmm(gpu) as kind, contextlib.ExitStack() as owned:
-            handle = kind.create(1).export()
-            owned.callback(os.close, handle.fd)
+        with _exported(Vmm(gpu)) as handle:
             subprocess.run(
                 [sys.executable, "-c", _MPS_CLIENT, gpu.uuid, str(handle.size), str(handle.fd)],
                 env=os.environ | {mps.PIPE_DIRECTORY: str(pipes)},
@@ -262,13 +228,14 @@ def _torch(*, gpu_present: bool, gpu_needed: bool) -> Finding:
 
 def _patches() -> Iterator[Finding]:
     """What the adapters patch in each installed library. None of those is imported."""
-    adapters = (*install.ADAPTERS, *following.ADAPTERS, engine.ADAPTER)
-    for library in dict.fromkeys(each.library for each in adapters):
+    patched: dict[Library, list[str]] = {}
+    for adapter in (*adapters.ADAPTERS, *following.ADAPTERS, engine.ADAPTER):
+        patched.setdefault(adapter.library, []).extend(adapter.wrappers)
+    for library, names in patched.items():
         try:
             version = importlib.metadata.version(library.name)
         except importlib.metadata.PackageNotFoundError:
             continue
-        names = (name for each in adapters if each.library == library for name in each.wrappers)
         text = f"{library.name} {version}: {', '.join(dict.fromkeys(names))}"
         if library.covers(version):
             yield Finding("ok", "patches", text)

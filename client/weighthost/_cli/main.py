@@ -1,17 +1,33 @@
 """`weightctl`'s commands and options."""
 
 import atexit
+import contextlib
 import gc
+import math
+import os
+import signal
 import sys
-from typing import Any
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import click
 
-from weighthost._cli import display, fleet, load, run
-from weighthost._cli.options import json_option, print_json, socket, socket_option, timeout_option
+from weighthost._cli import display, fleet
+from weighthost._cli.options import json_option, print_json, socket, socket_option, source_options
 from weighthost._client import Client
+from weighthost._protocol import messages
+from weighthost._rpc.connection import Connection
+from weighthost._run import launch
+from weighthost._source.request import load_request
 from weighthost._version import __version__
-from weighthost.errors import WeightHostError
+from weighthost.errors import DaemonUnavailableError, SourceError, WeightHostError
+
+T = TypeVar("T")
+
+timeout_option = click.option(
+    "--timeout", type=click.FloatRange(min=0), default=60.0, show_default=True, metavar="SECONDS"
+)
 
 
 class _Commands(click.Group):
@@ -30,41 +46,152 @@ def main() -> None:
     atexit.register(gc.freeze)  # Or the interpreter scans all that was imported, once more.
 
 
-main.add_command(fleet.fleet)
-main.add_command(load.load)
-main.add_command(load.inspect)
-main.add_command(run.run)
+def _seconds(_: click.Context, __: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not 0 < value < math.inf:
+        raise click.BadParameter("give a number of seconds above 0")
+    return value
+
+
+def _report(value: T, as_text: Callable[[T], str], as_json: bool) -> None:
+    if as_json:
+        print_json(value)
+    else:
+        click.echo(as_text(value))
+
+
+@main.command()
+@click.argument("source")
+@click.option(
+    "--name",
+    help="Default: the file's stem, or the folder's name. Given with a name in use, this loads "
+    "its next version.",
+)
+@click.option(
+    "--device",
+    multiple=True,
+    metavar="D",
+    help="cpu, or cuda:N as the daemon counts, or a GPU's UUID. Repeat it for a copy on each.",
+)
+@click.option(
+    "--handles",
+    type=click.Choice(["vmm", "ipc"]),
+    help="How GPU memory is shared. Default: vmm, where the driver has it.",
+)
+@source_options
+@click.option(
+    "--pin/--no-pin", default=None, help="Never park it to make room. Later versions inherit this."
+)
+@click.option(
+    "--stage", is_flag=True, help="Make a version to try as NAME@N, and to promote later."
+)
+def load(source: str, **options: Any) -> None:
+    """Load a model, and return when it is ready.
+
+    SOURCE is a .pt2, a checkpoint, a folder, hf://org/name[/path][@revision], or an address that
+    begins with s3://, gs://, az:// or https://.
+    """
+    Connection(socket()).close()  # Without a daemon, say so before a download.
+    with (
+        load_request(source, **options) as (request, files),
+        Connection(socket()) as connection,
+        display.progress_bar(request.source.path) as progress,
+    ):
+        loaded = connection.request(request, messages.Loaded, fds=files, on_progress=progress)
+    display.loaded(loaded.models, changed=loaded.changed)
+
+
+@main.command()
+@click.argument("source")
+@source_options
+@json_option
+def inspect(source: str, as_json: bool, **options: Any) -> None:
+    """Show what is in SOURCE, what would be shared, and whether it can run here.
+
+    Needs no daemon, and runs none of the model's code.
+    """
+    import subprocess
+
+    from weighthost._protocol.inspection import INSPECTION
+
+    # The parsers are the daemon's, which the client does not import.
+    with load_request(source, **options) as (request, fds):
+        done = subprocess.run(
+            [sys.executable, "-P", "-m", "weighthostd.loader.inspection", *map(str, fds)],
+            input=messages.REQUEST.pack(messages.Request(0, b"", 0, request)),
+            stdout=subprocess.PIPE,
+            pass_fds=fds,
+            check=False,
+        )
+    if done.returncode:
+        raise SourceError(f"reading {request.source.path} ended with status {done.returncode}")
+    answer = INSPECTION.unpack(done.stdout)
+    if isinstance(answer, messages.Failure):
+        raise answer.error()
+    _report(answer, display.inspection, as_json)
+
+
+@main.command(context_settings={"allow_interspersed_args": False})
+@click.option("--follow", is_flag=True, help="Update to each new version of a hosted source.")
+@click.option(
+    "--sleep-after",
+    type=float,
+    callback=_seconds,
+    metavar="SECONDS",
+    help="Give up the GPU's memory after so long without a call.",
+)
+@click.option(
+    "--mps", is_flag=True, help="Start or join NVIDIA's MPS, so that the workers' kernels overlap."
+)
+@click.option("--strict", is_flag=True, help="Fail where weights cannot be shared.")
+@click.option(
+    "--private",
+    multiple=True,
+    metavar="PATTERN",
+    help="Give each process its own copy of these tensors. May be repeated.",
+)
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def run(command: tuple[str, ...], mps: bool, **options: object) -> None:
+    """Run COMMAND, whose Python processes then share the weights that they load."""
+    launch.pass_on(options, with_mps=mps)
+    if named := socket():
+        os.environ["WEIGHTHOST_SOCKET"] = os.path.abspath(named)
+    # Python ignores these two, and the command would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        # In place of this process, so that the command has its own signals, streams and status.
+        os.execvp(command[0], command)
+    except (OSError, ValueError) as error:
+        why = getattr(error, "strerror", error)
+        click.echo(f"Error: cannot run {command[0]!r}: {why}; check the command", err=True)
+        sys.exit(127 if isinstance(error, FileNotFoundError) else 126)  # As a shell does.
 
 
 @main.command("list")
 @json_option
-@socket_option
 def list_(as_json: bool) -> None:
     """List the models, their clients, and what is saved against private copies."""
-    (print_json if as_json else display.models)(Client(socket()).list())
+    _report(Client(socket()).list(), display.listing, as_json)
 
 
 @main.command()
 @click.argument("name")
 @json_option
-@socket_option
 def show(name: str, as_json: bool) -> None:
     """Show one model, or with NAME@N one version: its clients, and what is not shared."""
-    (print_json if as_json else display.details)(Client(socket()).show(name))
+    _report(Client(socket()).show(name), display.details, as_json)
 
 
 @main.command()
 @json_option
-@socket_option
 def status(as_json: bool) -> None:
     """Show the daemon's state."""
-    (print_json if as_json else display.status)(Client(socket()).status())
+    _report(Client(socket()).status(), display.status, as_json)
 
 
 @main.command()
 @click.argument("name")
 @click.option("--force", is_flag=True, help="Even if it is in use. Its clients go on running.")
-@socket_option
 def unload(name: str, force: bool) -> None:
     """Take a model out of the catalog, or with NAME@N a staged version, and free its memory."""
     display.unloaded(Client(socket()).unload(name, force=force))
@@ -74,7 +201,6 @@ def unload(name: str, force: bool) -> None:
 @click.argument("name", required=False)
 @timeout_option
 @click.option("--ready", is_flag=True, help="Also wait for every configured model.")
-@socket_option
 def wait(name: str | None, timeout: float, ready: bool) -> None:
     """Exit with 0 once the daemon answers, or NAME is ready."""
     Client(socket()).wait(name, timeout=timeout, ready=ready)
@@ -84,7 +210,6 @@ def wait(name: str | None, timeout: float, ready: bool) -> None:
 @click.argument("name")
 @click.option("--wait", is_flag=True, help="Return once every follower has updated.")
 @timeout_option
-@socket_option
 def promote(name: str, wait: bool, timeout: float) -> None:
     """Make the newest staged version, or NAME@N, the current one."""
     client = Client(socket())
@@ -102,15 +227,13 @@ def promote(name: str, wait: bool, timeout: float) -> None:
 @main.command()
 @click.argument("name")
 @json_option
-@socket_option
 def history(name: str, as_json: bool) -> None:
     """List a model's versions: where each came from, when, and its digest."""
-    (print_json if as_json else display.history)(Client(socket()).history(name))
+    _report(Client(socket()).history(name), display.history, as_json)
 
 
 @main.command()
 @click.argument("name")
-@socket_option
 def rollback(name: str) -> None:
     """Go back to the version before the current one or, with NAME@N, to that one."""
     model = Client(socket()).rollback(name)
@@ -119,7 +242,6 @@ def rollback(name: str) -> None:
 
 @main.command()
 @click.argument("name")
-@socket_option
 def park(name: str) -> None:
     """Free an idle model's memory on its device. The next attach brings it back."""
     model = Client(socket()).park(name)
@@ -127,7 +249,6 @@ def park(name: str) -> None:
 
 
 @main.command()
-@socket_option
 def metrics() -> None:
     """Print the metrics, in Prometheus's text format."""
     click.echo(Client(socket()).metrics(), nl=False)
@@ -137,16 +258,27 @@ def metrics() -> None:
 @click.option(
     "--interval", type=click.FloatRange(min=0.1), default=1.0, show_default=True, metavar="SECONDS"
 )
-@socket_option
 def top(interval: float) -> None:
     """Watch memory, models and clients, until Ctrl-C. Into a pipe, print them once."""
-    from weighthost._cli.top import watch
+    client = Client(socket())
+    text = display.top(client.status(), client.list())
+    if not sys.stdout.isatty():
+        click.echo(text)
+        return
+    from rich.live import Live
+    from rich.text import Text
 
-    watch(Client(socket()), interval)
+    with contextlib.suppress(KeyboardInterrupt), Live(screen=True, auto_refresh=False) as live:
+        while True:
+            live.update(Text(text, no_wrap=True), refresh=True)
+            time.sleep(interval)
+            try:
+                text = display.top(client.status(), client.list())
+            except DaemonUnavailableError as error:
+                text = str(error)
 
 
 @main.command()
-@socket_option
 def doctor() -> None:
     """Check the socket, permissions, driver, handle kinds and torch, and list the patches."""
     from weighthost._cli.doctor import examine
@@ -161,6 +293,11 @@ def doctor() -> None:
 )
 def demo(device: str) -> None:
     """Measure four workers on shared weights beside four stock ones. Needs no set-up."""
-    from weighthost.demo.show import show_demo
+    from weighthost.demo.trial import show_demo
 
     show_demo(device)
+
+
+for verb in main.commands.values():
+    socket_option(verb)
+main.add_command(fleet.fleet)

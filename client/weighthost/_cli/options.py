@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Callable
 
 import click
 
@@ -23,10 +24,20 @@ socket_option = click.option(
     callback=_remember_socket,
     help="The daemon's socket. Default: WEIGHTHOST_SOCKET, else the user's, else the system's.",
 )
-timeout_option = click.option(
-    "--timeout", type=click.FloatRange(min=0), default=60.0, show_default=True, metavar="SECONDS"
-)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def source_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The options that choose what is taken from a source."""
+    for flag, metavar, text in (
+        ("--subfolder", "DIR", "Which subfolder to take, such as unet."),
+        ("--variant", "V", "Which of a folder's variants to take, such as fp16."),
+        ("--key", "A.B", "Which part of a trainer's checkpoint to take, such as ema."),
+        ("--dtype", "T", "Convert a checkpoint to bfloat16, float16, float32 or float64."),
+        ("--weights", "SOURCE", "A checkpoint, for a .pt2 that holds no weights."),
+    ):
+        command = click.option(flag, metavar=metavar, help=text)(command)
+    return command
 
 
 def print_json(value: object) -> None:

@@ -5,12 +5,11 @@ from __future__ import annotations
 import copy
 import json
 import os
-from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from weighthost._common import render
-from weighthost._common.patches import Adapter
+from weighthost._common.patches import Adapter, Wrapper
 from weighthost._model.attach import attach
 from weighthost._model.model import attached_of
 from weighthost._rpc.lease import Lease
@@ -19,34 +18,25 @@ from weighthost._share.options import Options
 from weighthost._source.hub import SCHEME
 from weighthost._transport.address import StrPath
 from weighthost.errors import MismatchError, ModelNotFoundError
-from weighthost.integrations._huggingface import hosted, names
-from weighthost.integrations._huggingface.libraries import DIFFUSERS, TRANSFORMERS
-from weighthost.integrations._huggingface.reloading import (
-    deciding_files,
-    differing_settings,
-    meaning,
-)
+from weighthost.integrations._huggingface import hosted, pretrained, reloading
+from weighthost.integrations._huggingface.steps import DIFFUSERS, TRANSFORMERS
 
 _PATH = "pretrained_model_name_or_path"
 
 
 def name_to_follow(path: StrPath, sharing: Options, revision: str | None = None) -> str | None:
     """The name for a program's path or repository id. Without one, the person is told."""
-    source: StrPath
+    source: StrPath = f"{SCHEME}{path}@{revision}" if revision else f"{SCHEME}{path}"
     if os.path.exists(path):
         source = Path(os.path.abspath(path))
-    elif revision in (None, "main"):
-        source = f"{SCHEME}{path}"
-    else:
-        source = f"{SCHEME}{path}@{revision}"
     with sharing.attempt(str(source), "is not followed"):
-        if name := names.resolve(source, sharing, to_follow=True):
+        if name := pretrained.resolve(source, sharing, to_follow=True):
             return name
         raise ModelNotFoundError(f"it has no name to follow; first `weightctl load {source}`")
     return None
 
 
-def _from_pretrained(original: Callable[..., Any], cls: type, /, *args: Any, **options: Any) -> Any:
+def _from_pretrained(original: Wrapper, cls: type, /, *args: Any, **options: Any) -> Any:
     running = program.current()
     path = args[0] if args else options.get(_PATH)
     if not (running and running.options.follow and isinstance(path, str | os.PathLike)):
@@ -63,7 +53,7 @@ def _from_pretrained(original: Callable[..., Any], cls: type, /, *args: Any, **o
         ):
             lease = attached_of(model).lease
             rest = {key: value for key, value in options.items() if key != _PATH}
-            names.check_choices(lease, rest)
+            pretrained.check_choices(lease, rest)
             # sentence-transformers reads the other modules' files from the disk itself.
             is_part = any(file.name == "modules.json" for file in lease.manifest.files)
             if is_part:
@@ -75,7 +65,7 @@ def _from_pretrained(original: Callable[..., Any], cls: type, /, *args: Any, **o
     return original(cls, *args, **options)
 
 
-def _as_given(path: StrPath, name: str, options: Mapping[str, Any]) -> bytes | None:
+def _as_given(path: StrPath, name: str, options: dict[str, Any]) -> bytes | None:
     """A file of the folder or repository that the program names, if the program has read it."""
     from transformers.utils.hub import cached_file
 
@@ -87,12 +77,14 @@ def _as_given(path: StrPath, name: str, options: Mapping[str, Any]) -> bytes | N
     return Path(found).read_bytes() if found else None
 
 
-def _check_same_files(path: StrPath, lease: Lease, options: Mapping[str, Any]) -> None:
-    decides = deciding_files(is_composed=True, runs_code=False)
+def _check_same_files(path: StrPath, lease: Lease, options: dict[str, Any]) -> None:
+    decides = reloading.deciding_files(is_composed=True, runs_code=False)
     differing = []
     for name, current in lease.files(lambda n: n != "config.json" and decides(n)).items():
         own = _as_given(path, name, options)
-        if own is not None and own != current and meaning(name, own) != meaning(name, current):
+        if own is None or own == current:
+            continue
+        if reloading.meaning(name, own) != reloading.meaning(name, current):
             differing.append(name)
     if differing:
         raise MismatchError(
@@ -107,7 +99,8 @@ def _as_hosted(config: Any, path: StrPath, lease: Lease, options: dict[str, Any]
     files = lease.files(lambda each: each == name)
     if config.name_or_path != os.fspath(path) or name not in files:
         return config
-    changed = differing_settings(_as_given(path, name, options) or files[name], files[name])
+    own = _as_given(path, name, options) or files[name]
+    changed = reloading.differing_settings(own, files[name])
     if "model_type" in changed:
         raise MismatchError(
             f"its current version is another type of model than {path}; give the program that "

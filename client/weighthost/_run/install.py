@@ -7,13 +7,11 @@ from collections.abc import Sequence
 
 from weighthost._common import arguments
 from weighthost._common.patches import adapt
-from weighthost._run import following, launch, modules, packages, pretrained, program
+from weighthost._run import adapters, following, launch, program
 from weighthost._share.options import Options
 from weighthost._sleep import sleep_when_idle
 from weighthost._transport.address import StrPath
 from weighthost.errors import UsageError
-
-ADAPTERS = (*modules.ADAPTERS, *packages.ADAPTERS, *pretrained.ADAPTERS)
 
 
 def install(
@@ -53,5 +51,5 @@ def install(
     }
     launch.pass_on(inherited, with_mps=mps)
     running = program.start(options)
-    for adapter in (*ADAPTERS, *following.ADAPTERS) if follow else ADAPTERS:
+    for adapter in adapters.ADAPTERS + following.ADAPTERS if follow else adapters.ADAPTERS:
         adapt(adapter, lambda: running.options.attempt("its model"))

@@ -2,9 +2,7 @@
 
 import json
 import os
-import signal
-from collections.abc import Mapping, Sequence
-from typing import NoReturn
+from collections.abc import Mapping
 
 _SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
 
@@ -18,11 +16,3 @@ def pass_on(options: Mapping[str, object], *, with_mps: bool) -> None:
     others = [each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each != _SITE]
     os.environ["PYTHONPATH"] = os.pathsep.join([_SITE] if others == [""] else [_SITE, *others])
     os.environ["WEIGHTHOST_RUN"] = json.dumps(options)
-
-
-def become(command: Sequence[str]) -> NoReturn:
-    """Replace this process, so that the command has its own signals, streams and exit status."""
-    # Python ignores these two, and the command would inherit that.
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
-    os.execvp(command[0], list(command))

@@ -13,9 +13,6 @@ from weighthost.errors import DeviceError
 
 CONTROL = "nvidia-cuda-mps-control"
 
-_START_SECONDS = 10.0
-_POLL_SECONDS = 0.02
-
 
 def environment() -> dict[str, str]:
     """The variables that make a command a client of MPS, which is started if need be.
@@ -23,7 +20,7 @@ def environment() -> dict[str, str]:
     The pipe directory is the one that CUDA_MPS_PIPE_DIRECTORY names, or NVIDIA's default if MPS
     runs there, or else one of this user's own. MPS outlives the command, since others may join.
     """
-    directory = mps.pipe_directory()
+    directory = mps.pipe_directory().absolute()
     try:
         if not mps.is_running(directory):
             if not os.environ.get(mps.PIPE_DIRECTORY):
@@ -34,7 +31,7 @@ def environment() -> dict[str, str]:
             f"cannot start MPS in {directory}: {error}; set {mps.PIPE_DIRECTORY} to a short path "
             "that this user may write"
         ) from None
-    return {mps.PIPE_DIRECTORY: str(directory.absolute())}
+    return {mps.PIPE_DIRECTORY: str(directory)}
 
 
 def _own_directory() -> Path:
@@ -74,8 +71,8 @@ def _launch(directory: Path, log: int) -> bool:
         )
     # The control daemon would hide the other GPUs from later clients, and renumber the rest.
     variables = {k: v for k, v in os.environ.items() if k != "CUDA_VISIBLE_DEVICES"}
-    variables[mps.PIPE_DIRECTORY] = str(directory.absolute())
-    variables.setdefault("CUDA_MPS_LOG_DIRECTORY", variables[mps.PIPE_DIRECTORY])
+    variables[mps.PIPE_DIRECTORY] = str(directory)
+    variables.setdefault("CUDA_MPS_LOG_DIRECTORY", str(directory))
     failed = subprocess.call(
         [program, "-d"],
         env=variables,
@@ -85,7 +82,7 @@ def _launch(directory: Path, log: int) -> bool:
         cwd="/",
         start_new_session=True,
     )
-    deadline = time.monotonic() + _START_SECONDS
+    deadline = time.monotonic() + 10
     while not failed and not mps.is_running(directory) and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS)
+        time.sleep(0.02)
     return mps.is_running(directory)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 from weighthost._common import render
 from weighthost._common.torch import torch
@@ -17,6 +17,9 @@ from weighthost._share.aliased import aliased
 from weighthost._share.conversions import Conversion
 from weighthost._share.options import Options, busy, is_busy
 from weighthost.errors import UsageError
+
+if TYPE_CHECKING:
+    from torch.nn import Module
 
 T = TypeVar("T")
 
@@ -33,24 +36,20 @@ class Program:
     def __init__(self, options: Options) -> None:
         self.options = options
         # The modules whose own tensors came from a file, and so are equal in other processes.
-        self._loaded: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
-        self._changes: weakref.WeakKeyDictionary[torch.nn.Module, int] = weakref.WeakKeyDictionary()
+        self._loaded: WeakSet[Module] = WeakSet()
+        self._changes: WeakKeyDictionary[Module, int] = WeakKeyDictionary()
         # Some libraries call `to` before each batch. A repeat must cost nothing.
-        self._last: weakref.WeakKeyDictionary[torch.nn.Module, Conversion] = (
-            weakref.WeakKeyDictionary()
-        )
-        self._waiting: weakref.WeakKeyDictionary[torch.nn.Module, Callable[[], None]] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._last: WeakKeyDictionary[Module, Conversion] = WeakKeyDictionary()
+        self._waiting: WeakKeyDictionary[Module, Callable[[], None]] = WeakKeyDictionary()
         os.register_at_fork(before=self._share_all_waiting)
 
-    def has_loaded(self, module: torch.nn.Module, missing: Iterable[str]) -> None:
+    def has_loaded(self, module: Module, missing: Iterable[str]) -> None:
         slots = weights_of(module, set(missing))
         self._loaded.update(slot.owner for slot in slots.values())
         self._last.clear()
         self._changed(module)
 
-    def convert(self, module: torch.nn.Module, conversion: Conversion, stock: Callable[[], T]) -> T:
+    def convert(self, module: Module, conversion: Conversion, stock: Callable[[], T]) -> T:
         if self._last.get(module) == conversion:
             return stock()
         self._last[module] = conversion
@@ -59,7 +58,7 @@ class Program:
             return stock()
         converted = []
         with busy():
-            if self._changes.get(module, 0) < MAX_CHANGES and len(builds.in_use) < MAX_BUILDS:
+            if self._may_build(module):
                 with self.options.attempt(type(module).__name__):
                     converted = conversions.convert(module, conversion, self.options)
             if converted:
@@ -71,7 +70,7 @@ class Program:
             build.finish(module)
         return result
 
-    def rewrite(self, module: torch.nn.Module, stock: Callable[[], T]) -> T:
+    def rewrite(self, module: Module, stock: Callable[[], T]) -> T:
         """For what every process does alike to loaded weights, such as quantising them."""
         self._note_shared(module)
         with busy():
@@ -80,7 +79,7 @@ class Program:
         self._changed(result if isinstance(result, torch.nn.Module) else module)
         return result
 
-    def _note_shared(self, module: torch.nn.Module) -> bool:
+    def _note_shared(self, module: Module) -> bool:
         """Count the shared tensors' modules as loaded. Returns whether any module is."""
         found = False
         for slot in weights_of(module).values():
@@ -89,14 +88,14 @@ class Program:
             found = found or slot.owner in self._loaded
         return found
 
-    def _changed(self, module: torch.nn.Module) -> None:
+    def _changed(self, module: Module) -> None:
         first = next(module.parameters(), None)
         if first is not None and first.is_cpu and loads.is_staging():
             self._wait(module)
         else:
             self._share(module, may_wait=True)
 
-    def _wait(self, module: torch.nn.Module) -> None:
+    def _wait(self, module: Module) -> None:
         if module not in self._waiting:
             self._waiting[module] = _AtFirstUse(module, self._share).remove
 
@@ -104,7 +103,7 @@ class Program:
         for module in list(self._waiting):
             self._share(module)
 
-    def _share(self, module: torch.nn.Module, *, may_wait: bool = False) -> None:
+    def _share(self, module: Module, *, may_wait: bool = False) -> None:
         if remove_hook := self._waiting.pop(module, None):
             remove_hook()
         slots = weights_of(module)
@@ -122,24 +121,18 @@ class Program:
                     "view, an output's autograd graph or share_memory(), which sharing would cut "
                     "off; delete such tensors before the module's first call"
                 )
-            if _size(own) <= least:
-                return
-            self._count_build(module)
-            content.share_slots(module, own, self.options)
+            if _size(own) > least:
+                if not self._may_build(module):
+                    raise UsageError(
+                        f"the program has loaded or moved it more than {MAX_CHANGES} times, or "
+                        f"{MAX_BUILDS} modules one by one; call weighthost.share on the whole "
+                        "model once it has its final weights"
+                    )
+                self._changes[module] = self._changes.get(module, 0) + 1
+                content.share_slots(module, own, self.options)
 
-    def _count_build(self, module: torch.nn.Module) -> None:
-        """Raises if the module is to stay private instead."""
-        self._changes[module] = self._changes.get(module, 0) + 1
-        if self._changes[module] > MAX_CHANGES:
-            raise UsageError(
-                f"the program has loaded or moved it more than {MAX_CHANGES} times; call "
-                "weighthost.share once it has its final weights"
-            )
-        if len(builds.in_use) >= MAX_BUILDS:
-            raise UsageError(
-                f"the program has loaded or moved {MAX_BUILDS} modules one by one; call "
-                "weighthost.share on the whole model once it has its final weights"
-            )
+    def _may_build(self, module: Module) -> bool:
+        return self._changes.get(module, 0) < MAX_CHANGES and len(builds.in_use) < MAX_BUILDS
 
 
 def _size(slots: Mapping[str, Slot]) -> int:
@@ -149,8 +142,8 @@ def _size(slots: Mapping[str, Slot]) -> int:
 class _AtFirstUse(hooks._Hook):
     """Shares a module once the program uses it. By then it is not on its way to a GPU."""
 
-    def __init__(self, module: torch.nn.Module, share: Callable[[torch.nn.Module], None]) -> None:
-        self._module, self._share = weakref.ref(module), share
+    def __init__(self, module: Module, share: Callable[[Module], None]) -> None:
+        self._module, self._share = ref(module), share
         self._handles = [self.put_on(each) for each in (module, *hooks.top_submodules(module))]
 
     def __call__(self, *arguments: object) -> None:

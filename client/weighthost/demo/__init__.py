@@ -1,5 +1,5 @@
 """`weightctl demo`, and the steps of it that `python -m weighthost.demo` runs one by one.
 
-`show` tells the story. A `trial` starts a daemon and workers on a `bench`, and reads their `memory`
-from outside. Nothing in this package is a public interface.
+A `trial` starts a daemon and workers on a `bench`, and reads their `memory` from outside.
+Nothing in this package is a public interface.
 """

@@ -19,10 +19,6 @@ def example(device: str) -> torch.Tensor:
     return torch.linspace(-1, 1, 4 * WIDTHS[device][0]).reshape(4, -1).to(device)
 
 
-def say(**facts: object) -> None:
-    print(json.dumps(facts), flush=True)
-
-
 @click.group()
 def main() -> None:
     """The steps of `weightctl demo`."""
@@ -44,20 +40,19 @@ def compile_(path: str, device: str) -> None:
     with torch.no_grad():
         exported = torch.export.export(torch.nn.Sequential(*layers).eval(), (example(device),))
         torch._inductor.aoti_compile_and_package(exported, package_path=path)
-    say(device=device)
+    click.echo(f"Compiled for {device}")
 
 
 @main.command()
 @click.argument("model")
 @click.option("--device", type=click.Choice(["cpu", "cuda"]), required=True)
 @click.option("--stock", is_flag=True, help="MODEL is a file, for PyTorch's own loader.")
-@click.option("--paced", is_flag=True, help="Wait for a line of input before each step.")
-def worker(model: str, device: str, stock: bool, paced: bool) -> None:
-    """Attach MODEL, run it once, and print how long the attach took and the output's digest."""
+def worker(model: str, device: str, stock: bool) -> None:
+    """Start, attach MODEL and run it once, and exit. Each step waits for a line of input."""
     x = example(device)
-    if paced:
-        say()
-        sys.stdin.readline()
+    sys.stdin.readline()
+    click.echo("{}")
+    sys.stdin.readline()
     began = time.perf_counter()
     runner: Any
     if stock:
@@ -68,9 +63,8 @@ def worker(model: str, device: str, stock: bool, paced: bool) -> None:
     seconds = time.perf_counter() - began
     output = runner.run([x])[0] if stock else runner(x)
     digest = hashlib.sha256(bytes(output.cpu().view(torch.uint8).flatten().tolist()))
-    say(seconds=seconds, output=digest.hexdigest())
-    if paced:
-        sys.stdin.readline()
+    click.echo(json.dumps({"seconds": seconds, "output": digest.hexdigest()}))
+    sys.stdin.readline()
 
 
 if __name__ == "__main__":

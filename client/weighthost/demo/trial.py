@@ -1,20 +1,26 @@
 """The measurement: workers on the reference model, with shared weights or the stock loader."""
 
 import contextlib
-import json
 import shlex
+import signal
 import statistics
-from dataclasses import dataclass
+import sys
+from typing import NamedTuple
 
+import click
+
+from weighthost._cli.display import table
 from weighthost._client import Client
 from weighthost.demo import memory
-from weighthost.demo.bench import Bench, Process
+from weighthost.demo.bench import Bench
+from weighthost.errors import WeightHostError
+
+WORKERS = 4
 
 _STEP = ("python", "-m", "weighthost.demo")
 
 
-@dataclass(frozen=True)
-class Worker:
+class Worker(NamedTuple):
     """`added_bytes` and `peak_bytes` are beyond what it took to import torch and start CUDA."""
 
     seconds: float
@@ -23,11 +29,10 @@ class Worker:
     output: str
 
 
-@dataclass(frozen=True)
-class Trial:
+class Trial(NamedTuple):
     """`host_bytes` is what was in use, before any worker, beyond the weights themselves."""
 
-    workers: tuple[Worker, ...]
+    workers: list[Worker]
     total_bytes: int
     weight_bytes: int = 0
     host_bytes: int = 0
@@ -49,16 +54,45 @@ class Trial:
         return {worker.output for worker in self.workers}
 
 
-def compile_reference(bench: Bench, path: str, device: str) -> str:
-    """Returns the device that it was compiled for."""
-    chosen = () if device == "auto" else ("--device", device)
-    output = bench.run(*_STEP, "compile", path, *chosen, quiet=True)
-    return str(json.loads(output.splitlines()[-1])["device"])
+def show_demo(device: str) -> None:
+    # As an exception, so that the processes and files are cleaned up then too.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    with Bench(click.echo) as bench:
+        click.echo("Compiling the reference model. This takes a minute or a few.")
+        device = bench.run(*_STEP, "compile", "model.pt2", "--device", device).split()[-1]
+        click.echo(f"\n{WORKERS} workers with PyTorch's own loader:")
+        stock = stock_trial(bench, "model.pt2", device, WORKERS)
+        click.echo(f"\n{WORKERS} workers with weighthost:")
+        click.echo(f"$ export WEIGHTHOST_SOCKET={bench.socket}")
+        shared = shared_trial(bench, "model.pt2", device, WORKERS)
+
+    if len(shared.outputs | stock.outputs) != 1:
+        raise WeightHostError(
+            "the workers' outputs differ from the stock loader's; please report this, with what "
+            "`weightctl doctor` prints"
+        )
+
+    def mebibytes(label: str, ours: int, theirs: int) -> tuple[str, str, str]:
+        return label, f"{round(ours / 2**20):,} MiB", f"{round(theirs / 2**20):,} MiB"
+
+    memory = "GPU memory" if device == "cuda" else "memory (PSS)"
+    click.echo()
+    table(
+        [
+            ("", "weighthost", "stock loader"),
+            mebibytes(f"{memory} in all", shared.total_bytes, stock.total_bytes),
+            mebibytes("  a further worker's model", shared.further_bytes, stock.further_bytes),
+            mebibytes("  at its peak", shared.further_peak_bytes, stock.further_peak_bytes),
+            ("time to a runner", *(f"{each.seconds * 1000:,.1f} ms" for each in (shared, stock))),
+        ]
+    )
+    click.echo(
+        f"\nAll {2 * WORKERS} outputs are bit-identical. The demo's files have been removed."
+    )
 
 
 def stock_trial(bench: Bench, path: str, device: str, count: int) -> Trial:
-    meter = _Meter(device)
-    return Trial(*_run_workers(bench, meter, count, path, "--stock"))
+    return _run_workers(bench, _Meter(device), count, path, "--stock")
 
 
 def shared_trial(
@@ -68,7 +102,7 @@ def shared_trial(
     bench.show("$ weighthostd &")
     # A loader that stayed warm would count as the daemon's memory.
     (bench.directory / "weighthost.toml").write_text("loader_idle = 0")
-    with bench.start("weighthostd", hidden=("--config", "weighthost.toml")) as daemon:
+    with bench.start("weighthostd", "--config", "weighthost.toml") as daemon:
         meter.pids.append(daemon.pid)
         bench.run("weightctl", "wait")
         bench.run("weightctl", "load", path, *(("--handles", handles) if handles else ()))
@@ -77,9 +111,9 @@ def shared_trial(
         (model,), weights = client.list(), client.status().resident_bytes
         # On the CPU, pages that no process has mapped are in nobody's PSS.
         host = meter() - (weights if device == "cuda" else 0)
-        workers, total = _run_workers(bench, meter, count, model.name, lists=True)
+        measured = _run_workers(bench, meter, count, model.name)
         bench.run("weightctl", "unload", model.name)
-    return Trial(workers, total, weights, host)
+    return measured._replace(weight_bytes=weights, host_bytes=host)
 
 
 class _Meter:
@@ -96,33 +130,24 @@ class _Meter:
         return memory.proportional_bytes(self.pids)
 
 
-def _run_workers(
-    bench: Bench, meter: _Meter, count: int, *arguments: str, lists: bool = False
-) -> tuple[tuple[Worker, ...], int]:
+def _run_workers(bench: Bench, meter: _Meter, count: int, *arguments: str) -> Trial:
     command = (*_STEP, "worker", *arguments, "--device", meter.device)
     bench.show(f"$ {shlex.join(command)}    # {count} of these, each started on its own")
     with contextlib.ExitStack() as running:
-        processes = [
-            running.enter_context(bench.start(*command, hidden=("--paced",))) for _ in range(count)
-        ]
+        processes = [running.enter_context(bench.start(*command)) for _ in range(count)]
         for process in processes:
-            process.facts()
+            bench.step(process)
             meter.pids.append(process.pid)
+        workers = []
         # One at a time, so that each change in memory has one cause.
-        workers = tuple(_measure(process, meter) for process in processes)
-        total = meter()
-        if lists:
+        for process in processes:
+            with memory.sampling(meter.device, meter) as samples:
+                facts = bench.step(process)
+            added, peak = samples[-1] - samples[0], max(samples) - samples[0]
+            workers.append(Worker(added_bytes=added, peak_bytes=peak, **facts))
+        measured = Trial(workers, meter())
+        if "--stock" not in arguments:
             bench.run("weightctl", "list")
         for process in processes:
-            process.step()
-        for process in processes:
-            process.finish()
-    return workers, total
-
-
-def _measure(process: Process, meter: _Meter) -> Worker:
-    with memory.sampling(meter.device, meter) as samples:
-        process.step()
-        facts = process.facts()
-    before = samples[0]
-    return Worker(facts["seconds"], samples[-1] - before, max(samples) - before, facts["output"])
+            process.communicate()
+    return measured

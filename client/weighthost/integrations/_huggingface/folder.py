@@ -3,56 +3,45 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import json
-import math
+import os
 import re
 import struct
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from weighthost._common import render
 from weighthost._common.torch import torch
-from weighthost._protocol.manifest import Tensor
-from weighthost._protocol.names import FLOAT_DTYPES
-from weighthost._source.folders import PIPELINE_INDEX
+from weighthost._source.folders import PIPELINE_INDEX, is_inside
 from weighthost.errors import ProtocolError, SourceError, UsageError, WeightHostError
 
-# A safetensors file without tensors.
 _HEADER = b'{"__metadata__":{"format":"pt"}}'
-_STAND_IN = struct.pack("<Q", len(_HEADER)) + _HEADER
 
 _VOCABULARY = re.compile(r"tokenizer(?!_config)|vocab|spiece|sentencepiece|tekken|tiktoken")
 
 
-@contextlib.contextmanager
-def written(files: Mapping[str, bytes]) -> Iterator[Path]:
+def load_from(files: Mapping[str, bytes], name: str, load: Callable[[str], Any]) -> Any:
+    """What a library's `load` makes of a temporary folder with the files of the model `name`."""
     with tempfile.TemporaryDirectory(prefix="weighthost-") as temporary:
         # transformers names a repository's own code after its folder.
         folder = Path(temporary, "hosted")
         folder.mkdir()
-        for name, data in files.items():
-            relative = PurePosixPath(name)
-            if relative.is_absolute() or ".." in relative.parts:
-                raise ProtocolError(f"the hosted model has a file outside its folder: {name!r:.80}")
-            (folder / relative).parent.mkdir(parents=True, exist_ok=True)
-            (folder / relative).write_bytes(data)
-        yield folder
-
-
-def load_from(folder: Path, name: str, load: Callable[[str], Any]) -> Any:
-    """What a library's `load` makes of the folder, in which the model `name` was written."""
-    try:
-        built = load(str(folder))
-    except (OSError, ValueError) as error:
-        if isinstance(error, WeightHostError) or str(folder) not in str(error):
-            raise
-        # The library speaks of the temporary folder, which means nothing to the caller.
-        why = " ".join(str(error).replace(str(folder), name).split())[:600]
-        raise SourceError(render.plain(f"the library cannot load {name}: {why}")) from None
-    _check_tokenizers(built, folder, name)
+        for file, data in files.items():
+            if not is_inside(file):
+                raise ProtocolError(f"the hosted model has a file outside its folder: {file!r:.80}")
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            (folder / file).write_bytes(data)
+        try:
+            built = load(str(folder))
+        except (OSError, ValueError) as error:
+            if isinstance(error, WeightHostError) or str(folder) not in str(error):
+                raise
+            # The library speaks of the temporary folder, which means nothing to the caller.
+            why = " ".join(str(error).replace(str(folder), name).split())[:600]
+            raise SourceError(render.plain(f"the library cannot load {name}: {why}")) from None
+        _check_tokenizers(built, folder, name)
     return built
 
 
@@ -127,20 +116,12 @@ def components(files: Mapping[str, bytes], hosted: Mapping[str, int]) -> dict[st
     return found
 
 
-def write_stand_in(folder: Path, settings: Mapping[str, Any]) -> Path:
+def add_stand_in(files: dict[str, bytes], subfolder: str) -> str:
+    """Add a weights file without tensors, and return its name."""
+    settings = settings_in(files, subfolder)
     stem = "diffusion_pytorch_model" if "_class_name" in settings else "model"
-    file = folder / f"{stem}.safetensors"
-    file.write_bytes(_STAND_IN)
-    if "transformers_weights" in settings:
-        kept = {key: value for key, value in settings.items() if key != "transformers_weights"}
-        (folder / "config.json").write_text(json.dumps(kept))
+    file = os.path.join(subfolder, f"{stem}.safetensors")
+    files[file] = struct.pack("<Q", len(_HEADER)) + _HEADER
+    if settings.pop("transformers_weights", None):
+        files[os.path.join(subfolder, "config.json")] = json.dumps(settings).encode()
     return file
-
-
-def main_dtype(tensors: Iterable[Tensor]) -> str | None:
-    """The floating-point type of most values. A library keeps a few tensors in a wider one."""
-    counts: collections.Counter[str] = collections.Counter()
-    for tensor in tensors:
-        if tensor.dtype in FLOAT_DTYPES:
-            counts[tensor.dtype] += math.prod(tensor.shape)
-    return counts.most_common(1)[0][0] if counts else None

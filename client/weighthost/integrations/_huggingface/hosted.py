@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import hashlib
+import math
+import os
 import sys
-from collections.abc import Callable, Collection
-from pathlib import PurePosixPath
+from collections.abc import Callable
 from typing import Any
 
 from weighthost._common.patches import release_of
 from weighthost._common.torch import torch
 from weighthost._eager.slots import settle_wrappers, slots_of
 from weighthost._model.model import Model, attached_of
+from weighthost._protocol.names import FLOAT_DTYPES
 from weighthost._share import loads
 from weighthost._share.options import Options, busy
 from weighthost._source.small_files import ADAPTER, ADAPTER_REMEDY
 from weighthost._weights.views import Weights
 from weighthost.errors import UsageError
 from weighthost.integrations._huggingface import folder, placement
-from weighthost.integrations._huggingface.libraries import library_of, loading_adapters
 from weighthost.integrations._huggingface.reloading import Loaded, bind_loaded, deciding_files
-from weighthost.integrations._huggingface.steps import Perform, Step
+from weighthost.integrations._huggingface.steps import Perform, Step, loading_adapters
 
 # These choose among a source's files, and the daemon has chosen already.
 _ABOUT_FILES = ("revision", "use_safetensors", "cache_dir", "force_download", "token")
@@ -42,6 +44,12 @@ def _perform(step: Step) -> Any:
 
 # A `Loader` needs these.
 ADAPTERS = loading_adapters(_perform)
+
+
+def library_of(cls: type) -> str | None:
+    packages = {base.__module__.partition(".")[0] for base in cls.__mro__}
+    known = "sentence_transformers", "diffusers", "transformers"
+    return next((library for library in known if library in packages), None)
 
 
 class Loader:
@@ -109,81 +117,83 @@ class Loader:
         given = for_model.pop("dtype", None), for_model.pop("torch_dtype", None)
         dtype = next((each for each in given if each not in (None, "auto")), None)
         if dtype is None and not is_quantised:
-            main = folder.main_dtype(weights.manifest.tensors[at] for at in hosted.values())
-            dtype = getattr(torch, main or "float32")
+            dtype = _main_dtype(weights, hosted)
         if dtype is not None:
             for_model[_dtype_option(self._library)] = dtype
 
     def _run(self, weights: Weights, hosted: dict[str, int]) -> tuple[Any, list[Loaded]]:
         name, files = weights.lease.model.name, weights.lease.files()
-        loaded: list[Loaded] = []
         components = folder.components(files, hosted)
-        if not files.keys() & {"config.json", "model_index.json", "modules.json"}:
-            _refuse_adapter(name, hosted)
-            files["config.json"] = self._given_configuration(name)
-        if any(str(PurePosixPath(subfolder, ADAPTER)) in files for subfolder in components):
-            _refuse_adapter(name, hosted)
+        is_bare = not files.keys() & {"config.json", "model_index.json", "modules.json"}
+        has_adapter = any(os.path.join(subfolder, ADAPTER) in files for subfolder in components)
+        # PEFT saves every key under this prefix.
+        if (is_bare or has_adapter) and all(key.startswith("base_model.") for key in hosted):
+            raise UsageError(
+                f"{name} is an adapter, not a whole model; get its base with from_pretrained, and "
+                "give that and the adapter's folder to peft.PeftModel.from_pretrained"
+            )
+        if has_adapter:
             raise UsageError(
                 f"the folder of {name} has a PEFT adapter, which is not hosted; {ADAPTER_REMEDY}"
             )
+        if is_bare:
+            if not hasattr(self._options.get("config"), "to_json_string"):
+                raise UsageError(
+                    f"{name} was loaded without a config.json; load its folder instead of its "
+                    "file, or pass config="
+                )
+            files["config.json"] = self._options["config"].to_json_string().encode()
         if self._library == "sentence_transformers":
             folder.check_modules(files, name)
-        with folder.written(files) as path, contextlib.ExitStack() as stand_ins:
-            for subfolder, tensors in components.items():
-                settings = folder.settings_in(files, subfolder)
-                file = str(folder.write_stand_in(path / subfolder, settings))
-                _stand_ins[file] = functools.partial(
-                    self._step, weights, subfolder, tensors, loaded
-                )
-                stand_ins.callback(_stand_ins.pop, file)
+        stand_ins = {subfolder: folder.add_stand_in(files, subfolder) for subfolder in components}
+        loaded: list[Loaded] = []
+
+        def perform(subfolder: str, step: Step) -> Any:
+            tensors = components[subfolder]
+            result = self._step(step, weights, subfolder, tensors)
+            keys = functools.partial(step.keys, result)
+            loaded.append(Loaded(subfolder, step.options["model"], tensors, keys))
+            return result
+
+        def load(path: str) -> Any:
             # Under another default device, transformers would take that for a device map.
-            with torch.device("cpu"), busy():
-                built = folder.load_from(path, name, functools.partial(self._load, **self._options))
+            with torch.device("cpu"), busy(), contextlib.ExitStack() as registered:
+                for subfolder, file in stand_ins.items():
+                    _stand_ins[f"{path}/{file}"] = functools.partial(perform, subfolder)
+                    registered.callback(_stand_ins.pop, f"{path}/{file}")
+                return self._load(path, **self._options)
+
+        built = folder.load_from(files, name, load)
         if not loaded:
             raise UsageError(f"this class has loaded no weights of {name}; use a model's class")
         for each in loaded:
-            _finish(each, self._device, name)
+            _finish(each.module, self._device, name)
         return built, loaded
 
-    def _given_configuration(self, name: str) -> bytes:
-        config: Any = self._options.get("config")
-        if not hasattr(config, "to_json_string"):
-            raise UsageError(
-                f"{name} was loaded without a config.json; load its folder instead of its file, or "
-                "pass config="
-            )
-        return str(config.to_json_string()).encode()
-
-    def _step(
-        self,
-        weights: Weights,
-        subfolder: str,
-        tensors: dict[str, int],
-        loaded: list[Loaded],
-        step: Step,
-    ) -> Any:
+    def _step(self, step: Step, weights: Weights, subfolder: str, tensors: dict[str, int]) -> Any:
         # A published module brings the buffers that the model computes for itself.
-        computed = {p for slot in slots_of(step.module) if not slot.persistent for p in slot.places}
+        slots = slots_of(step.options["model"])
+        computed = {place for slot in slots if not slot.persistent for place in slot.places}
         state = {key: weights.view(at) for key, at in tensors.items() if key not in computed}
         memory = {view.untyped_storage().data_ptr() for view in state.values()}
         lease = weights.lease
         source = hashlib.sha256(b"".join([lease.packed, *lease.parts])).hexdigest(), subfolder
-        result = loads.SharedLoad(
-            step.as_load(placement.placement_of(self._device_map), state, dict(self._device_map)),
+        run = functools.partial(step.run_on, state, dict(self._device_map))
+        return loads.SharedLoad(
+            step.as_load(placement.placement_of(self._device_map), run),
             source,
             self._sharing,
             lambda tensor: tensor.untyped_storage().data_ptr() in memory,
         )()
-        loaded.append(Loaded(subfolder, step.module, tensors, functools.partial(step.keys, result)))
-        return result
 
 
-def _refuse_adapter(name: str, hosted: Collection[str]) -> None:
-    if all(key.startswith("base_model.") for key in hosted):  # As PEFT saves them.
-        raise UsageError(
-            f"{name} is an adapter, not a whole model; get its base with from_pretrained, and "
-            "give that and the adapter's folder to peft.PeftModel.from_pretrained"
-        )
+def _main_dtype(weights: Weights, hosted: dict[str, int]) -> Any:
+    """The floating-point type of most values. A library keeps a few tensors in a wider one."""
+    counts: collections.Counter[str] = collections.Counter()
+    for tensor in (weights.manifest.tensors[at] for at in hosted.values()):
+        if tensor.dtype in FLOAT_DTYPES:
+            counts[tensor.dtype] += math.prod(tensor.shape)
+    return getattr(torch, max(counts, key=counts.__getitem__, default="float32"))
 
 
 def _dtype_option(library: str | None) -> str:
@@ -193,9 +203,8 @@ def _dtype_option(library: str | None) -> str:
     return "dtype"
 
 
-def _finish(loaded: Loaded, device: torch.device | None, name: str) -> None:
+def _finish(module: Any, device: torch.device | None, name: str) -> None:
     """Move what the library made after its step, and forget the temporary folder."""
-    module: Any = loaded.module
     slots = slots_of(module)
     for slot in slots:
         if device not in (None, slot.tensor.device) and not slot.tensor.is_meta:

@@ -13,17 +13,22 @@ from weighthost._common.patches import adapt
 from weighthost._common.torch import torch
 from weighthost._model.attach import attach
 from weighthost._model.model import Model, attached_of
-from weighthost._protocol.names import split_version
-from weighthost._rpc.admin import find
+from weighthost._protocol import messages
+from weighthost._protocol.names import CPU, split_version
+from weighthost._protocol.reports import ModelInfo
+from weighthost._rpc.admin import Admin, find
 from weighthost._rpc.contact import Contact
 from weighthost._rpc.lease import Lease
 from weighthost._share.options import Options
 from weighthost._source import address
+from weighthost._source.folders import WEIGHTS, is_standard, with_variant
 from weighthost._source.hub import SCHEME
+from weighthost._source.request import load_request
 from weighthost._transport.address import StrPath
+from weighthost._weights.devices import wanted_gpu
 from weighthost.errors import UsageError
-from weighthost.integrations._huggingface import folder, hosted, names
-from weighthost.integrations._huggingface.libraries import library_of
+from weighthost.integrations._huggingface import folder, hosted
+from weighthost.integrations._huggingface.placement import AUTOMATIC, device_of
 
 
 def from_pretrained(
@@ -53,8 +58,9 @@ def from_pretrained(
     sharing = Options(socket, label, timeout, private, strict=False)
     if not isinstance(name, Model | os.PathLike) and not address.is_address(name):
         split_version(name)
-    library = library_of(cls) if isinstance(cls, type) else None
-    if not (library == "sentence_transformers" or (library and hasattr(cls, "from_pretrained"))):
+    library = hosted.library_of(cls) if isinstance(cls, type) else None
+    load = cls if library == "sentence_transformers" else getattr(cls, "from_pretrained", None)
+    if not (library and load):
         raise UsageError(
             "from_pretrained takes a class of transformers, diffusers or sentence-transformers, "
             "and then a name"
@@ -68,21 +74,27 @@ def from_pretrained(
             f"{name.name} is attached already; pass follow, private, device_index, timeout, "
             "socket and label to attach instead"
         )
+    if isinstance(name, str) and name.startswith(SCHEME) and options.get("revision"):
+        name = f"{name.partition('@')[0]}@{options['revision']}"
     if not _has_weights(cls):
         return _from_small_files(cls, name, sharing, options)
+
+    def bind(model: Model, *, updates: bool) -> Any:
+        lease = attached_of(model).lease
+        check_choices(lease, options)
+        same_daemon = dataclasses.replace(sharing, socket=lease.socket, label=lease.label)
+        return hosted.Loader(cls, load, options, same_daemon).bind(model, updates=updates)
 
     for adapter in hosted.ADAPTERS:
         adapt(adapter)
     if isinstance(name, Model):
-        return _load(cls, name, sharing, options, updates=True)
-    if isinstance(name, str) and name.startswith(SCHEME) and options.get("revision"):
-        name = f"{name.partition('@')[0]}@{options['revision']}"
+        return bind(name, updates=True)
     # Only a load finds the files that these options choose, or that an object was overwritten.
     chooses = options.get("variant") or options.get("subfolder")
     must_load = address.is_stored(name) or (chooses and address.is_address(name))
-    known = None if must_load else names.resolve(name, sharing)
+    known = None if must_load else resolve(name, sharing)
     with attach(
-        known or names.load_on_demand(name, sharing, options, device_index),
+        known or _load_on_demand(name, sharing, options, device_index),
         follow=follow,
         timeout=timeout,
         socket=socket,
@@ -90,17 +102,7 @@ def from_pretrained(
         device_index=device_index,
         private=private,
     ) as model:
-        return _load(cls, model, sharing, options, updates=follow)
-
-
-def _load(
-    cls: Any, model: Model, sharing: Options, options: dict[str, Any], *, updates: bool
-) -> Any:
-    lease = attached_of(model).lease
-    names.check_choices(lease, options)
-    sharing = dataclasses.replace(sharing, socket=lease.socket, label=lease.label)
-    load = cls if library_of(cls) == "sentence_transformers" else cls.from_pretrained
-    return hosted.Loader(cls, load, options, sharing).bind(model, updates=updates)
+        return bind(model, updates=follow)
 
 
 def _has_weights(cls: type) -> bool:
@@ -115,21 +117,19 @@ def _from_small_files(
     """A tokenizer, a processor, a scheduler or a configuration. Nothing is mapped for it."""
     if isinstance(given, Model):
         name, files = given.name, attached_of(given).lease.files()
-    elif known := names.resolve(given, contact):
+    elif known := resolve(given, contact):
         name, files = _small_files(known, contact)
     elif address.is_stored(given):
-        name, files = _small_files(names.load_on_demand(given, contact, {}), contact)
-    elif isinstance(given, str):  # The library reads a repository, or a folder, by itself.
-        repository, _, revision = given.removeprefix(SCHEME).partition("@")
-        if revision:
-            options.setdefault("revision", revision)
-        return cls.from_pretrained(repository, **options)
-    else:
+        name, files = _small_files(_load_on_demand(given, contact, {}), contact)
+    else:  # The library reads a repository, or a folder, by itself.
+        if isinstance(given, str):
+            given, _, revision = given.removeprefix(SCHEME).partition("@")
+            if revision:
+                options["revision"] = revision
         return cls.from_pretrained(given, **options)
     if "Tokenizer" in cls.__name__:
         folder.check_tokenizer_files(files, name)
-    with folder.written(files) as path:
-        return folder.load_from(path, name, functools.partial(cls.from_pretrained, **options))
+    return folder.load_from(files, name, functools.partial(cls.from_pretrained, **options))
 
 
 def _small_files(name: str, contact: Contact) -> tuple[str, dict[str, bytes]]:
@@ -141,3 +141,90 @@ def _small_files(name: str, contact: Contact) -> tuple[str, dict[str, bytes]]:
         assert lease is not None
         with lease:
             return lease.model.name, lease.files()
+
+
+def resolve(given: StrPath, contact: Contact, *, to_follow: bool = False) -> str | None:
+    """The hosted name for a name, a repository's id or an address. None if none is hosted.
+
+    A path may have changed since it was loaded, so only a follower gets a name for it. A follower
+    takes no name that was loaded on demand, since that gets no further versions.
+    """
+    name = None
+    if not isinstance(given, str):
+        if not to_follow:
+            return None
+        source = os.path.abspath(given)
+    elif "/" not in given:
+        return given
+    elif address.is_address(given):
+        source = address.shown(given).rstrip("/")
+    else:
+        name, source = given, f"{SCHEME}{given}"
+    sources = [source]
+    if source.startswith(SCHEME):  # The hub's default revision has two spellings.
+        sources.append(source.removesuffix("@main"))
+    with contact.connect() as connection:
+        listed = connection.request(messages.List(), messages.Models).models
+        usable = [each for each in listed if each.state in ("ready", "parked", "loading")]
+        if name and any(each.name == split_version(name)[0] for each in usable):
+            return name
+        lasting = [each for each in usable if not each.transient]
+        on_demand = [] if to_follow else [each for each in usable if _is_default(each)]
+        for each in (*lasting, *on_demand):
+            if each.source in sources:
+                return each.name
+        # An address means what is there. The others also mean the versions that came after it.
+        if name or to_follow:
+            for candidate in dict.fromkeys(each.name for each in lasting):
+                history = connection.request(messages.History(candidate), messages.Versions)
+                if any(version.source in sources for version in history.versions):
+                    return candidate
+    return name
+
+
+def _is_default(model: ModelInfo) -> bool:
+    """Another process may have asked for a variant, which is not what this one means."""
+    return all(name in WEIGHTS for name in map(os.path.basename, model.files) if is_standard(name))
+
+
+def _load_on_demand(
+    source: StrPath, contact: Contact, options: dict[str, Any], device_index: int = -1
+) -> str:
+    """Host `source` under a transient name. The options that choose its files are taken out."""
+    asked = options.get("device_map", options.get("device"))
+    if asked in (None, *AUTOMATIC):
+        has_gpu = device_index != -1 or torch.cuda.is_available()
+        device = torch.device(str(wanted_gpu("the model", device_index)) if has_gpu else "cpu")
+    else:
+        # A model for several devices may fit none of them but the CPU.
+        device = device_of(asked) or torch.device("cpu")
+    if options.get("quantization_config") is not None:
+        # Only the quantised weights have to fit on the device.
+        options["device_map"] = asked if isinstance(asked, dict) else device
+        device = torch.device("cpu")
+    where = wanted_gpu("the model", device.index).uuid if device.type == "cuda" else CPU
+    variant = options.pop("variant", None) or None
+    subfolder = options.pop("subfolder", None) or None
+    opened = load_request(source, device=where, variant=variant, subfolder=subfolder)
+    with contact.connect() as connection, opened as (request, fds):
+        # The daemon adds to the name, which needs room.
+        request = dataclasses.replace(request, name=request.name[:64], naming="transient")
+        return connection.request(request, messages.Loaded, fds=fds).models[0].name
+
+
+def check_choices(lease: Lease, options: dict[str, Any]) -> None:
+    """Take out the options that the daemon has already honoured, and refuse those it has not."""
+    name = lease.model.name
+    variant, subfolder = options.pop("variant", None), options.get("subfolder")
+    if subfolder and any(file.name.startswith(f"{subfolder}/") for file in lease.manifest.files):
+        subfolder = None
+    if not (variant or subfolder):
+        return
+    shown = Admin(lease.socket).show(f"{name}@{lease.model.version}")
+    files = {os.path.basename(each) for each in shown.files}
+    if variant and files.isdisjoint(with_variant(variant)):
+        raise UsageError(f"{name} is not the variant {variant!r}; load that with --variant")
+    if subfolder:
+        if not shown.source.partition("@")[0].endswith(f"/{subfolder}"):
+            raise UsageError(f"{name} has no subfolder {subfolder!r}; load that with --subfolder")
+        del options["subfolder"]
