@@ -30,7 +30,6 @@ from weighthost._protocol.names import bare_keys, is_compilers
 from weighthost._weights.views import Weights
 from weighthost.errors import MismatchError
 
-_MISSING, _UNEXPECTED, _MISMATCHED = "missing", "unexpected", "mismatched"
 _LOST = (
     "on the meta device and not among the weights (build the module inside "
     "`with weighthost.empty_parameters():` or, if they are made from parameters, as usual)"
@@ -76,7 +75,7 @@ def bind(
         is_writable = slot.is_buffer or slot.may_be_written
         found, offered = offer.find(weights, binding.names_of(slot))
         if offered and (why := difference(slot.tensor, list(slot.places), offered)):
-            problems[_MISMATCHED].append(f"{slot.name} ({why})")
+            problems["mismatched"].append(f"{slot.name} ({why})")
         elif found:
             own = any(map(weights.is_private, found)) or (
                 is_writable and weights.storage_key(found[0]) not in read_only
@@ -91,7 +90,7 @@ def bind(
             if not slot.persistent:
                 computed.append(slot)
         else:
-            problems[_MISSING if slot.persistent else _LOST].append(slot.name)
+            problems["missing" if slot.persistent else _LOST].append(slot.name)
     for each in further:
         if each.is_extra_state and ours[each.name] in theirs:
             entry = weights.manifest.tensors[theirs[ours[each.name]]]
@@ -100,7 +99,7 @@ def bind(
             problems[_UNHOSTED].append(each.name)
     unexpected = [key for key in offer.unexpected if not is_compilers(key)]
     if strict and unexpected:
-        problems[_UNEXPECTED] = unexpected
+        problems["unexpected"] = unexpected
     for kind, name in _left_behind(module, slots, [slot for slot, *_ in links]):
         problems[kind].append(name)
     if not (problems or links or binding.extra_states) and (slots or further):
@@ -277,9 +276,9 @@ def _replaced(value: Any, successors: Mapping[int, torch.Tensor], depth: int = _
 def _mismatch(name: str, module: object, problems: dict[str, list[str]]) -> MismatchError:
     lines = "\n".join(render.plain(f"  {kind}: {', '.join(problems[kind])}") for kind in problems)
     remedy = "Build the module as the weights were saved"
-    if any("torch." in each for each in problems.get(_MISMATCHED, ())):
+    if any("torch." in each for each in problems.get("mismatched", ())):
         remedy += ", with module.to(dtype) if need be"
-    elif problems.keys() == {_UNEXPECTED}:
+    elif problems.keys() == {"unexpected"}:
         remedy += ", or pass strict=False to leave those tensors unused"
     return MismatchError(f"{name} does not fit this {type(module).__name__}:\n{lines}\n{remedy}.")
 

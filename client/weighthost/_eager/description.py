@@ -12,6 +12,7 @@ import enum
 import importlib
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from weighthost._common import torch_private
@@ -63,7 +64,7 @@ class Description:
         if kind is torch.Size:
             return ["size", list(value)]
         if isinstance(value, enum.Enum):
-            return ["enum", _path(kind), value.name]
+            return ["enum", self._class(name, kind), value.name]
         if isinstance(value, type):
             return ["class", self._class(name, value)]
         if id(value) in self._prefixes:
@@ -85,7 +86,7 @@ class Description:
     def _class(self, name: str, kind: type) -> list[str]:
         if "<locals>" in kind.__qualname__:
             self.opaque.append(name)
-        return _path(kind)
+        return [kind.__module__, kind.__qualname__]
 
     def _attributes(self, name: str, values: dict[str, Any], depth: int) -> dict[str, Any]:
         return {key: self.value(f"{name}.{key}", each, depth - 1) for key, each in values.items()}
@@ -104,21 +105,14 @@ class Description:
         return ["tensor", *head, self._attributes(name, vars(tensor), depth)]
 
 
-def _path(kind: type) -> list[str]:
-    return [kind.__module__, kind.__qualname__]
-
-
+@dataclass
 class Rebuilder:
     """Makes described values. `tensor_named` gives a hosted tensor by its name."""
 
-    def __init__(
-        self,
-        root: torch.nn.Module,
-        tensor_named: Callable[[str], torch.Tensor],
-        device: torch.device,
-    ) -> None:
-        self._root, self._tensor_named, self._device = root, tensor_named, device
-        self._made: dict[str, Any] = {}
+    root: torch.nn.Module
+    tensor_named: Callable[[str], torch.Tensor]
+    device: torch.device
+    _made: dict[str, Any] = field(default_factory=dict)
 
     def value(self, node: Any) -> Any:
         if not isinstance(node, list):
@@ -127,7 +121,7 @@ class Rebuilder:
             case ["torch", name]:
                 return getattr(torch, name)
             case ["device", kind]:
-                return self._device if kind == self._device.type else torch.device(kind)
+                return self.device if kind == self.device.type else torch.device(kind)
             case ["size", sizes]:
                 return torch.Size(sizes)
             case ["enum", path, name]:
@@ -135,7 +129,7 @@ class Rebuilder:
             case ["class", path]:
                 return _class_at(path, object)
             case ["module", prefix]:
-                return self._root.get_submodule(prefix)
+                return self.root.get_submodule(prefix)
             case ["same", name]:
                 return self._made[name]
             case ["dict", keys, values]:
@@ -145,7 +139,7 @@ class Rebuilder:
                 vars(made).update(self._attributes(attributes))
                 return made
             case ["tensor", name, path, requires_grad, attributes]:
-                kind, hosted = _class_at(path, torch.Tensor), self._tensor_named(name)
+                kind, hosted = _class_at(path, torch.Tensor), self.tensor_named(name)
                 made = self._made[name] = torch_private.as_class(kind, hosted, requires_grad)
                 vars(made).update(self._attributes(attributes))
                 return made

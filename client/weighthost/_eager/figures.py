@@ -22,12 +22,6 @@ FLATTENED = "cuDNN copied them into one block; publish the module from a GPU, or
 CONVERTED = "the library converted or initialised them"
 NOT_HOSTED = "not among the hosted weights"
 
-# Names for each reason, and the characters of each. That keeps a report within a frame.
-_MOST_NAMES, _LONGEST_NAME = 20, 120
-
-# Writes come in runs, as when an optimiser steps. One report follows the last.
-_QUIET_SECONDS = 0.05
-
 _MARK = "_weighthost_mark"
 
 
@@ -47,7 +41,8 @@ class Figures:
     def wrote(self, name: str, reason: str = WRITTEN) -> None:
         if (size := self.shared.get(name)) is not None:
             self.keep_private(name, size, reason)
-            lease_monitor.call_later(_QUIET_SECONDS, self.report)
+            # Writes come in runs, as when an optimiser steps. One report follows the last.
+            lease_monitor.call_later(0.05, self.report)
 
     def report(self) -> None:
         by_reason: dict[str, dict[str, int]] = {}
@@ -61,8 +56,9 @@ class Figures:
 
 
 def _largest(sizes: dict[str, int]) -> tuple[str, ...]:
-    names = sorted(sizes, key=lambda name: -sizes[name])[:_MOST_NAMES]
-    return tuple(name[:_LONGEST_NAME] for name in names)
+    """Few and short enough to keep a report within a frame."""
+    names = sorted(sizes, key=lambda name: -sizes[name])[:20]
+    return tuple(name[:120] for name in names)
 
 
 @dataclass(eq=False)

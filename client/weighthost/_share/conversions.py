@@ -51,12 +51,6 @@ class Conversion(NamedTuple):
         if is_first and next(module.parameters(), None) is not None:
             Background(cuda.gpus).wait(0)
 
-    def apply(self, tensor: torch.Tensor) -> None:
-        device, dtype, _ = self.form_of(tensor)
-        layout = self.memory_format if tensor.dim() in (4, 5) else None
-        form = layout or torch.preserve_format
-        assign(tensor, tensor.detach().to(device, dtype, memory_format=form))
-
 
 def convert(
     module: torch.nn.Module, conversion: Conversion, options: Options
@@ -97,7 +91,10 @@ def _converted(
 ) -> builds.Build | None:
     def make() -> builds.Made:
         for tensor in tensors.values():
-            conversion.apply(tensor)
+            _, dtype, _ = conversion.form_of(tensor)
+            layout = conversion.memory_format if tensor.dim() in (4, 5) else None
+            layout = layout or torch.preserve_format
+            assign(tensor, tensor.detach().to(device, dtype, memory_format=layout))
         return builds.Made(tensors)
 
     forms = []

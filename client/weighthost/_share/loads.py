@@ -81,56 +81,51 @@ def is_staging() -> bool:
     return torch.cuda.device_count() > 0
 
 
+@dataclass
 class SharedLoad:
     """`source` stands for the weights that are read. A tensor that `is_shared` needs no build."""
 
-    def __init__(
-        self,
-        load: Load,
-        source: object,
-        options: Options,
-        is_shared: Callable[[torch.Tensor], bool] | None = None,
-    ) -> None:
-        self._load, self._source, self._options, self._is_shared = load, source, options, is_shared
-        self._result: Any = _NOT_RUN
-        # What this process has hosted, if it is the builder.
-        self._made: builds.Made | None = None
-        self._needs_no_build = False
+    load: Load
+    source: object
+    options: Options
+    is_shared: Callable[[torch.Tensor], bool] | None = None
+    _result: Any = _NOT_RUN
+    # What this process has hosted, if it is the builder.
+    _made: builds.Made | None = None
+    _needs_no_build: bool = False
 
     def __call__(self) -> Any:
         """The step's result, whether or not this process ran it."""
-        load, options = self._load, self._options
+        load, options = self.load, self.options
         with options.attempt(type(load.module).__name__):
             if load.placement is not None and self._by_key(load.placement):
                 return self._result
             slots = weights_of(load.module, load.initialised(self._run()), hidden=True)
-            if self._is_worth_a_build(slot.tensor for slot in slots.values()):
+            if self._is_worth_a_build([slot.tensor for slot in slots.values()]):
                 content.share_slots(load.module, slots, options)
         return self._run()
 
     def _run(self) -> Any:
         if self._result is _NOT_RUN:
-            self._result = self._load.run()
+            self._result = self.load.run()
         return self._result
 
-    def _is_worth_a_build(self, tensors: Iterable[torch.Tensor]) -> bool:
-        shared = self._is_shared or (lambda _: False)
-        sizes = [(tensor.nbytes, shared(tensor)) for tensor in tensors]
-        own = sum(size for size, is_shared in sizes if not is_shared)
-        return own > NOTABLE * sum(size for size, _ in sizes)
+    def _is_worth_a_build(self, tensors: Collection[torch.Tensor]) -> bool:
+        own = [each for each in tensors if not (self.is_shared and self.is_shared(each))]
+        return _size(own) > NOTABLE * _size(tensors)
 
     def _by_key(self, placement: Placement) -> bool:
         """Whether that settled it. Otherwise only the tensors' content can be shared."""
-        module = self._load.module
+        module = self.load.module
         gpus = {prefix: gpu_named("the model", device) for prefix, device in placement.items()}
         gpu = min(filter(None, gpus.values()), key=lambda each: each.index, default=None)
         places = {prefix: each and each.uuid for prefix, each in gpus.items()}
-        values = self._source, self._load.settings, _skeleton(module), places
+        values = self.source, self.load.settings, _skeleton(module), places
         key = builds.Key(builds.stem_of(module), gpu, values)
         make = functools.partial(self._make, key, set(placement.values()))
         # A refusal matters only if a build is needed.
         with contextlib.suppress(AccessDeniedError, IncompatibleError):
-            build = builds.get_or_build(key, make, self._options)
+            build = builds.get_or_build(key, make, self.options)
             if build is None:
                 return self._needs_no_build
             if self._made:
@@ -143,14 +138,14 @@ class SharedLoad:
 
     def _make(self, key: builds.Key, devices: set[torch.device]) -> builds.Made | None:
         """Run the step, and describe its result. None if no description can or need be hosted."""
-        module = self._load.module
+        module = self.load.module
         before, registered = _state(module), _registered(module)
         earlier, result = _calls.copy(), self._run()
         description = Description(module)
         described = {"tensors": description.tensors(), "effects": list(_calls - earlier)}
-        if self._load.initialised(result):
+        if self.load.initialised(result):
             return None
-        is_staged = key.gpu is None and not self._is_shared and is_staging()
+        is_staged = key.gpu is None and not self.is_shared and is_staging()
         if not self._is_worth_a_build(description.hosted.values()) or (
             is_staged and _mark_mapped(description.hosted, builds.name_for(*key))
         ):
@@ -182,7 +177,7 @@ class SharedLoad:
 
     def _replay(self, build: builds.Build) -> bool:
         """Fill the module as the builder's step did. Returns false if this process cannot."""
-        module, weights = self._load.module, build.binding.weights
+        module, weights = self.load.module, build.binding.weights
         rebuilder = Rebuilder(module, build.tensor, weights.device)
         text = weights.lease.files().get(_DESCRIPTION)
         if text is None:
@@ -202,6 +197,10 @@ class SharedLoad:
         for name in described["effects"]:
             _side_effects[name]()
         return True
+
+
+def _size(tensors: Iterable[torch.Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
 
 
 def _state(root: torch.nn.Module) -> dict[Place, object]:
@@ -233,8 +232,7 @@ def _mark_mapped(tensors: Mapping[str, torch.Tensor], origin: str) -> bool:
     files = MappedFiles()
     storages = {name: tensor.untyped_storage() for name, tensor in tensors.items()}
     mapped = [name for name, each in storages.items() if files.hold(each.data_ptr(), each.nbytes())]
-    total = sum(tensor.nbytes for tensor in tensors.values())
-    if sum(tensors[name].nbytes for name in mapped) < (1 - NOTABLE) * total:
+    if _size(tensors[name] for name in mapped) < (1 - NOTABLE) * _size(tensors.values()):
         return False
     for name in mapped:
         storage = storages[name]
