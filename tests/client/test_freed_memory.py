@@ -72,10 +72,10 @@ def test_a_worker_ends_without_the_memory_of_its_weights(program, daemon, tmp_pa
 def test_the_host_never_holds_the_model_twice(program):
     held = program("""
         from weighthost._publish import steps
-        from weighthost._segments import layout, reuse
+        from weighthost._segments import layout
         real, held = steps._step, []
         steps._step = lambda *step: (real(*step), held.append(own_mib()))[0]
-        reuse.lay_out = lambda storages: layout.lay_out(storages, 16 << 20)
+        layout.lay_out.__defaults__ = (16 << 20,)
         weighthost.share(model := net(), socket=socket)
         assert all(map(torch.equal, model.parameters(), net().parameters()))
         held

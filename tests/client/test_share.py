@@ -16,7 +16,7 @@ import programs
 import weighthost
 from processes import eventually, together
 from weighthost._publish import steps
-from weighthost._segments import layout, reuse
+from weighthost._segments import layout
 from weighthost.demo import memory
 
 MiB = 1 << 20
@@ -263,7 +263,7 @@ def test_the_tensors_stay_whole_if_publishing_fails_midway(daemon, device, monke
         taken.append(plan)
         return real(gpu, plan)
 
-    monkeypatch.setattr(reuse, "lay_out", lambda storages: layout.lay_out(storages, 1024))
+    monkeypatch.setattr(layout.lay_out, "__defaults__", (1024,))
     monkeypatch.setattr(steps, "_step", fail_at_the_second)
     with pytest.raises(weighthost.OutOfMemoryError):
         weighthost.share(module, socket=daemon.socket)

@@ -103,6 +103,15 @@ def test_a_swap_reaches_shared_tensors_and_written_copies():
     assert old.closed and other.weights.lease is new
 
 
+def test_a_swap_undoes_an_unseen_write_to_a_segment_that_has_not_changed():
+    weights, _ = mapped(old := version(1))
+    weights.view(0).zero_()
+    new = version(1)
+    new.model, new.parts = Target("net", 2, None), old.parts
+    weights.swap(new)
+    assert firsts(weights.view(0)) == [1]
+
+
 def test_a_swap_that_fails_on_another_rank_is_taken_back():
     def together(step):
         step()

@@ -25,8 +25,7 @@ from weighthost._model.attach import attach
 from weighthost._model.model import attached_of
 from weighthost._protocol import messages
 from weighthost._protocol.reports import ModelInfo
-from weighthost._publish import pieces
-from weighthost._publish.replica import Contents
+from weighthost._publish.replica import Contents, publish_pieces
 from weighthost._rpc.connection import Connection
 from weighthost._rpc.contact import Contact
 from weighthost._rpc.lease import default_label
@@ -101,8 +100,7 @@ def _publish(connection: Connection, name: str, made: Made, contact: Contact) ->
     request = messages.Publish(name, 0, label, transient=True, timeout=3600.0)
     with torch_private.no_torch_function():
         contents = Contents(named, made.files, in_steps=True)
-        split = pieces.by_device(name, named)
-        return pieces.publish_pieces(connection, request, split, contents)[0]
+        return publish_pieces(connection, request, contents)[0]
 
 
 def is_trusted(hosted: ModelInfo) -> bool:

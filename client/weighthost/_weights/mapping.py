@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import weakref
 from contextlib import ExitStack
@@ -10,10 +11,10 @@ from dataclasses import dataclass, field
 from weighthost._protocol.manifest import Kind, Manifest, Segment
 from weighthost._rpc.lease import Lease
 from weighthost._rpc.pieces import gpu_uuid_of
-from weighthost._segments import KINDS, cuda, pages
+from weighthost._segments import cuda, kind_named, pages
 from weighthost._segments.base import Handle, SegmentKind
 from weighthost._segments.cuda import Gpu
-from weighthost._segments.memfd import CopyOnWrite
+from weighthost._segments.memfd import Memfd
 from weighthost._weights import release
 
 
@@ -67,8 +68,7 @@ class Mapping:
         _, uuid = key = segment.kind, gpu_uuid_of(self.lease.manifest, segment)
         if key not in self._kinds:
             gpu = next((each for each in self.gpus if each.uuid == uuid), self.gpu)
-            kind = CopyOnWrite if segment.kind == "memfd" else KINDS[segment.kind]
-            self._kinds[key] = self._owned.enter_context(kind.on(gpu))
+            self._kinds[key] = self._owned.enter_context(kind_named(segment.kind, gpu))
         return self._kinds[key]
 
     def _map_rest(self, lease: Lease) -> None:
@@ -84,7 +84,7 @@ class Mapping:
 
         It sleeps and wakes with the rest, and is unmapped once nothing refers to the result.
         """
-        kind, segment = CopyOnWrite(), self.lease.manifest.segments[index]
+        kind, segment = Memfd(), self.lease.manifest.segments[index]
         region = Region(index, kind.map(_handle(self.lease, segment)))
         release.when_unreachable(region, None, kind.close)
         self._further.add(region)
@@ -121,21 +121,31 @@ class Mapping:
     def show(self, new: Lease) -> None:
         """Map a version that `fits` at the same addresses. After a failure, nothing has changed.
 
-        The old lease stays open.
+        The old lease stays open. Another version undoes this process's writes to host segments.
         """
         old = self.lease
         regions = [*self.regions, *self._further] if self.asleep else self.regions
+        is_same_version = new.model.version == old.model.version
+        files = functools.cache(pages.MappedFiles)
+
+        def must_undo_writes(region: Region, segment: Segment) -> bool:
+            if is_same_version or segment.kind != "memfd":
+                return False
+            # Asking is far quicker than faulting an untouched segment's pages in again.
+            return not files().hold_unwritten(region.address, segment.size)
+
         with ExitStack() as undo:
             for region in regions:
                 before = old.manifest.segments[region.segment]
                 after = new.manifest.segments[region.segment]
                 kind, theirs = self.kind(before), _handle(new, after)
+                is_other = old.parts[before.descriptor] != new.parts[after.descriptor]
                 if self.asleep:
                     kind.map_at(region.address, theirs)
                     undo.callback(kind.unmap, region.address, after.size)
-                    if new.model.version == old.model.version:
+                    if is_same_version:
                         pages.restore(region.written)
-                elif old.parts[before.descriptor] != new.parts[after.descriptor]:
+                elif is_other or must_undo_writes(region, before):
                     kind.remap(region.address, _handle(old, before), theirs)
                     undo.callback(kind.remap, region.address, theirs, _handle(old, before))
             self._map_rest(new)
