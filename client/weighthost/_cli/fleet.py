@@ -15,7 +15,7 @@ from weighthost._cli.options import json_option, print_json, socket, socket_opti
 from weighthost._common import render
 
 if TYPE_CHECKING:
-    from weighthost.integrations.ray import Fleet, FleetReport, NodeReport
+    from weighthost.integrations.ray import Fleet, FleetReport
 
 Command = Callable[..., None]
 
@@ -43,11 +43,13 @@ def _cluster_options(command: Command) -> Command:
     return address(timeout(socket_option(command)))
 
 
-keep_going_option = click.option(
-    "--keep-going",
-    is_flag=True,
-    help="If nodes fail, go on with the others. The status is still 1.",
-)
+def _change_options(command: Command) -> Command:
+    keep_going = click.option(
+        "--keep-going",
+        is_flag=True,
+        help="If nodes fail, go on with the others. The status is still 1.",
+    )
+    return keep_going(json_option(_cluster_options(command)))
 
 
 @click.group()
@@ -110,12 +112,10 @@ def _exit_if_failed(report: FleetReport, what: str) -> None:
 @load.subfolder_option
 @click.option("--pin/--no-pin", default=None, help="Never park it to make room.")
 @click.option("--stage", is_flag=True, help="Stage it on every node, and leave it to `promote`.")
-@keep_going_option
-@json_option
-@_cluster_options
-def load_(source: str, as_json: bool, **options: Any) -> None:
+@_change_options
+def load_(source: str, **options: Any) -> None:
     """Read SOURCE once, stage it on every node, and then promote it."""
-    _change("load", source, as_json, **options)
+    _change("load", source, **options)
 
 
 @fleet.command("list")
@@ -134,73 +134,54 @@ def list_(name: str | None, as_json: bool) -> None:
 @fleet.command()
 @click.argument("name")
 @click.option("--wait", is_flag=True, help="Return once every follower has updated.")
-@keep_going_option
-@json_option
-@_cluster_options
-def promote(name: str, as_json: bool, **options: Any) -> None:
+@_change_options
+def promote(name: str, **options: Any) -> None:
     """Make the newest staged version, or NAME@DIGEST, current on every node.
 
     With nothing staged, give every node the version that most of them have.
     """
-    _change("promote", name, as_json, **options)
+    _change("promote", name, **options)
 
 
 @fleet.command()
 @click.argument("name")
-@keep_going_option
-@json_option
-@_cluster_options
-def rollback(name: str, as_json: bool, **options: Any) -> None:
+@_change_options
+def rollback(name: str, **options: Any) -> None:
     """Put every node on the version before the current one, or on NAME@DIGEST.
 
     A repeat only brings nodes level. To go further back, give the digest.
     """
-    _change("rollback", name, as_json, **options)
+    _change("rollback", name, **options)
 
 
 @fleet.command()
 @click.argument("name")
 @click.option("--force", is_flag=True, help="Even if it is in use. Its clients go on running.")
-@keep_going_option
-@json_option
-@_cluster_options
-def unload(name: str, as_json: bool, **options: Any) -> None:
+@_change_options
+def unload(name: str, **options: Any) -> None:
     """Take a model, or with NAME@DIGEST a staged version, out of every node's catalog."""
-    _change("unload", name, as_json, **options)
-
-
-def _short(digest: str | None) -> str:
-    return (digest or "-").removeprefix("sha256:")[:12]
+    _change("unload", name, **options)
 
 
 def _outcomes(report: FleetReport) -> None:
-    def row(node: NodeReport) -> tuple[str, ...]:
+    rows = [("NODE", "OUTCOME", "VERSION", "DEVICE", "RECEIVED", "")]
+    for node in report.nodes:
         held = next((each for each in node.versions if each.digest == report.digest), None)
-        return (
-            node.node,
-            node.outcome,
-            str(held.version) if held else "-",
-            ",".join(held.devices) if held else "-",
-            render.size(node.received_bytes),
-            _remark(node),
-        )
-
-    head = ("NODE", "OUTCOME", "VERSION", "DEVICE", "RECEIVED", "")
-    display.table([head, *map(row, report.nodes)])
+        version, devices = (str(held.version), ",".join(held.devices)) if held else ("-", "-")
+        remark = "read the source" if node.read_source else ""
+        if node.outcome == "skipped":
+            remark = str(node.reason)
+        received = render.size(node.received_bytes)
+        rows.append((node.node, node.outcome, version, devices, received, remark))
+    display.table(rows)
     if report.digest:
         states = [v.state for n in report.nodes for v in n.versions if v.digest == report.digest]
         current, staged = states.count("ready") + states.count("parked"), states.count("staged")
         daemons = sum(node.outcome != "skipped" for node in report.nodes)
         click.echo(
-            f"{report.name}@{_short(report.digest)} is current on {current} of {daemons} node(s)"
+            f"{report.name}@{render.digest(report.digest)} is current on {current} of {daemons} node(s)"
             + (f", and staged on {staged}" if staged else "")
         )
-
-
-def _remark(node: NodeReport) -> str:
-    if node.outcome == "skipped" and node.reason:
-        return node.reason
-    return "read the source" if node.read_source else ""
 
 
 def _listing(report: FleetReport) -> None:
@@ -209,7 +190,12 @@ def _listing(report: FleetReport) -> None:
     sizes = {}
     for node in answered:
         for each in node.versions:
-            key = each.name, each.state, _short(each.digest), _short(each.files_digest)
+            key = (
+                each.name,
+                each.state,
+                render.digest(each.digest),
+                render.digest(each.files_digest),
+            )
             groups.setdefault(key, []).append(node.node)
             sizes[key] = render.size(each.bytes)
     for name in {key[0] for key in groups}:

@@ -20,3 +20,7 @@ def plain(text: str) -> str:
 def some(items: Sequence[str], limit: int = 8) -> str:
     rest = len(items) - limit
     return ", ".join(items[:limit]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def digest(whole: str | None) -> str:
+    return (whole or "-").removeprefix("sha256:")[:12]

@@ -2,7 +2,7 @@
 
 For the length of one verb, `_nodes` keeps an `Agent` on each node, which is a client of that node's
 daemon. `_choice` decides from their histories which version is meant. A `Rollout` then stages it on
-every node, with `_spread` moving the bytes to those that lack it, and promotes it once all have it.
+every node, moves the bytes to those that lack it, and promotes it once all have it.
 """
 
 from weighthost.integrations.ray._fleet import Fleet

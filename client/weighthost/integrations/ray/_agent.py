@@ -6,29 +6,29 @@ import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from weighthost._protocol.reports import VersionInfo
-from weighthost._publish.transfer.description import Description, size_of
+from weighthost._protocol.reports import ModelDetails, ModelInfo, VersionInfo
+from weighthost._publish.transfer.description import Chunk, Description, size_of
 from weighthost._publish.transfer.incoming import Incoming
 from weighthost._publish.transfer.outgoing import Outgoing
 from weighthost._rpc.admin import Admin
-from weighthost._rpc.connection import OnProgress
 from weighthost._segments import cuda
 from weighthost._transport.address import candidates
 from weighthost.errors import DaemonUnavailableError, ModelNotFoundError, WeightHostError
+from weighthost.integrations.ray._choice import Content, content, facts, held
 from weighthost.integrations.ray._reports import NodeVersion
 
 LABEL = "weightctl fleet"
 
 
 class Agent:
-    """Knows nothing of Ray, which calls its methods from several threads."""
+    """Knows nothing of Ray, which calls its methods from several threads.
 
-    _outgoing: Outgoing
-    _incoming: Incoming
+    `find` says which content is wanted. The methods below it act on the version that has it.
+    """
 
     def __init__(self, socket: str | None) -> None:
         self._socket, self._client = socket, Admin(socket)
-        self._held, self._receiving = contextlib.ExitStack(), contextlib.ExitStack()
+        self._held = contextlib.ExitStack()
 
     def ping(self) -> None:
         """An answer shows that a long call's node is still there."""
@@ -49,27 +49,26 @@ class Agent:
             return []
 
     def versions(self, name: str | None) -> tuple[NodeVersion, ...]:
-        rows = [row for row in self._client.list() if name in (None, row.name)]
-        if name is None:  # Builds on demand are each node's own business.
-            rows = [row for row in rows if not row.transient]
-        known = {(n, v.version): v for n in {row.name for row in rows} for v in self.history(n)}
-        found = []
-        for key in dict.fromkeys((row.name, row.version) for row in rows):
-            same = [row for row in rows if (row.name, row.version) == key]
-            about = known.get(key)
-            found.append(
-                NodeVersion(
-                    name=key[0],
-                    version=key[1],
-                    state=same[0].state,
-                    digest=about.digest if about else None,
-                    files_digest=about.files_digest if about else None,
-                    devices=tuple(dict.fromkeys(row.device for row in same)),
-                    bytes=sum({row.shard: row.bytes for row in same}.values()),
-                    clients=sum(len(row.clients) for row in same),
-                )
+        self._held.close()  # Or the agent would count as a client.
+        replicas: dict[tuple[str, int], list[ModelInfo]] = {}
+        for row in self._client.list():
+            # Builds on demand are each node's own business.
+            if row.name == name or (name is None and not row.transient):
+                replicas.setdefault((row.name, row.version), []).append(row)
+        names = {listed for listed, _ in replicas}
+        known = {(each, v.version): content(v) for each in names for v in self.history(each)}
+        return tuple(
+            NodeVersion(
+                name=rows[0].name,
+                version=rows[0].version,
+                state=rows[0].state,
+                devices=tuple(dict.fromkeys(row.device for row in rows)),
+                bytes=sum({row.shard: row.bytes for row in rows}.values()),
+                clients=sum(len(row.clients) for row in rows),
+                **known.get(key, Content(None, None))._asdict(),
             )
-        return tuple(found)
+            for key, rows in replicas.items()
+        )
 
     def sees(self, paths: Sequence[str]) -> list[object]:
         """Enough of each path to tell another machine's file of the same name from this one."""
@@ -78,39 +77,58 @@ class Agent:
     def has_gpu(self) -> bool:
         return not cuda.no_gpu()
 
-    def load(
-        self, source: str, options: Mapping[str, Any], progress: OnProgress | None = None
-    ) -> tuple[str, int]:
-        model = self._client.load(source, stage=True, progress=progress, **options)
-        return model.name, model.version
+    def load(self, source: str, **options: Any) -> ModelDetails | WeightHostError:
+        """A bad source is no failure of this node, so its error is an answer."""
+        try:
+            return self._client.load(source, stage=True, **options)
+        except WeightHostError as error:
+            return error
 
-    def hold(self, name: str, version: int) -> None:
-        """Bring the version onto its devices and keep it there, so that a switch cannot fail."""
+    def unload(self, names: Sequence[str], force: bool) -> None:
+        for name in names:
+            self._client.unload(name, force=force)
+
+    def discard(self, name: str, version: VersionInfo) -> None:
+        """Unload the version if it is staged, unless somebody is trying it."""
+        if version.state == "staged":
+            with contextlib.suppress(WeightHostError):
+                self._client.unload(f"{name}@{version.version}")
+
+    def find(self, name: str, wanted: Content, states: Sequence[str]) -> VersionInfo | None:
+        """The version, if it is current or ready for a switch. Otherwise it has to be received."""
         self._held.close()
-        outgoing = Outgoing(self._socket, f"{name}@{version}", LABEL, retired=True)
-        self._outgoing = self._held.enter_context(outgoing)
+        self._name, self._wanted = name, wanted
+        version = held(self.history(name), wanted, states)
+        if version is None:
+            return None
+        self._ready = version
+        return version if version.state == "current" or self.hold() else None
 
-    def describe(self) -> tuple[Description, list[list[list[int]]]]:
-        """What is held, and the size of each chunk of each part of each shard."""
-        sizes = [[[c.size for c in part] for part in s.chunks] for s in self._outgoing.shards]
-        return self._outgoing.description, sizes
+    @property
+    def _numbered(self) -> str:
+        return f"{self._name}@{self._ready.version}"
+
+    def hold(self) -> Description | None:
+        """Bring the version onto its devices and keep it there, so that a switch cannot fail."""
+        try:
+            outgoing = Outgoing(self._socket, self._numbered, LABEL, retired=True)
+        except (WeightHostError, OSError):
+            return None
+        self._shards = self._held.enter_context(outgoing).shards
+        return outgoing.description
 
     def digests(self, shard: int, parts: Sequence[int]) -> dict[int, bytes]:
-        return self._outgoing.shards[shard].digests(parts)
+        return self._shards[shard].digests(parts)
 
     def checksums(self, shard: int, parts: Sequence[int]) -> dict[int, bytes]:
-        return self._outgoing.shards[shard].checksums(parts)()
+        return self._shards[shard].checksums(parts)()
 
-    def read(self, shard: int, part: int, first: int, count: int) -> list[Any]:
-        original = self._outgoing.shards[shard]
-        chunks = original.chunks[part][first : first + count]
+    def read(self, shard: int, chunks: Sequence[Chunk]) -> dict[Chunk, Any]:
         # Ray stores such a buffer as it is, and a reader gets a view of its object store.
-        return [pickle.PickleBuffer(original.read(chunk)) for chunk in chunks]
+        return {chunk: pickle.PickleBuffer(self._shards[shard].read(chunk)) for chunk in chunks}
 
     def expect(self, description: Description, label: str, options: Mapping[str, Any]) -> None:
-        self._receiving.close()
-        incoming = Incoming(self._socket, description, label, **options)
-        self._incoming = self._receiving.enter_context(incoming)
+        self._incoming = Incoming(self._socket, description, label, **options)
 
     def begin(self, shard: int) -> list[int]:
         return self._incoming.begin(shard)
@@ -118,39 +136,37 @@ class Agent:
     def reserve(self, digests: Mapping[int, bytes]) -> list[int]:
         return self._incoming.reserve(digests)
 
-    def write(self, part: int, first: int, data: Sequence[Any]) -> int:
-        chunks = self._incoming.chunks[part][first : first + len(data)]
-        for chunk, each in zip(chunks, data, strict=True):
-            self._incoming.replica.write(chunk, memoryview(each))
+    def write(self, chunks: Mapping[Chunk, Any]) -> int:
+        for chunk, data in chunks.items():
+            self._incoming.replica.write(chunk, memoryview(data))
         return size_of(chunks)
 
-    def finish(self, checksums: Mapping[int, bytes]) -> int:
-        """With the last shard, the number that the version has here."""
+    def finish(self, checksums: Mapping[int, bytes]) -> None:
         self._incoming.finish(checksums)
-        if self._incoming.version:
-            self._receiving.close()
-        return self._incoming.version
 
-    def switch(self, name: str, version: int, *, back: bool) -> None:
-        switch = self._client.rollback if back else self._client.promote
-        switch(f"{name}@{version}")
-        self.let_go()
+    def accept(self) -> VersionInfo:
+        """After the last shard: the version that has arrived."""
+        self._incoming.close()
+        made = next(v for v in self.history(self._name) if v.version == self._incoming.version)
+        if content(made) != self._wanted:
+            raise WeightHostError(f"its daemon gives the digest {made.digest} for what arrived")
+        self._ready = made
+        return made
 
-    def wait_for_followers(self, name: str, version: int, timeout: float) -> None:
-        self._client.promote(f"{name}@{version}", wait=True, timeout=timeout)
+    def tidy(self) -> None:
+        """Discard what commands that failed have left staged, and staged copies of this version."""
+        for each in self.history(self._name):
+            is_spare = content(each) == self._wanted or facts(each).get("verb", "stage") != "stage"
+            if is_spare and each.version != self._ready.version:
+                self.discard(self._name, each)
 
-    def let_go(self) -> None:
+    def switch(self) -> None:
+        switch = self._client.promote if self._ready.state == "staged" else self._client.rollback
+        switch(self._numbered)
         self._held.close()
 
-    def discard(self, name: str, versions: Sequence[int]) -> None:
-        """Unload these staged versions, unless somebody is trying one."""
-        for version in versions:
-            with contextlib.suppress(WeightHostError):
-                self._client.unload(f"{name}@{version}")
-
-    def unload(self, names: Sequence[str], force: bool) -> None:
-        for name in names:
-            self._client.unload(name, force=force)
+    def wait_for_followers(self, timeout: float) -> None:
+        self._client.promote(self._numbered, wait=True, timeout=timeout)
 
 
 def _outline(path: str) -> object:
@@ -158,9 +174,7 @@ def _outline(path: str) -> object:
     try:
         if os.path.isdir(path):
             with os.scandir(path) as entries:
-                return sorted(
-                    (each.name, _outline(each.path)) for each in entries if each.is_file()
-                )
+                return {each.name: _outline(each.path) for each in entries if each.is_file()}
         if not os.path.isfile(path):
             return None
         with open(path, "rb") as file:

@@ -32,11 +32,6 @@ def content(version: VersionInfo) -> Content:
     return Content(version.digest, version.files_digest)
 
 
-def short(digest: str | None) -> str:
-    """As much of a digest as tables and messages show."""
-    return (digest or "-").removeprefix("sha256:")[:12]
-
-
 def facts(version: VersionInfo) -> dict[str, Any]:
     found = version.metadata.get(KEY)
     return found if isinstance(found, dict) else {}

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from weighthost._common import arguments
+from weighthost._common import arguments, render
 from weighthost._common.closing import Closing
 from weighthost._protocol.names import check_name
 from weighthost._rpc.connection import OnProgress
@@ -24,11 +23,12 @@ from weighthost.errors import (
     WeightHostError,
 )
 from weighthost.integrations.ray import _choice
-from weighthost.integrations.ray._choice import content, facts, short, split_digest
+from weighthost.integrations.ray._choice import content, facts, split_digest
 from weighthost.integrations.ray._reports import FleetReport
 
 if TYPE_CHECKING:
     from weighthost._protocol.reports import VersionInfo
+    from weighthost.integrations.ray._nodes import Node
     from weighthost.integrations.ray._rollout import Rollout
 
 # The states from which a version can be made current, the cheapest first.
@@ -55,7 +55,7 @@ class Fleet(Closing):
         self, address: str | None = None, *, socket: StrPath | None = None, timeout: float = 60
     ) -> None:
         arguments.check(socket=socket, timeout=timeout, address=address)
-        if timeout is None or not 0 < timeout <= math.inf:
+        if timeout is None or not timeout > 0:
             raise UsageError(f"a fleet's timeout must be more than 0 seconds, not {timeout}")
         self._address, self._timeout = address, timeout
         self._socket = None if socket is None else os.path.abspath(os.fsdecode(socket))
@@ -102,9 +102,17 @@ class Fleet(Closing):
             reader, version = rollout.read(
                 source, {**options, "name": name, "pin": pin, "metadata": marked}
             )
-            if name is None and not stage:
-                _refuse_to_replace(rollout, reader, version, source)
-            _stage(rollout, version, verb, _FORWARD, devices=given["device"], pin=pin)
+            # As on one machine, other weights take a name in use only if the name is given.
+            serving = [_choice.current(node.history) for node in rollout.nodes.working]
+            contents = {content(each) for each in serving if each}
+            if name is None and not stage and contents and content(version) not in contents:
+                _discard(rollout, reader, version, verb)
+                raise NameConflictError(
+                    f"cannot load {shown(source)}: the name {rollout.name} is in use for other "
+                    f"weights; pass `--name {rollout.name}` to make this its next version, or "
+                    "choose another name"
+                )
+            rollout.stage(version, verb, _FORWARD, devices=devices, pin=pin)
             if stage:
                 return rollout.finish("the other nodes have staged it", keep_going=keep_going)
             return rollout.promote(keep_going=keep_going)
@@ -138,7 +146,7 @@ class Fleet(Closing):
                 version = _choice.by_digest(name, digest, histories)
             else:
                 version = _choice.to_promote(name, histories)
-            _stage(rollout, version, "promote", _FORWARD)
+            rollout.stage(version, "promote", _FORWARD)
             return rollout.promote(keep_going=keep_going, wait=wait)
 
     def rollback(
@@ -157,10 +165,8 @@ class Fleet(Closing):
                 version = _choice.by_digest(name, digest, histories)
             else:
                 version = _choice.to_roll_back(name, histories)
-            if rollout.stage(version, "rollback", _ANY):
-                rollout.tidy()
-            else:
-                _stage(rollout, _read_again(rollout, name, version), "rollback", _ANY)
+            if not rollout.try_to_stage(version, "rollback", _ANY):
+                rollout.stage(_read_again(rollout, name, version), "rollback", _ANY)
             return rollout.promote(keep_going=keep_going)
 
     def unload(self, name: str, *, force: bool = False, keep_going: bool = False) -> FleetReport:
@@ -174,8 +180,8 @@ class Fleet(Closing):
             histories, nodes = rollout.survey(name), rollout.nodes
             if digest:
                 rollout.digest = _choice.by_digest(name, digest, histories).digest
-            doomed: dict[Any, Any] = {}
-            for node, held in nodes.each(lambda node: node.agent.versions.remote(name)).items():
+            doomed = {}
+            for node, held in nodes.ask(nodes.all, "versions", name).items():
                 if digest:
                     held = [v for v in held if (v.digest, v.state) == (rollout.digest, "staged")]
                 clients = sum(each.clients for each in held)
@@ -194,7 +200,7 @@ class Fleet(Closing):
                     f"no node has {'that version staged' if digest else name}; "
                     "`weightctl fleet list` shows what they have"
                 )
-            for node in nodes.each(lambda n: n.agent.unload.remote(doomed[n], force), doomed):
+            for node in nodes.wait({n: n.agent.unload.remote(doomed[n], force) for n in doomed}):
                 node.note(outcome="unloaded")
             return rollout.finish("the other nodes have unloaded it", keep_going=keep_going)
 
@@ -202,12 +208,11 @@ class Fleet(Closing):
     def _rollout(self, progress: OnProgress | None = None) -> Iterator[Rollout]:
         """Each verb looks for the nodes anew, since some may have come or gone."""
         self._connect()
-        from weighthost.integrations.ray._agent import Agent
         from weighthost.integrations.ray._nodes import Nodes
         from weighthost.integrations.ray._rollout import Rollout
 
         with Nodes(self._socket, self._timeout) as nodes:
-            yield Rollout(nodes, Agent(self._socket), progress)
+            yield Rollout(nodes, self._socket, progress)
 
     def _connect(self) -> None:
         try:
@@ -249,37 +254,20 @@ def _marked(
 ) -> dict[str, Any]:
     """An address may have a secret in its query, which is not kept."""
     kept = {**options, "source": source}
-    for option in kept.keys() & {"source", "weights"}:
-        kept[option] = shown(kept[option]) if is_address(kept[option]) else kept[option]
+    for option in ("source", "weights"):
+        if is_address(kept.get(option)):
+            kept[option] = shown(kept[option])
     return {**(metadata or {}), _choice.KEY: {"verb": verb, **kept}}
 
 
-def _stage(
-    rollout: Rollout, version: VersionInfo, verb: str, states: tuple[str, ...], **placement: Any
-) -> None:
-    if not rollout.stage(version, verb, states, **placement):
-        absent = f"no node has {rollout.name}@{short(version.digest)} staged or current"
-        if rollout.has_failures:
-            raise rollout.error(f"{absent}, and these have failed")
-        raise ModelNotFoundError(f"{absent}; load it, or go back to it with a rollback")
-    rollout.tidy()
-
-
-def _refuse_to_replace(rollout: Rollout, reader: Any, version: VersionInfo, source: str) -> None:
-    """As on one machine, another source takes a name that is in use only if the name is given."""
-    serving = [_choice.current(rollout.history(node)) for node in rollout.nodes.working]
-    contents = {content(each) for each in serving if each}
-    if contents and content(version) not in contents:
-        if facts(version).get("verb") == "load":
-            rollout.discard(reader, version)
-        raise NameConflictError(
-            f"cannot load {shown(source)}: the name {rollout.name} is in use for other weights; "
-            f"pass `--name {rollout.name}` to make this its next version, or choose another name"
-        )
+def _discard(rollout: Rollout, reader: Node, version: VersionInfo, verb: str) -> None:
+    """Take back what `verb` has read. A version that was staged on purpose before stays."""
+    if facts(version).get("verb") == verb:
+        rollout.nodes.one(reader, "discard", rollout.name, version)
 
 
 def _read_again(rollout: Rollout, name: str, wanted: VersionInfo) -> VersionInfo:
-    gone = f"no node holds {name}@{short(wanted.digest)} any more"
+    gone = f"no node holds {name}@{render.digest(wanted.digest)} any more"
     remedy = "load or publish the weights that you want"
     options = facts(wanted)
     source = options.get("source")
@@ -294,7 +282,6 @@ def _read_again(rollout: Rollout, name: str, wanted: VersionInfo) -> VersionInfo
     except WeightHostError as error:
         raise ModelNotFoundError(f"{gone}, and it cannot be read again: {error}") from None
     if version.digest != wanted.digest:
-        if facts(version).get("verb") == "rollback":
-            rollout.discard(reader, version)
+        _discard(rollout, reader, version, "rollback")
         raise ModelNotFoundError(f"{gone}, and {shown(source)} has changed since; {remedy}")
     return version

@@ -2,9 +2,9 @@
 
 import contextlib
 import dataclasses
-import time
+import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import ray
@@ -13,30 +13,26 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from weighthost._common import render
 from weighthost._common.closing import Closing
+from weighthost._protocol.reports import VersionInfo
 from weighthost._rpc.deadline import Deadline
 from weighthost.errors import ModelInUseError, ModelNotFoundError, WeightHostError
 from weighthost.integrations.ray._agent import Agent
 from weighthost.integrations.ray._reports import NodeReport
 
-# A node's calls at once: those that move bytes, one other, and a ping.
+# How many of Ray's objects are on their way at once, so no object store ever holds the model.
 MOST_TRANSFERS = 4
-_THREADS = MOST_TRANSFERS + 2
 
 _TICK_SECONDS = 0.5
 
 # An agent is silent until Ray has started its process, which is slow on a busy node.
 _START_SECONDS = 30.0
 
-# The resource that Ray gives its head node.
-_HEAD = "node:__internal_head__"
-
 
 @dataclasses.dataclass(eq=False)
 class Node:
     report: NodeReport
     agent: Any = None
-    # The id of its daemon.
-    daemon: str | None = None
+    history: Sequence[VersionInfo] = ()
 
     def __str__(self) -> str:
         return self.report.node
@@ -59,16 +55,19 @@ class _Lock:
 
 
 class Nodes(Closing):
-    """Starts an agent on each node. `timeout` is how long a node may stay silent."""
+    """Starts an agent on each node. `timeout` is how long a node may stay silent.
+
+    Calls return the answers of the nodes that work. The others have failed from then on.
+    """
 
     def __init__(self, socket: str | None, timeout: float) -> None:
-        self.timeout = timeout
-        self._locks: dict[str, Any] = {}
         self.all = _listed()
+        self.by_daemon: dict[str | None, Node] = {}
+        self._lock = None
         try:
             for node in self.working:
-                start: Any = ray.remote(Agent).options
-                placed = start(max_concurrency=_THREADS, **_on(node.report.id))
+                # Beside the transfers, an agent has one other call and a ping.
+                placed = _on(node.report.id, Agent, max_concurrency=MOST_TRANSFERS + 2)
                 node.agent = placed.remote(socket)
             self.timeout = max(timeout, _START_SECONDS)
             self._greet()
@@ -78,13 +77,11 @@ class Nodes(Closing):
             raise
 
     def _greet(self) -> None:
-        first: dict[str, Node] = {}
-        for node, daemon in self.each(lambda node: node.agent.greet.remote()).items():
-            node.daemon = daemon
+        for node, daemon in self.ask(self.all, "greet").items():
             if daemon is None:
                 node.note(outcome="skipped", reason="it has no daemon")
-            elif first.setdefault(daemon, node) is not node:
-                node.note(outcome="skipped", reason=f"it shares the daemon of {first[daemon]}")
+            elif (first := self.by_daemon.setdefault(daemon, node)) is not node:
+                node.note(outcome="skipped", reason=f"it shares the daemon of {first}")
         for node in self.all:  # Ray tells only in words why it could not start an actor.
             if "No module named 'weighthost'" in (node.report.reason or ""):
                 node.note(outcome="skipped", reason="weighthost is not installed there")
@@ -99,79 +96,67 @@ class Nodes(Closing):
     def working(self) -> list[Node]:
         return [node for node in self.all if node.works]
 
-    def each(
-        self, call: Callable[[Node], Any], nodes: Iterable[Node] | None = None
-    ) -> dict[Node, Any]:
-        """The answers of the nodes that work. The others have failed from now on."""
-        asked = [node for node in (self.all if nodes is None else nodes) if node.works]
-        answers = self.attempt({node: call(node) for node in asked})
-        for node, answer in answers.items():
-            if isinstance(answer, WeightHostError):
-                node.fail(str(answer))
-        return {node: answers[node] for node in asked if node.works}
+    def ask(self, nodes: Iterable[Node], method: str, *args: Any, **kwargs: Any) -> dict[Node, Any]:
+        """Call a method of these nodes' agents."""
+        asked = [node for node in nodes if node.works]
+        return self.wait({n: getattr(n.agent, method).remote(*args, **kwargs) for n in asked})
 
-    def one(self, node: Node, call: Any) -> Any:
-        """The answer to one call of the node's agent, or None if the node has failed."""
-        return self.each(lambda _: call, [node]).get(node)
+    def one(self, node: Node, method: str, *args: Any, **kwargs: Any) -> Any:
+        """One agent's answer, or None if its node has failed."""
+        return self.ask([node], method, *args, **kwargs).get(node)
 
-    def attempt(self, calls: Mapping[Node, Any]) -> dict[Node, Any]:
-        """Each call's answer or error. A call may take any time, while its node answers pings."""
-        pending = {call: node for node, call in calls.items()}
-        answers: dict[Node, Any] = {}
-        pings: dict[Node, tuple[Any, float]] = {}
-        while pending:
-            done, _ = ray.wait(list(pending), num_returns=len(pending), timeout=_TICK_SECONDS)
-            for call in done:
-                node = pending.pop(call)
-                answers[node] = outcome(call, node)
-            for call, node in list(pending.items()):
-                if node not in pings or ray.wait([pings[node][0]], timeout=0)[0]:
-                    pings[node] = node.agent.ping.remote(), time.monotonic()
-                elif time.monotonic() - pings[node][1] > self.timeout:
-                    answers[pending.pop(call)] = WeightHostError(self.silence)
-                    node.fail(self.silence)
+    def wait(self, calls: Mapping[Node, Any]) -> dict[Node, Any]:
+        """Each call may take any time, while its node answers pings."""
+        while late := _late(calls, _TICK_SECONDS):
+            self.collect({node: node.agent.ping.remote() for node in late})
+        return self.collect(calls)
+
+    def collect(self, calls: Mapping[Node, Any]) -> dict[Node, Any]:
+        """Each call must end within the timeout."""
+        for node in _late(calls, self.timeout):
+            node.fail(f"it did not answer for {self.timeout:g} s")
+        answers = {}
+        for node, call in calls.items():
+            try:
+                if node.works:
+                    answers[node] = ray.get(call)
+            except RayTaskError as error:
+                cause = error.cause
+                node.fail(str(cause) if isinstance(cause, WeightHostError) else _gist(cause))
+            except RayError as error:
+                node.fail(f"Ray has lost it: {_gist(error)}")
         return answers
-
-    @property
-    def silence(self) -> str:
-        return f"it did not answer for {self.timeout:g} s"
 
     def lock(self, name: str) -> None:
         """Two commands that promoted at once could leave the nodes on different versions."""
-        if name in self._locks:
-            return
-        # On any other node, the lock would end if that node died.
-        head = next(n["NodeID"] for n in ray.nodes() if n["Alive"] and _HEAD in n["Resources"])
-        start: Any = ray.remote(_Lock).options
 
         def take() -> Any:
             try:
-                return start(name=name, namespace="weighthost", **_on(head)).remote()
+                return _on(head, _Lock, name=name, namespace="weighthost").remote()
             except ValueError:
                 raise ModelInUseError("wait for it to end, or interrupt it") from None
 
+        # On any other node than the head, the lock would end if that node died.
+        alive = (node for node in ray.nodes() if node["Alive"])
+        head = next(n["NodeID"] for n in alive if "node:__internal_head__" in n["Resources"])
         busy = f"another fleet command has been at work on {name} for {self.timeout:g} s"
-        self._locks[name] = Deadline(self.timeout).retry(
+        self._lock = self._lock or Deadline(self.timeout).retry(
             take, on=ModelInUseError, pause=_TICK_SECONDS, gave_up=busy
         )
 
     def close(self) -> None:
-        for actor in [*(node.agent for node in self.all), *self._locks.values()]:
+        for actor in [*(node.agent for node in self.all), self._lock]:
             with contextlib.suppress(RayError):
                 if actor is not None:
                     ray.kill(actor)
 
 
-def outcome(call: Any, node: Node) -> Any:
-    """A finished call's answer, or its error. If the agent has gone, its node has failed."""
-    try:
-        return ray.get(call)
-    except RayTaskError as error:
-        cause = error.cause
-        return cause if isinstance(cause, WeightHostError) else WeightHostError(_gist(cause))
-    except RayError as error:
-        node.fail(f"Ray has lost it: {_gist(error)}")
-        return WeightHostError(_gist(error))
+def _late(calls: Mapping[Node, Any], seconds: float) -> list[Node]:
+    """Wait so long for the calls, and return the nodes that work and have not answered."""
+    nodes = {call: node for node, call in calls.items() if node.works}
+    timeout = None if seconds == math.inf else seconds
+    _, running = ray.wait(list(nodes), num_returns=len(nodes), timeout=timeout)
+    return [nodes[call] for call in running]
 
 
 def _gist(error: BaseException) -> str:
@@ -181,33 +166,32 @@ def _gist(error: BaseException) -> str:
     return f"{type(error).__name__}: {(lacking or lines or [''])[-1]}"
 
 
-def _on(node_id: str) -> dict[str, Any]:
-    """An agent takes no resources, so it starts on a full node too."""
-    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, False)}
+def _on(node_id: str, actor: type, **options: Any) -> Any:
+    """The actor takes no resources, so it starts on a full node too."""
+    there = NodeAffinitySchedulingStrategy(node_id, soft=False)
+    return ray.remote(num_cpus=0, scheduling_strategy=there, **options)(actor)
 
 
 def _listed() -> list[Node]:
     """Ray goes on listing nodes that have left. One that has come back is not mentioned twice."""
-
-    def place(node: Mapping[str, Any]) -> tuple[str, str]:
-        return node["NodeManagerHostname"], node["NodeManagerAddress"]
-
-    known = sorted(ray.nodes(), key=lambda node: (place(node), node["NodeID"]))
-    alive = [node for node in known if node["Alive"]]
-    taken = set(map(place, alive))
-    listed = alive + list({place(n): n for n in known if place(n) not in taken}.values())
-    hostnames, places = Counter(place(n)[0] for n in listed), Counter(map(place, listed))
-    nodes = []
-    for each in listed:
-        hostname, address = map(render.plain, place(each))
-        further = address if places[place(each)] == 1 else each["NodeID"][:8]
-        report = NodeReport(
-            node=hostname if hostnames[place(each)[0]] == 1 else f"{hostname}/{further}",
-            hostname=hostname,
-            address=address,
-            id=each["NodeID"],
-            outcome="unchanged" if each["Alive"] else "skipped",
-            reason=None if each["Alive"] else "it has left the cluster, or is dead",
+    places: dict[tuple[str, str], list[dict[str, Any]]] = {}
+    for each in sorted(ray.nodes(), key=lambda node: node["NodeID"]):
+        place = render.plain(each["NodeManagerHostname"]), each["NodeManagerAddress"]
+        places.setdefault(place, []).append(each)
+    for place, known in places.items():
+        places[place] = [each for each in known if each["Alive"]] or known[:1]
+    hostnames = Counter(hostname for (hostname, _), known in places.items() for _ in known)
+    return [
+        Node(
+            NodeReport(
+                node=hostname if hostnames[hostname] == 1 else f"{hostname}/{each['NodeID'][:8]}",
+                hostname=hostname,
+                address=address,
+                id=each["NodeID"],
+                outcome="unchanged" if each["Alive"] else "skipped",
+                reason=None if each["Alive"] else "it has left the cluster, or is dead",
+            )
         )
-        nodes.append(Node(report))
-    return nodes
+        for (hostname, address), known in sorted(places.items())
+        for each in known
+    ]

@@ -1,79 +1,84 @@
 """One command's work on a name: reading a source once, staging everywhere, and promoting."""
 
-import itertools
-import os
+import contextlib
+import dataclasses
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import ray
+
 from weighthost._common import render
+from weighthost._protocol.names import pack_metadata
 from weighthost._protocol.reports import VersionInfo
+from weighthost._publish.transfer.description import CHUNK_BYTES, Chunk, chunks_of, size_of
 from weighthost._rpc.connection import OnProgress
 from weighthost._source.address import is_address
-from weighthost.errors import SourceError, WeightHostError
+from weighthost.errors import ModelNotFoundError, SourceError, WeightHostError
 from weighthost.integrations.ray import _choice
-from weighthost.integrations.ray._agent import Agent
-from weighthost.integrations.ray._choice import History, content, facts
-from weighthost.integrations.ray._nodes import Node, Nodes
+from weighthost.integrations.ray._agent import LABEL, Agent
+from weighthost.integrations.ray._nodes import MOST_TRANSFERS, Node, Nodes
 from weighthost.integrations.ray._reports import FleetError, FleetReport
-from weighthost.integrations.ray._spread import spread
+
+# One of Ray's objects. The command makes one call for each object and node.
+_OBJECT_BYTES = 4 * CHUNK_BYTES
 
 
+@dataclasses.dataclass
 class Rollout:
-    """`here` is an agent in this process. It has the caller's files and credentials."""
+    nodes: Nodes
+    socket: str | None
+    progress: OnProgress | None
+    name: str | None = None
+    digest: str | None = None
 
-    def __init__(self, nodes: Nodes, here: Agent, progress: OnProgress | None = None) -> None:
-        self.nodes, self._here, self._progress = nodes, here, progress
-        self.name: str | None = None
-        self.digest: str | None = None
-        self._histories: dict[Node, History] = {}
-        # Each node's version with the wanted content.
-        self._ready: dict[Node, VersionInfo] = {}
-
-    def survey(self, name: str, nodes: Sequence[Node] | None = None) -> list[History]:
+    def survey(self, name: str) -> list[_choice.History]:
         self.name = name
         self.nodes.lock(name)
-        self._histories |= self.nodes.each(lambda node: node.agent.history.remote(name), nodes)
-        if nodes is None and not self.nodes.working:
+        for node, history in self.nodes.ask(self.nodes.all, "history", name).items():
+            node.history = history
+        if not self.nodes.working:
             raise self.error("every node has failed")
-        return [self._histories[node] for node in self.nodes.working]
-
-    def history(self, node: Node) -> History:
-        return self._histories.get(node, ())
+        return [node.history for node in self.nodes.working]
 
     def read(self, source: str, options: Mapping[str, Any]) -> tuple[Node, VersionInfo]:
-        """Stage the source on one node."""
-        try:
-            daemon = self._here.greet()
-        except WeightHostError:
-            daemon = None
-        local = next((node for node in self.nodes.working if node.daemon == daemon), None)
-        reader = local or self._reader_of([source, *filter(None, [options.get("weights")])])
-        self._give_basis(reader)
-        if local:
-            answer = self._here.load(source, options, self._progress)
+        """Stage the source on one node. This process has the caller's files and credentials."""
+        here, local = Agent(self.socket), None
+        with contextlib.suppress(WeightHostError):
+            local = self.nodes.by_daemon.get(here.greet())
+        if local and local.works:
+            reader = local
         else:
-            answer = self.nodes.attempt({reader: reader.agent.load.remote(source, options)})[reader]
-            if isinstance(answer, WeightHostError) and reader.works:
-                raise type(answer)(f"on {reader}: {answer}")
+            reader = self._reader_of(here, [source, *filter(None, [options.get("weights")])])
+        # Weights alone keep the current version's code and configuration, so it must have one.
+        leader = _choice.leading(node.history for node in self.nodes.working)
+        if leader and not _choice.current(reader.history):
+            self.try_to_stage(leader, "load", ["current"], only=reader)
+            self._switch()
+        if reader is local:
+            loaded = here.load(source, progress=self.progress, **options)
+        else:
+            loaded = self.nodes.one(reader, "load", source, **options)
+        if isinstance(loaded, WeightHostError):
+            raise loaded if reader is local else type(loaded)(f"on {reader}: {loaded}")
         if reader.works:
             reader.note(read_source=True)
-            self.survey(answer[0])
+            self.survey(loaded.name)
         if not reader.works:
             raise self.error("the node that read the source failed, so no node has changed")
-        return reader, next(each for each in self.history(reader) if each.version == answer[1])
+        return reader, next(each for each in reader.history if each.version == loaded.version)
 
-    def _reader_of(self, sources: Sequence[str]) -> Node:
+    def _reader_of(self, here: Agent, sources: Sequence[str]) -> Node:
         """A node that has these files, as this process has them if it does."""
-        paths = [os.fspath(each) for each in sources if not is_address(each)]
-        ours = self._here.sees(paths)
-        seen = self.nodes.each(lambda node: node.agent.sees.remote(paths))
+        paths = [each for each in sources if not is_address(each)]
+        ours = here.sees(paths)
         able = [
             node
-            for node, theirs in seen.items()
+            for node, theirs in self.nodes.ask(self.nodes.all, "sees", paths).items()
             if all(a is not None and b in (None, a) for a, b in zip(theirs, ours, strict=True))
         ]
-        if not seen:
-            raise self.error("no node works")
+        if not self.nodes.working:
+            raise self.error("every node has failed")
         if not able:
             shown = render.plain(" and ".join(paths))
             raise SourceError(
@@ -82,98 +87,91 @@ class Rollout:
                 "storage, or run this on a node that has it and a daemon"
             )
         # The node that read it last time may not have to read it again.
-        return max(able, key=lambda node: any(v.source == sources[0] for v in self.history(node)))
-
-    def _give_basis(self, reader: Node) -> None:
-        """Weights alone keep the current version's code and configuration, so it must have one."""
-        if self.name is None or _choice.current(self.history(reader)):
-            return
-        leader = _choice.leading(self.history(node) for node in self.nodes.working)
-        if leader and self.stage(leader, "load", ["current"], only=[reader]):
-            self._switch()
+        return max(able, key=lambda node: any(v.source == sources[0] for v in node.history))
 
     def stage(
+        self, wanted: VersionInfo, verb: str, states: Sequence[str], **placement: Any
+    ) -> None:
+        if not self.try_to_stage(wanted, verb, states, **placement):
+            absent = f"no node has {self.name}@{render.digest(wanted.digest)} staged or current"
+            if self.has_failures:
+                raise self.error(f"{absent}, and these have failed")
+            raise ModelNotFoundError(f"{absent}; load it, or go back to it with a rollback")
+
+    def try_to_stage(
         self,
         wanted: VersionInfo,
         verb: str,
         states: Sequence[str],
-        *,
-        only: Sequence[Node] | None = None,
+        only: Node | None = None,
         **placement: Any,
     ) -> bool:
-        """Get the content onto each node that works, ready for a switch. False if none has it."""
-        self.digest, self._ready = wanted.digest, {}
-        nodes = [node for node in only or self.nodes.all if node.works]
-        current: dict[Node, VersionInfo] = {}
-        waiting: dict[Node, VersionInfo] = {}
-        for node in self.nodes.working:
-            version = _choice.held(self.history(node), content(wanted), states)
-            if version and version.state == "current":
-                current[node] = version
-            elif version and node in nodes:
-                waiting[node] = version
-        held, have = self._hold(waiting), current | waiting
-        self._ready = {node: have[node] for node in nodes if node in held or node in current}
-        if lacking := [node for node in nodes if node.works and node not in self._ready]:
-            holders = itertools.chain(held, (n for n in current if self._hold({n: current[n]})))
-            holder = next(holders, None)
-            if holder is None:
+        """Get the content onto each node, ready for a switch. False if no node has it."""
+        self.digest = wanted.digest
+        found = self.nodes.ask(self.nodes.all, "find", self.name, _choice.content(wanted), states)
+        ready = {node: version for node, version in found.items() if version}
+        if lacking := [n for n in self.nodes.working if n not in ready and only in (None, n)]:
+            # A version that is not current is on its devices already.
+            for holder in sorted(ready, key=lambda node: ready[node].state == "current"):
+                if description := self.nodes.one(holder, "hold"):
+                    break
+            else:
                 return False
-            self._copy(holder, have[holder], lacking, verb, placement)
-        for node, version in self._ready.items():
+            marked = {**_choice.facts(ready[holder]), "verb": verb}
+            metadata = pack_metadata({**ready[holder].metadata, _choice.KEY: marked})
+            description = dataclasses.replace(description, metadata=metadata)
+            # A node without a GPU has had no choice, so its device says nothing about the others'.
+            placement["like_source"] = self.nodes.one(holder, "has_gpu")
+            label = f"{LABEL}, from {holder}"
+            self.nodes.ask(lacking, "expect", ray.put(description), label, placement)
+            for shard, described in enumerate(description.shards):
+                self._copy(holder, lacking, shard, chunks_of(described))
+            ready |= self.nodes.ask(lacking, "accept")
+        for node, version in ready.items():
             if node.works and version.state != "current":
                 node.note(outcome="staged")
+        if only is None:
+            self.nodes.ask(ready, "tidy")
         return True
 
-    def _hold(self, versions: Mapping[Node, VersionInfo]) -> list[Node]:
-        """The nodes that could. The others can still receive the version."""
-        calls = {n: n.agent.hold.remote(self.name, each.version) for n, each in versions.items()}
-        answers = self.nodes.attempt(calls)
-        return [node for node in versions if not isinstance(answers[node], WeightHostError)]
-
     def _copy(
-        self,
-        holder: Node,
-        version: VersionInfo,
-        lacking: Sequence[Node],
-        verb: str,
-        placement: Mapping[str, Any],
+        self, holder: Node, others: Sequence[Node], shard: int, parts: list[list[Chunk]]
     ) -> None:
-        assert self.name is not None
-        metadata = {**version.metadata, _choice.KEY: {**facts(version), "verb": verb}}
-        # A node without a GPU has had no choice, so its device says nothing about the others'.
-        options = {
-            "like_source": self.nodes.one(holder, holder.agent.has_gpu.remote()),
-            **placement,
-        }
-        numbers = spread(self.nodes, holder, lacking, metadata, options, self._progress)
-        self.survey(self.name, list(numbers))
-        for node, number in numbers.items():
-            made = next((each for each in self.history(node) if each.version == number), None)
-            if made and content(made) == content(version):
-                self._ready[node] = made
-            else:
-                node.fail(f"its daemon gives the digest {made and made.digest} for what arrived")
+        """Send each of the others the parts of this shard that it lacks."""
+        nodes = self.nodes
 
-    def discard(self, node: Node, version: VersionInfo) -> None:
-        if version.state == "staged":
-            self.nodes.one(node, node.agent.discard.remote(self.name, [version.version]))
+        def send(chunks: list[Chunk]) -> dict[Node, int]:
+            """Ray fetches an object from any node that has it, so it spreads as in a tree."""
+            takers = [node for node in lacking if node.works and chunks[0].part in lacking[node]]
+            data = holder.agent.read.remote(shard, chunks) if takers else None
+            received: dict[Node, int] = {}
+            while takers and holder.works:
+                width = len(received) + 2
+                level, takers = takers[:width], takers[width:]
+                received |= nodes.collect({node: node.agent.write.remote(data) for node in level})
+                if not all(node.works for node in level):
+                    nodes.one(holder, "ping")  # The fault may be the holder's.
+            return received
 
-    def tidy(self) -> None:
-        """Discard what commands that failed have left staged, and staged copies of this version."""
-
-        def spare(node: Node) -> list[int]:
-            ready = self._ready[node]
-            return [
-                each.version
-                for each in self.history(node)
-                if each.state == "staged"
-                and each.version != ready.version
-                and (content(each) == content(ready) or facts(each).get("verb", "stage") != "stage")
-            ]
-
-        untidy = {node: versions for node in self._ready if (versions := spare(node))}
-        self.nodes.each(lambda node: node.agent.discard.remote(self.name, untidy[node]), untidy)
+        asked = set().union(*nodes.ask(others, "begin", shard).values())
+        digests = nodes.one(holder, "digests", shard, sorted(asked))
+        lacking = nodes.ask(others, "reserve", digests) if holder.works else {}
+        sent = sorted(set().union(*lacking.values()))
+        coming = holder.agent.checksums.remote(shard, sent)
+        done, total = 0, sum(size_of(parts[part]) for each in lacking.values() for part in each)
+        with ThreadPoolExecutor(MOST_TRANSFERS) as pool:
+            for received in pool.map(send, [b for part in sent for b in _batches(parts[part])]):
+                for node, size in received.items():
+                    node.note(received_bytes=node.report.received_bytes + size)
+                    done += size
+                if self.progress:
+                    self.progress(done, total)
+        checksums = nodes.wait({holder: coming}).get(holder)
+        if not holder.works:
+            for node in others:
+                node.fail("")
+                node.note(reason=f"it was to get the version from {holder}, which failed")
+        nodes.ask(others, "finish", checksums)
 
     def promote(self, *, keep_going: bool, wait: bool = False) -> FleetReport:
         if self.has_failures and not keep_going:
@@ -183,24 +181,13 @@ class Rollout:
             )
         self._switch()
         if wait:
-            ready, timeout = self._ready, self.nodes.timeout
-            self.nodes.each(
-                lambda n: n.agent.wait_for_followers.remote(self.name, ready[n].version, timeout),
-                ready,
-            )
+            self.nodes.ask(self.nodes.all, "wait_for_followers", self.nodes.timeout)
         level = "the other nodes are on the new version. Run this again to bring these level"
         return self.finish(level, keep_going=keep_going)
 
     def _switch(self) -> None:
-        moving = {node: each for node, each in self._ready.items() if each.state != "current"}
-
-        def switch(node: Node) -> Any:
-            version = moving[node]
-            return node.agent.switch.remote(
-                self.name, version.version, back=version.state != "staged"
-            )
-
-        for node in self.nodes.each(switch, moving):
+        staged = [node for node in self.nodes.all if node.report.outcome == "staged"]
+        for node in self.nodes.ask(staged, "switch"):
             node.note(outcome="promoted")
 
     @property
@@ -208,8 +195,7 @@ class Rollout:
         return any(node.report.outcome == "failed" for node in self.nodes.all)
 
     def report(self) -> FleetReport:
-        self.nodes.each(lambda node: node.agent.let_go.remote())
-        for node, held in self.nodes.each(lambda n: n.agent.versions.remote(self.name)).items():
+        for node, held in self.nodes.ask(self.nodes.all, "versions", self.name).items():
             node.note(versions=held)
         reports = tuple(node.report for node in self.nodes.all)
         return FleetReport(name=self.name, digest=self.digest, nodes=reports)
@@ -218,13 +204,23 @@ class Rollout:
         """The report or, if nodes have failed, an error that says `otherwise`."""
         report = self.report()
         if report.failed and not (keep_going and self.nodes.working):
-            raise _error(otherwise if self.nodes.working else "every node has failed", report)
+            raise self.error(otherwise if self.nodes.working else "every node has failed")
         return report
 
     def error(self, outcome: str) -> FleetError:
-        return _error(outcome, self.report())
+        report = self.report()
+        lines = "".join(f"\n  {node.node}: {node.reason}" for node in report.failed)
+        return FleetError(f"{outcome}:{lines}", report)
 
 
-def _error(outcome: str, report: FleetReport) -> FleetError:
-    lines = "".join(f"\n  {node.node}: {node.reason}" for node in report.failed)
-    return FleetError(f"{outcome}:{lines}", report)
+def _batches(chunks: Sequence[Chunk]) -> list[list[Chunk]]:
+    """The chunks of each object."""
+    made: list[list[Chunk]] = []
+    room = 0
+    for chunk in chunks:
+        if chunk.size > room:
+            made.append([])
+            room = _OBJECT_BYTES
+        made[-1].append(chunk)
+        room -= chunk.size
+    return made
