@@ -168,7 +168,7 @@ def test_small_files_reach_a_client_and_outlast_an_update(daemon, tmp_path):
     assert "already loaded" in daemon.ctl("load", tmp_path / "m").stdout
     for version in (1, 2):
         with daemon.attach("m") as model:
-            assert (model.version, model._open().lease.files()) == (version, HOSTED)
+            assert (model.version, model._attached.lease.files()) == (version, HOSTED)
         daemon.client.load(tmp_path / "new", "m")
     before = daemon.client.load(tmp_path / "m", "m").version
     (tmp_path / "m/tokenizer.json").write_text("[]")

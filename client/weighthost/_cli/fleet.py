@@ -96,22 +96,7 @@ def _exit_if_failed(report: FleetReport, what: str) -> None:
         raise click.ClickException(f"{len(failed)} node(s) {what}:{lines}")
 
 
-@fleet.command("load")
-@click.argument("source")
-@click.option("--name", help="Default: the file's stem, or the folder's name. Give it to update.")
-@click.option(
-    "--device",
-    multiple=True,
-    metavar="D",
-    help="cpu or cuda:N, on every node. Repeat it for a copy on each.",
-)
-@load.weights_option
-@load.dtype_option
-@load.key_option
-@load.variant_option
-@load.subfolder_option
-@click.option("--pin/--no-pin", default=None, help="Never park it to make room.")
-@click.option("--stage", is_flag=True, help="Stage it on every node, and leave it to `promote`.")
+@fleet.command("load", params=[p for p in load.load.params if p.name not in ("handles", "socket")])
 @_change_options
 def load_(source: str, **options: Any) -> None:
     """Read SOURCE once, stage it on every node, and then promote it."""
@@ -178,8 +163,9 @@ def _outcomes(report: FleetReport) -> None:
         states = [v.state for n in report.nodes for v in n.versions if v.digest == report.digest]
         current, staged = states.count("ready") + states.count("parked"), states.count("staged")
         daemons = sum(node.outcome != "skipped" for node in report.nodes)
+        version = f"{report.name}@{render.digest(report.digest)}"
         click.echo(
-            f"{report.name}@{render.digest(report.digest)} is current on {current} of {daemons} node(s)"
+            f"{version} is current on {current} of {daemons} node(s)"
             + (f", and staged on {staged}" if staged else "")
         )
 

@@ -4,5 +4,5 @@
 That holds the `MappedVersion` in use and the modules bound to it, and every call enters its lock.
 An update has three steps: a `Fetch` leases the new version on a thread of its own, the attached
 model waits until no call runs, and it then swaps the weights in place or rebuilds at new addresses.
-The `Follower` decides when that happens unasked. `in_step` does it on all ranks of a `Group`.
+The `Follower` decides when that happens unasked. `group` does it on all ranks of a group at once.
 """

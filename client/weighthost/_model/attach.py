@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 
 from weighthost._common import arguments
+from weighthost._common.read_write_lock import Entry
 from weighthost._common.torch import torch
-from weighthost._model import in_step
 from weighthost._model.attached_model import AttachedModel, check_idle_later
-from weighthost._model.group import Group
+from weighthost._model.group import Group, refresh_all
 from weighthost._model.mapped_version import MappedVersion
 from weighthost._model.model import Model, attached_of
 from weighthost._protocol import messages
@@ -37,12 +38,6 @@ from weighthost.errors import (
     WaitTimeoutError,
     WeightHostError,
 )
-
-# What a transient name keeps of the file's stem.
-_STEM_LENGTH = 64
-
-# Before an attach asks again for room under a full budget.
-_ROOM_RETRY_SECONDS = 0.25
 
 
 def attach(
@@ -128,24 +123,21 @@ def _attach_together(processes: object, attach_alone: Callable[[Group], Model]) 
             f"torch.distributed.group.WORLD, not {type(processes).__name__}"
         )
     group = Group.of(processes)
-    models: list[Model] = []
-
-    def start() -> str | None:
-        models.append(attach_alone(group))
-        return Admin(attached_of(models[0]).lease.socket).status().instance
-
-    try:
-        if len(set(group.together(start))) > 1:
+    with contextlib.ExitStack() as undo, Entry() as entry:
+        model = group.each(lambda: undo.enter_context(attach_alone(group)))
+        attached = attached_of(model)
+        daemons = group.together(lambda: Admin(attached.lease.socket).status().instance)
+        if len(set(daemons)) > 1:
             raise UsageError(
                 "this group's ranks use different daemons, whose version numbers mean different "
                 "things; make a group of the ranks on one machine"
             )
-        in_step.align(group, attached_of(models[0]))
-    except BaseException:
-        for model in models:
-            model.close()
-        raise
-    return models[0]
+        # The ranks may have attached on either side of an update.
+        versions = group.gather(model.version)
+        if len(set(versions)) > 1:
+            refresh_all(group, attached, max(versions), entry)
+        undo.pop_all()
+    return model
 
 
 def load_package(
@@ -173,7 +165,7 @@ def load_package(
     with open_source(path) as source, _attaching("the model"):
         origin = source.origin
         request = messages.Load(
-            name=source.default_name[:_STEM_LENGTH],
+            name=source.default_name[:64],
             source=origin,
             naming="transient",
             devices=(wanted_gpu(origin.path, device_index).uuid,) if _is_for_cuda(source) else (),
@@ -229,21 +221,15 @@ def _map(
 ) -> MappedVersion:
     """Lease and map a replica that `locate` finds. `newest` is its name, if any version will do."""
     deadline = contact.deadline()
+    ask = functools.partial(
+        Lease, label=contact.label, follow=follow, deadline=deadline, on_replaced=check_idle_later
+    )
 
     def lease_of(connection: Connection, target: Target, pieces: Sequence[Piece] = ()) -> Lease:
-        def ask() -> Lease:
-            return Lease(
-                connection,
-                target,
-                contact.label,
-                follow,
-                deadline=deadline,
-                pieces=pieces,
-                on_replaced=check_idle_later,
-            )
-
         try:
-            return deadline.retry(ask, on=OutOfMemoryError, pause=_ROOM_RETRY_SECONDS)
+            return deadline.retry(
+                lambda: ask(connection, target, pieces=pieces), on=OutOfMemoryError, pause=0.25
+            )
         except WaitTimeoutError as error:
             raise WaitTimeoutError(
                 f"{error}: {target.name} is not back on its device; `weightctl list` shows "

@@ -10,7 +10,7 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 from weighthost import errors
@@ -20,7 +20,6 @@ from weighthost._common.read_write_lock import Entry, ReadWriteLock, give_to_thi
 from weighthost._common.torch import torch
 from weighthost._eager import hooks
 from weighthost._eager.binding import Binding
-from weighthost._model.bound_modules import BoundModules
 from weighthost._model.fetch import Fetch, lease_current
 from weighthost._model.follower import WAIT_SECONDS, Follower, State
 from weighthost._model.mapped_version import MappedVersion
@@ -46,7 +45,7 @@ class AttachedModel:
         # Why the model may no longer be used.
         self.refusal: str | None = None
         self.rebuilds = 0
-        self.modules = BoundModules()
+        self._bindings: weakref.WeakSet[Binding] = weakref.WeakSet()
         self.lock = ReadWriteLock()
         # By the id of its frame: each running call of a bound module.
         self.calls: dict[int, object] = {}
@@ -126,7 +125,7 @@ class AttachedModel:
 
     def add_module(self, module: torch.nn.Module, binding: Binding) -> None:
         """From now on, see the module's calls and update it. It keeps this object alive."""
-        self.modules.bindings.add(binding)
+        self._bindings.add(binding)
         self._called = False
         hooks.guard(module, self, binding)
         binding.report()
@@ -141,18 +140,15 @@ class AttachedModel:
             self.give_warnings()
 
     def give_warnings(self) -> None:
-        while self._unsaid:
-            try:
-                message = self._unsaid.popleft()
-            except IndexError:  # Another thread has taken it.
-                return
-            warnings.warn(message, errors.UpdateWarning, stacklevel=4)
+        with contextlib.suppress(IndexError):  # Another thread may take the last one.
+            while self._unsaid:
+                warnings.warn(self._unsaid.popleft(), errors.UpdateWarning, stacklevel=4)
 
     def _is_capturing(self) -> bool:
         return self._gpu is not None and torch.cuda.is_current_stream_capturing()
 
     def _memory(self) -> list[object]:
-        return [self.mapped, *(binding.copies for binding in self.modules.bindings)]
+        return [self.mapped, *(binding.copies for binding in self._bindings)]
 
     def _inherit(self) -> float:
         """Make the model this forked child's own. Returns how much longer the call may wait."""
@@ -164,22 +160,15 @@ class AttachedModel:
         self._generation = fork.generation
         return began + WAIT_SECONDS - time.monotonic()
 
-    def _after_fork(self) -> None:
-        self.lock.after_fork()
-        self._updating, self._renewal = threading.Lock(), None
-        self.follower.after_fork()
-
     def update_asleep(self, fetch: Fetch) -> None:
         """Wake on a version that `can_swap` or `can_rebuild_asleep`. No call can be running."""
-        assert fetch.lease is not None
-        self._use_device()
-        self._rebuild_if_needed(fetch, fetch.lease)
-        self._commit(fetch, fetch.lease)
+        self._rebuild_if_needed(fetch)
+        self._commit(fetch)
 
     def note_awake(self) -> None:
         if self.follower.lease is not self.lease:
             self._follow_from_here()
-            for binding in self.modules.bindings:
+            for binding in self._bindings:
                 binding.report()
 
     def check_may_refresh(self) -> None:
@@ -212,20 +201,19 @@ class AttachedModel:
         """Raise now for whatever can be known to keep the model from the fetched version."""
 
         def check() -> None:
-            self._use_device()
             with self._updating:
-                if fetch.lease:
-                    self._rebuild_if_needed(fetch, fetch.lease)
+                self._rebuild_if_needed(fetch)
                 if fetch.rebuilt:
-                    self.modules.check_fit(fetch.rebuilt)
+                    self._moves_to(fetch.rebuilt)
 
-        uninterrupted(check)
+        if fetch.lease:
+            uninterrupted(check)
 
     def update(self, fetch: Fetch) -> bool:
         """Wait for running calls, and update. Returns whether the fetched version was taken."""
         if fetch.lease is None:
             return False
-        while not uninterrupted(functools.partial(self._try_update, fetch)):
+        while not uninterrupted(lambda: self._try_update(fetch)):
             time.sleep(_DRAIN_SECONDS)
         return fetch.lease is None
 
@@ -284,7 +272,7 @@ class AttachedModel:
 
     def can_swap(self, new: Lease) -> bool:
         """Whether `new` can take the same addresses. Raises if a bound module refuses it."""
-        return self.modules.can_stay_on(new) and self.mapped.can_swap(new)
+        return self._modules_can_stay_on(new) and self.mapped.can_swap(new)
 
     def can_rebuild_asleep(self, new: Lease) -> bool:
         """Whether the model can move to `new` at new addresses, and never read its old version."""
@@ -293,52 +281,61 @@ class AttachedModel:
             for lease in (self.lease, new)
         )
         # The library that would make such views again needs the process to be awake.
-        has_views = any(each.has_views for each in self.modules.bindings)
-        is_plain = ours <= theirs and not has_views and self.modules.can_stay_on(new)
+        has_views = any(each.has_views for each in self._bindings)
+        is_plain = ours <= theirs and not has_views and self._modules_can_stay_on(new)
         return is_plain and not self._may_be_in_a_graph()
 
-    def _use_device(self) -> None:
-        """On a new thread, torch would otherwise open a context on the first GPU."""
-        if self._gpu is not None:
-            torch.cuda.set_device(self._gpu.index)
+    def _modules_can_stay_on(self, new: Lease) -> bool:
+        for binding in self._bindings:
+            binding.check_can_update(new)
+        return all(binding.ties_hold(new.manifest.tensors) for binding in self._bindings)
 
     def _try_update(self, fetch: Fetch) -> bool:
         """Returns false if running calls were in the way. Must not be interrupted."""
-        self._use_device()
         with self._updating:
-            new = fetch.lease
-            if new is None or fetch.old is not self.lease:
+            if fetch.lease is None or fetch.old is not self.lease:
                 return True
-            self._rebuild_if_needed(fetch, new)
-            commit = functools.partial(self._commit, fetch, new)
-            done = self.lock.exclusively(commit, self._drain_seconds)
+            self._rebuild_if_needed(fetch)
+            done = self.lock.exclusively(lambda: self._commit(fetch), self._drain_seconds)
             self._drain_seconds = _DRAIN_SECONDS if done else 2 * self._drain_seconds
             release.catch_up()
             return done
 
-    def _rebuild_if_needed(self, fetch: Fetch, new: Lease) -> None:
-        if not self.can_swap(new) and not fetch.rebuilt:
-            fetch.rebuilt = self.mapped.rebuilt_on(new)
+    def _rebuild_if_needed(self, fetch: Fetch) -> None:
+        """The first step of each update, which runs on a new thread."""
+        assert fetch.lease is not None
+        if self._gpu is not None:  # torch would otherwise open a context on the first GPU.
+            torch.cuda.set_device(self._gpu.index)
+        if not self.can_swap(fetch.lease) and not fetch.rebuilt:
+            fetch.rebuilt = self.mapped.rebuilt_on(fetch.lease)
 
-    def _commit(self, fetch: Fetch, new: Lease) -> None:
+    def _commit(self, fetch: Fetch) -> None:
+        old, new = self.lease, fetch.lease
+        assert new is not None
         if fetch.rebuilt:
-            old = self.lease
             self._replace(fetch.rebuilt)
             new.inherit_notices(old)
         else:
             self.mapped.weights.swap(new)
         fetch.take()
         self._follow_from_here()
-        self.modules.catch_up(self.mapped)
-        if added := [name for each in self.modules.bindings for name in each.take_added()]:
+        for binding in self._bindings:
+            binding.catch_up(self.mapped.weights)
+        if self._bindings:
+            self.mapped.weights.synchronize()  # The next call may come on another stream.
+        if added := [name for each in self._bindings for name in each.take_added()]:
             self._unsaid.append(
                 f"{new.model.name} has updated, but not {render.some(added, 4)}, which the module "
                 "got after it was bound; if those were made from its weights, bind it afresh"
             )
 
+    def _moves_to(self, rebuilt: MappedVersion) -> list[Callable[[], None]]:
+        """What gives each module its new views. Raises, and changes nothing, if one refuses."""
+        return [each.prepare(rebuilt.weights, rebuilt.hosted()) for each in self._bindings]
+
     def _has_compiled_modules(self) -> bool:
         """Whether compiled code on a GPU was captured cannot be seen, nor when its graph goes."""
-        return self._gpu is not None and any(each.compiled for each in self.modules.bindings)
+        return self._gpu is not None and any(each.compiled for each in self._bindings)
 
     def _may_be_in_a_graph(self) -> bool:
         return self._has_compiled_modules() or release.is_in_a_graph(self.mapped)
@@ -347,7 +344,10 @@ class AttachedModel:
         """Put everything at new addresses."""
         memory, in_graph = self._memory(), self._may_be_in_a_graph()
         name, version, _ = self.lease.model
-        self.modules.rebind(rebuilt)
+        moves = self._moves_to(rebuilt)
+        rebuilt.weights.synchronize()
+        for move in moves:
+            move()
         if self._has_compiled_modules():
             self._kept_for_compiled += memory
         self.mapped = rebuilt
@@ -366,7 +366,7 @@ class AttachedModel:
         if not self.follows:
             return lease.notify(messages.Behind("its group has not called refresh() since"))
         lease.notify(messages.Behind("it has begun no call or hold() since the version changed"))
-        if self.modules.bindings and not self._called and not lease.orphaned:
+        if self._bindings and not self._called and not lease.orphaned:
             why = (
                 "no call of its bound module has been seen. If the program uses the weights in "
                 "another way, do that inside model.hold()"
@@ -409,7 +409,9 @@ def adopt_inherited() -> None:
 
 def _after_fork() -> None:
     for attached in everyone():
-        attached._after_fork()
+        attached.lock.after_fork()
+        attached._updating, attached._renewal = threading.Lock(), None
+        attached.follower.after_fork()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -19,9 +19,6 @@ from weighthost._rpc.lease import Lease
 # How long calls wait for the daemon to hand over one new version, in all.
 WAIT_SECONDS = 1.0
 
-# Before a follower asks again, after a fetch or an update has failed.
-_RETRY_SECONDS = 1.0
-
 # After calls or holds have kept an update out for this long, the follower says so.
 _STARVED_SECONDS = 1.0
 
@@ -45,11 +42,7 @@ class Event(enum.Enum):
 
 
 TRANSITIONS = {
-    (State.SETTLED, Event.NEWS): State.NOTIFIED,
-    (State.NOTIFIED, Event.NEWS): State.NOTIFIED,
-    (State.FETCHING, Event.NEWS): State.NOTIFIED,
-    (State.BLOCKED, Event.NEWS): State.NOTIFIED,
-    (State.RETRYING, Event.NEWS): State.NOTIFIED,
+    **{(state, Event.NEWS): State.NOTIFIED for state in State},
     (State.UPDATING, Event.NEWS): State.UPDATING,  # The news counts once the update has ended.
     (State.NOTIFIED, Event.ASKED): State.FETCHING,
     (State.RETRYING, Event.ASKED): State.FETCHING,
@@ -192,7 +185,7 @@ class Follower:
             self._fetch, self._not_before = fetch, now + seconds
             self._on(Event.POSTPONED)
 
-    def fail(self, fetch: Fetch, error: Exception, retry_seconds: float = _RETRY_SECONDS) -> None:
+    def fail(self, fetch: Fetch, error: Exception, retry_seconds: float = 1.0) -> None:
         """Refuse a version that does not fit. After any other error, ask again later."""
         with self._lock:
             if fetch.old is not self.lease:  # The update has failed after the move itself.
@@ -200,8 +193,10 @@ class Follower:
             elif isinstance(error, errors.MismatchError | errors.IncompatibleError):
                 self.settle(fetch.news, refusal=str(error))
             else:
-                if reason := _reason_for(error):
-                    self.stay(reason)
+                # Without a daemon, or after an unload, there is no version to be behind.
+                is_unloaded = isinstance(error, errors.ModelNotFoundError) and not error.lost
+                if not (is_unloaded or isinstance(error, errors.DaemonUnavailableError)):
+                    self.stay(explain(error) if isinstance(error, OSError) else str(error))
                 self._not_before, self._blocked_since = time.monotonic() + retry_seconds, math.inf
                 self._on(Event.FAILED)
                 self._fetch = None
@@ -248,12 +243,3 @@ class Follower:
             self._fetch.after_fork()
         self.reason = ""
         self._finish(0)
-
-
-def _reason_for(error: Exception) -> str:
-    """Without a daemon, or after an unload, there is no version to be behind, and so no reason."""
-    if isinstance(error, errors.ModelNotFoundError):
-        return str(error) if error.lost else ""
-    if isinstance(error, errors.DaemonUnavailableError):
-        return ""
-    return explain(error) if isinstance(error, OSError) else str(error)

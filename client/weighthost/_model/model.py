@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, NoReturn, Self, TypeVar
 
@@ -12,10 +13,8 @@ from weighthost._common.torch import torch
 from weighthost._common.transformers import translator_for
 from weighthost._eager.bind import bind
 from weighthost._eager.slots import fully_sharded
-from weighthost._model import in_step
 from weighthost._model.attached_model import AttachedModel
-from weighthost._model.group import Group
-from weighthost._model.hold import Hold
+from weighthost._model.group import Group, refresh_all
 from weighthost._weights import awake, release
 from weighthost.errors import UsageError
 
@@ -49,11 +48,11 @@ class Model(Closing):
     @property
     def rebuilds(self) -> int:
         """How many updates went to new addresses. After each, capture CUDA graphs again."""
-        return self._open().rebuilds
+        return attached_of(self).rebuilds
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with Entry() as entry:
-            return self._open().enter(entry).run(args, kwargs)
+            return attached_of(self).enter(entry).run(args, kwargs)
 
     def refresh(self, version: int | None = None) -> bool:
         """Update to the version that a new client would get. Returns whether the version changed.
@@ -64,20 +63,21 @@ class Model(Closing):
         must call this: all of them update, or none does.
         """
         arguments.check(version=version)
-        attached, version = self._open(), None if version is None else int(version)
+        attached = attached_of(self)
+        version = None if version is None else int(version)
         if version is not None and attached.follows:
             raise UsageError(f"{self.name} follows the current version; attach it without follow")
         with Entry() as entry:
             before = attached.lease.model.version
             if self._group:
-                moved = in_step.refresh(self._group, attached, version, entry)
+                moved = refresh_all(self._group, attached, version, entry)
             else:
                 awake.enter(entry)
                 moved = attached.refresh(version)
             attached.give_warnings()
             return moved or attached.lease.model.version != before
 
-    def hold(self) -> Hold[Self]:
+    def hold(self) -> Hold:
         """Keep to one version for the block: for a graph's replay, raw views or a loop of calls.
 
         >>> with model.hold():
@@ -86,7 +86,7 @@ class Model(Closing):
         With `follow=True`, the model may update as the block begins. In a coroutine, write
         `async with`, which lets other coroutines' blocks end first.
         """
-        return Hold(self, self._open)
+        return Hold(self)
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """Views of the shared memory, by their original names. They must not be written.
@@ -96,7 +96,7 @@ class Model(Closing):
         version, and after a rebuild the old one.
         """
         with self.hold():
-            return self._open().mapped.state_dict()
+            return attached_of(self).mapped.state_dict()
 
     def bind(self, module: M, *, shared: Sequence[str] = (), strict: bool = True) -> M:
         """Give `module` the shared views as its parameters, and return it.
@@ -118,7 +118,7 @@ class Model(Closing):
         arguments.check(strict=strict)
         shared = arguments.patterns("shared", shared)
         has_own_weights = any(each.is_cpu for each in module.parameters())
-        attached = self._open()
+        attached = attached_of(self)
         with attached.weights_to_bind() as (weights, hosted):
             binding = bind(module, weights, hosted, translator_for(module), shared, strict=strict)
             attached.add_module(module, binding)
@@ -132,11 +132,6 @@ class Model(Closing):
             self._last = self._attached.lease.model
         self._attached = None
         release.catch_up()
-
-    def _open(self) -> AttachedModel:
-        if (attached := self._attached) is None:
-            raise UsageError(f"{self.name} is closed; attach it again")
-        return attached
 
     def __deepcopy__(self, memo: object) -> Self:
         """Like the stock loader's model, so that a module which holds one can be copied."""
@@ -154,5 +149,47 @@ class Model(Closing):
 
 
 def attached_of(model: Model) -> AttachedModel:
-    """What lies behind a model, for the library's other folders. Raises if the model is closed."""
-    return model._open()
+    """What lies behind a model, for the library's own use. Raises if the model is closed."""
+    attached = model._attached
+    if attached is None:
+        raise UsageError(f"{model.name} is closed; attach it again")
+    return attached
+
+
+class Hold(Entry, contextlib.ContextDecorator):
+    """For one `with` or `async with` block, or as a decorator."""
+
+    is_hold = True
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+
+    def _recreate_cm(self) -> Hold:
+        return Hold(self._model)
+
+    def __enter__(self) -> Model:  # type: ignore[override]
+        try:
+            # Kept, so that the weights stay mapped if the model is closed inside the block.
+            self._attached = attached_of(self._model)
+            self._attached.enter(self)
+            return self._model
+        except BaseException:
+            self.close()
+            raise
+
+    async def __aenter__(self) -> Model:
+        import asyncio
+
+        if awake.wake:
+            await asyncio.to_thread(_wake)
+        while attached_of(self._model).should_wait_for_holds():  # noqa: ASYNC110
+            await asyncio.sleep(0.002)
+        return self.__enter__()
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _wake() -> None:
+    with awake.stay_awake():
+        pass

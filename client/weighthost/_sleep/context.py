@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import resource
+import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 
@@ -12,7 +13,7 @@ from weighthost._protocol import messages
 from weighthost._rpc.connection import Connection
 from weighthost._rpc.deadline import Deadline
 from weighthost._segments import cuda
-from weighthost._sleep.helper import Helper, RestoreError
+from weighthost._sleep.helper import Helper
 from weighthost._weights import awake, release
 from weighthost.errors import DeviceError, OutOfMemoryError, WeightHostError
 
@@ -44,7 +45,7 @@ class Context:
     def suspend(self, gpus: list[cuda.Gpu]) -> str | None:
         """No shared segment may be mapped. Returns why not, if the context stays on the GPU."""
         try:
-            self.helper.ask("is_running")
+            self.helper.ask("state")
             for gpu in gpus:
                 self.helper.ask("free_bytes", gpu.uuid)  # Or there would be no safe way back.
             listed = {gpu.uuid: self.helper.ask("used_bytes", gpu.uuid) for gpu in gpus}
@@ -94,11 +95,9 @@ class Context:
             yield
 
     def restore(self) -> None:
-        try:
-            self.helper.ask("resume")
-        except RestoreError as error:
-            self._broken = f"the CUDA context cannot come back: {error}; restart this process"
-            raise DeviceError(self._broken) from None
+        if why := self.helper.ask("resume"):
+            self._broken = f"the CUDA context cannot come back: {why}; restart this process"
+            raise DeviceError(self._broken)
         self.sizes, awake.context_is_suspended = {}, False
 
 
@@ -113,8 +112,6 @@ def _resident_bytes() -> int:
 
 def why_contexts_cannot_sleep() -> str | None:
     """Suspend and restore a new process's context on the first GPU. None means that this worked."""
-    import subprocess
-
     try:
         done = subprocess.run(
             [sys.executable, "-c", f"import {__name__} as context; context._trial()"],

@@ -1,19 +1,20 @@
 """The thread that puts an idle process to sleep, after a time or when the daemon asks."""
 
 import atexit
+import numbers
 import os
 import sys
 import threading
 import time
-import warnings
 
+from weighthost._eager import hooks
 from weighthost._model import attached_model
 from weighthost._protocol import messages
 from weighthost._share import aliased
 from weighthost._sleep import process
 from weighthost._sleep.context import open_gpus
 from weighthost._weights import awake, mapping
-from weighthost.errors import WeightHostError
+from weighthost.errors import UsageError, WeightHostError
 
 # How often the thread looks. The daemon's request is met after one such period without use.
 _TICK_SECONDS = 0.1
@@ -32,25 +33,20 @@ _BUSY_SHARE = 0.2
 class Watch:
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
-        self.stopped = False
         self._activity: object = None
         self._used_at = time.monotonic()
         self._not_before = self._computed = 0.0
-        self._complaint = ""
-        self._working = threading.Lock()
-        threading.Thread(target=self._run, name="weighthost-sleep", daemon=True).start()
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="weighthost-sleep", daemon=True)
+        self._thread.start()
 
     def _run(self) -> None:
-        while not self.stopped:
-            time.sleep(_TICK_SECONDS)
-            with self._working:
-                if not self.stopped:
-                    self._tick()
+        while not self._stopped.wait(_TICK_SECONDS):
+            self._tick()
 
     def stop(self) -> None:
-        self.stopped = True
-        with self._working:
-            pass
+        self._stopped.set()
+        self._thread.join()
 
     def _tick(self) -> None:
         attached_model.adopt_inherited()
@@ -62,10 +58,9 @@ class Watch:
             self._activity = None
             return
         activity = _activity()
-        used = activity != self._activity or bool(awake.lock.running())
         is_busy = self._computed - before > _BUSY_SHARE * _TICK_SECONDS
-        if is_busy and any(each.gpu is None for each in sleepers):
-            used = True
+        may_read = is_busy and any(each.gpu is None for each in sleepers)
+        used = activity != self._activity or awake.lock.running() or may_read
         for lease in leases:
             if used or not lease.has_sent(messages.MaySleep):
                 lease.notify(messages.MaySleep())
@@ -79,9 +74,7 @@ class Watch:
                 process.fall_asleep(0, lambda: _activity() == activity)
             except (WeightHostError, RuntimeError) as error:  # Or a module changed meanwhile.
                 self._not_before = now + _RETRY_SECONDS
-                if self._complaint != str(error):
-                    self._complaint = str(error)
-                    warnings.warn(self._complaint, stacklevel=1)
+                process.warn_once(str(error))
 
 
 def _activity() -> object:
@@ -94,8 +87,15 @@ def _activity() -> object:
 _watch: Watch | None = None
 
 
-def watch(seconds: float) -> None:
+def sleep_when_idle(seconds: float) -> None:
+    """Sleep after `seconds` without a call, and sooner if the daemon needs the room.
+
+    With `math.inf`, the process sleeps only when the daemon asks. Forked children do the same.
+    """
     global _watch
+    if isinstance(seconds, bool) or not (isinstance(seconds, numbers.Real) and seconds >= 0):
+        raise UsageError(f"sleep_when_idle takes 0 seconds or more, not {seconds!r}")
+    hooks.watch_all_submodules()
     _watch = _watch or Watch(seconds)
     _watch.seconds = seconds
 

@@ -1,4 +1,8 @@
-"""One rank's part in a broadcast."""
+"""Giving every rank's daemon one version, over a torch.distributed process group.
+
+The steps of a copy are those of `_publish.transfer`. `_Broadcast` takes each step on all ranks at
+once, so that it fails on all or on none, and `_Ranks` moves the bytes from one rank to the next.
+"""
 
 from __future__ import annotations
 
@@ -6,27 +10,33 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from weighthost._common import arguments
+import msgpack
+
+from weighthost._common import arguments, render
 from weighthost._common.torch import torch
+from weighthost._model.group import Group
 from weighthost._protocol.names import CPU, check_device, split_version
 from weighthost._protocol.reports import ModelDetails
 from weighthost._publish.transfer import placement
-from weighthost._publish.transfer.description import DESCRIPTION, Chunk, Description, size_of
+from weighthost._publish.transfer.description import DESCRIPTION, Chunk, size_of
 from weighthost._publish.transfer.incoming import Incoming
 from weighthost._publish.transfer.outgoing import Outgoing
 from weighthost._rpc.admin import Admin
 from weighthost._rpc.lease import default_label
+from weighthost._segments.spans import Mapped
 from weighthost._transport.address import StrPath
 from weighthost._weights.awake import stay_awake
+from weighthost._weights.views import bytes_at
 from weighthost.errors import ModelNotFoundError, UsageError, WeightHostError
-from weighthost.integrations.distributed._ranks import Hop, Ranks
 
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
+__all__ = ["Broadcast", "broadcast"]
 
 T = TypeVar("T")
+
+# Keeps gloo from matching a chunk with a message of the program's own.
+_TAG = 0x7768
 
 _UNCHANGED = "no daemon's current version has changed"
 _PARTLY = "the other daemons have the new version, and a further broadcast brings these level"
@@ -43,7 +53,7 @@ class Broadcast(ModelDetails):
 def broadcast(
     name: str,
     src: int = 0,
-    group: ProcessGroup | None = None,
+    group: torch.distributed.ProcessGroup | None = None,
     *,
     device: str | torch.device | Iterable[str | torch.device] = (),
     stage: bool = False,
@@ -63,27 +73,23 @@ def broadcast(
     The version goes to `device`, which may list several. By default it goes where the daemon has
     the current version or, for a new name, to devices like the source's.
     """
-    ranks = Ranks(group, src)
+    ranks = _Ranks(group, src)
     with contextlib.ExitStack() as owned:
         work = _Broadcast(ranks, owned, socket)
         work.meet(name, device, stage)
-        try:
-            work.stage()
-        except BaseException:
-            work.discard()
-            raise
-        owned.close()  # Or the source's lease would count as a client.
-        return work.finish(promote=not stage)
+        work.stage()
+    # Outside the block, or the source's lease would count as a client.
+    return work.finish(promote=not stage)
 
 
 class _Broadcast:
     """One rank's part. Of the ranks that share a daemon, one leads, and the others only vote."""
 
-    def __init__(self, ranks: Ranks, owned: contextlib.ExitStack, socket: StrPath | None) -> None:
+    def __init__(self, ranks: _Ranks, owned: contextlib.ExitStack, socket: StrPath | None) -> None:
         self._ranks, self._owned, self._socket = ranks, owned, socket
         self._outgoing: Outgoing | None = None
         self._incoming: Incoming | None = None
-        self._name, self._version, self._received = "", 0, 0
+        self._name, self._received = "", 0
         self._lacked_tensors = False
 
     def _all(self, work: Callable[[], T], outcome: str = _UNCHANGED) -> list[T]:
@@ -98,11 +104,11 @@ class _Broadcast:
             arguments.check(stage=stage)
             self._name, version = split_version(name)
             self._is_numbered = version is not None
-            if ranks.is_source:
+            if ranks.rank == ranks.source:
                 outgoing = Outgoing(self._socket, name, default_label())
                 self._outgoing = self._owned.enter_context(outgoing)
-            instance = Admin(self._socket).status().instance
-            return (self._name, stage, ranks.source), instance, _uuids(device)
+            self._client = Admin(self._socket)
+            return (self._name, stage, ranks.source), self._client.status().instance, _uuids(device)
 
         calls, daemons, devices = zip(*self._all(introduce), strict=True)
         if odd := [rank for rank, call in enumerate(calls) if call != calls[0]]:
@@ -113,16 +119,18 @@ class _Broadcast:
         together = [rank for rank, daemon in enumerate(daemons) if daemon == daemons[ranks.rank]]
         self._leader = ranks.source if ranks.source in together else together[0]
         packed = DESCRIPTION.pack(self._outgoing.description) if self._outgoing else None
-        self._description: Description = DESCRIPTION.unpack(ranks.from_source(packed))
+        self._description = DESCRIPTION.unpack(ranks.gather(packed, only_source=True)[0])
         self._devices = [each for rank in together for each in devices[rank]]
 
     def stage(self) -> None:
-        for shard in range(len(self._description.shards)):
-            self._send(shard)
-        if self._incoming:
-            self._version = self._incoming.version
-        elif self._outgoing:
-            self._version = self._description.version
+        try:
+            for shard in range(len(self._description.shards)):
+                self._send(shard)
+        except BaseException:
+            if self._incoming and self._incoming.is_staged:
+                with contextlib.suppress(WeightHostError):
+                    self._client.unload(f"{self._name}@{self._incoming.version}", force=True)
+            raise
 
     def _send(self, shard: int) -> None:
         ranks, outgoing = self._ranks, self._outgoing
@@ -152,7 +160,7 @@ class _Broadcast:
         checksums = from_source(lambda: taking() if taking else {})
         self._all(lambda: incoming.finish(checksums) if incoming else None)
 
-    def _hops(self, shard: int, lacking: Sequence[set[int]]) -> Iterable[Hop]:
+    def _hops(self, shard: int, lacking: Sequence[set[int]]) -> Iterable[_Hop]:
         """A part goes along the chain of the ranks that lack it."""
         ranks, outgoing, incoming = self._ranks, self._outgoing, self._incoming
         chunks: Sequence[Sequence[Chunk]] = ()
@@ -168,32 +176,28 @@ class _Broadcast:
             after = chain[at + 1] if at + 1 < len(chain) else None
             for chunk in of_part:
                 if outgoing:
-                    yield Hop(outgoing.shards[shard].memory[part], chunk, None, after)
+                    yield _Hop(outgoing.shards[shard].memory[part], chunk, None, after)
                 elif incoming:
                     arrived = functools.partial(incoming.replica.arrived, chunk)
-                    yield Hop(
+                    yield _Hop(
                         incoming.replica.room_for(chunk), chunk, chain[at - 1], after, arrived
                     )
             if incoming:
                 self._received += size_of(of_part)
 
-    def discard(self) -> None:
-        if self._incoming and self._incoming.is_staged:
-            with contextlib.suppress(WeightHostError):
-                Admin(self._socket).unload(f"{self._name}@{self._incoming.version}", force=True)
-
     def finish(self, *, promote: bool) -> Broadcast:
-        client = Admin(self._socket)
+        client = self._client
+        own = self._incoming.version if self._incoming else self._description.version
 
         def switch() -> int:
-            version = f"{self._name}@{self._version}"
+            version = f"{self._name}@{own}"
             # A source that sent its current version may have got a newer one since.
-            if self._version and promote and (self._incoming or self._is_numbered):
+            if promote and (self._incoming or (self._outgoing and self._is_numbered)):
                 if self._outgoing and client.show(version).state == "draining":
                     client.rollback(version)
                 else:
                     client.promote(version)
-            return self._version
+            return own
 
         version = self._all(switch, _PARTLY)[self._leader]
         if self._incoming and self._incoming.is_staged and not self._lacked_tensors:
@@ -224,12 +228,113 @@ def _unload_twins(client: Admin, name: str, version: int) -> None:
 def _uuids(device: Any) -> list[str]:
     """Another rank may fill the device, and may number the GPUs in another way."""
     named = device if isinstance(device, Iterable) and not isinstance(device, str) else [device]
-    gpus = (
-        placement.device_named(check_device(_current_gpu() if each == "cuda" else each))
-        for each in map(str, named)
-    )
-    return [gpu.uuid if gpu else CPU for gpu in gpus]
+    uuids = []
+    for each in map(str, named):
+        if each == "cuda":
+            each = f"cuda:{torch.cuda.current_device() if torch.cuda.is_available() else 0}"
+        gpu = placement.device_named(check_device(each))
+        uuids.append(gpu.uuid if gpu else CPU)
+    return uuids
 
 
-def _current_gpu() -> str:
-    return f"cuda:{torch.cuda.current_device() if torch.cuda.is_available() else 0}"
+class _Hop(NamedTuple):
+    """A chunk comes from the rank `before`, if any, and goes on to the rank `after`, if any."""
+
+    memory: Mapped
+    chunk: Chunk
+    before: int | None
+    after: int | None
+    arrived: Callable[[], None] = lambda: None
+
+
+class _Ranks:
+    """A process group. Ranks are numbered within it. Messages use their global numbers."""
+
+    def __init__(self, group: torch.distributed.ProcessGroup | None, src: int) -> None:
+        dist = torch.distributed
+        if not (dist.is_available() and dist.is_initialized()):
+            raise UsageError("broadcast needs a process group; call init_process_group first")
+        self._group, self.rank = group, dist.get_rank(group)
+        if self.rank < 0:
+            raise UsageError(
+                f"rank {dist.get_rank()} is not in the group, so it must not broadcast"
+            )
+        self._members = dist.get_process_group_ranks(group or dist.group.WORLD)
+        if isinstance(src, bool) or src not in self._members:
+            members = render.some([*map(str, self._members)])
+            raise UsageError(f"src must be the global rank of a member ({members}), not {src!r}")
+        self.source = self._members.index(src)
+        # NCCL moves only a GPU's memory, and gloo sends only the host's.
+        on_gpu = "cuda:nccl" in dist.get_backend_config(group)
+        self._device = torch.device(f"cuda:{torch.cuda.current_device()}" if on_gpu else "cpu")
+        self.group = Group(self.gather, self._members)
+
+    def name(self, rank: int) -> str:
+        return f"rank {self._members[rank]}"
+
+    def gather(self, value: object, *, only_source: bool = False) -> list[Any]:
+        """Every rank's value, or the source's alone. As msgpack, since a pickle could run code."""
+
+        def exchange(data: bytes, size: int) -> list[bytes]:
+            own = torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8).to(self._device)
+            if only_source:
+                torch.distributed.broadcast(own, group=self._group, group_src=self.source)
+                rows = own
+            else:
+                rows = own.new_empty(len(self._members), size)
+                torch.distributed.all_gather(list(rows), own, self._group)
+            flat = bytearray(rows.numel())
+            torch.frombuffer(flat, dtype=torch.uint8).copy_(rows.flatten())
+            return [bytes(flat[at : at + size]) for at in range(0, len(flat), size)]
+
+        data = msgpack.packb(value, unicode_errors="backslashreplace")
+        sizes = [int.from_bytes(each) for each in exchange(len(data).to_bytes(8), 8)]
+        rows = zip(exchange(data, max(sizes)), sizes, strict=True)
+        return [msgpack.unpackb(row[:size], use_list=False) for row, size in rows]
+
+    def relay(self, hops: Iterable[_Hop]) -> None:
+        """Receive each chunk while the one before it goes on, so that every link is busy.
+
+        All ranks take their chunks in one order, which rules out a deadlock.
+        """
+        dist, hops = torch.distributed, iter(hops)
+        operation = functools.partial(dist.P2POp, group=self._group, tag=_TAG)
+        passing: list[Any] = []
+        hop = next(hops, None)
+        while hop or passing:
+            operations, passing = passing, []
+            if hop:
+                chunk, memory = hop.chunk, hop.memory
+                shared = bytes_at(memory.address + chunk.offset, chunk.size, memory.kind.gpu, None)
+                # Memory that the backend cannot reach goes by way of one chunk that it can.
+                if hop.before is None or shared.device == self._device:
+                    wire = shared.to(self._device)
+                else:
+                    wire = torch.empty_like(shared, device=self._device)
+                if hop.before is not None:
+                    operations.append(operation(dist.irecv, wire, group_peer=hop.before))
+                if hop.after is not None:
+                    passing.append(operation(dist.isend, wire, group_peer=hop.after))
+            works = dist.batch_isend_irecv(operations) if operations else []
+            try:
+                following = next(hops, None)  # This may wait for the chunk's pages.
+            finally:
+                self._wait(works)
+            if hop and hop.before is not None:
+                if wire is not shared:
+                    shared.copy_(wire)
+                    _synchronize(shared.device)
+                hop.arrived()
+            hop = following
+
+    def _wait(self, works: Sequence[Any]) -> None:
+        """For all, even after one has failed, since the caller then unmaps their memory."""
+        with contextlib.ExitStack() as waits:
+            waits.callback(_synchronize, self._device)
+            for work in works:
+                waits.callback(work.wait)
+
+
+def _synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
