@@ -5,17 +5,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from weighthost._cli import display, load
-from weighthost._cli.options import json_option, print_json, socket, socket_option
+from weighthost._cli import display
+from weighthost._cli.options import json_option, print_json, socket, socket_option, source_options
 from weighthost._common import render
 
 if TYPE_CHECKING:
-    from weighthost.integrations.ray import Fleet, FleetReport
+    from weighthost.integrations.ray import FleetReport
 
 Command = Callable[..., None]
 
@@ -62,24 +62,20 @@ def fleet() -> None:
     """
 
 
-@contextlib.contextmanager
-def _joined() -> Iterator[Fleet]:
-    from weighthost.integrations.ray import Fleet
-
-    options = click.get_current_context().meta.get("fleet", {})
-    # Ray prints its own messages on the standard output, which is for the report.
-    with contextlib.redirect_stdout(sys.stderr), Fleet(socket=socket(), **options) as joined:
-        yield joined
-
-
-def _change(verb: str, subject: str, as_json: bool, **options: Any) -> None:
+def _run(verb: str, subject: str | None, as_json: bool, **options: Any) -> None:
     from weighthost._source.address import shown
-    from weighthost.integrations.ray import FleetError
+    from weighthost.integrations.ray import Fleet, FleetError
 
-    show = print_json if as_json else _outcomes
+    as_text = _listing if verb == "list" else _outcomes
+    show = print_json if as_json else as_text
+    cluster = click.get_current_context().meta.get("fleet", {})
     try:
-        with _joined() as joined, display.progress_bar(shown(subject)) as progress:
-            if verb != "unload":
+        with (
+            contextlib.redirect_stdout(sys.stderr),  # Ray prints there, and so does the report.
+            Fleet(socket=socket(), **cluster) as joined,
+            display.progress_bar(shown(subject or "")) as progress,
+        ):
+            if verb not in ("list", "unload"):
                 options["progress"] = progress
             report = getattr(joined, verb)(subject, **options)
     except FleetError as error:
@@ -87,20 +83,26 @@ def _change(verb: str, subject: str, as_json: bool, **options: Any) -> None:
             show(error.report)
         raise
     show(report)
-    _exit_if_failed(report, "were left behind; run this again once they are repaired")
+    if report.failed:
+        lines = "".join(f"\n  {node.node}: {node.reason}" for node in report.failed)
+        left = "were left behind; run this again once they are repaired"
+        what = "could not be asked" if verb == "list" else left
+        raise click.ClickException(f"{len(report.failed)} node(s) {what}:{lines}")
 
 
-def _exit_if_failed(report: FleetReport, what: str) -> None:
-    if failed := report.failed:
-        lines = "".join(f"\n  {node.node}: {node.reason}" for node in failed)
-        raise click.ClickException(f"{len(failed)} node(s) {what}:{lines}")
-
-
-@fleet.command("load", params=[p for p in load.load.params if p.name not in ("handles", "socket")])
+@fleet.command()
+@click.argument("source")
+@click.option("--name", help="Default: the file's stem, or the folder's name. Give it to update.")
+@click.option(
+    "--device", multiple=True, metavar="D", help="cpu or cuda:N. Repeat it for a copy on each."
+)
+@source_options
+@click.option("--pin/--no-pin", default=None, help="Never park it to make room.")
+@click.option("--stage", is_flag=True, help="Stage it on every node, and leave it to `promote`.")
 @_change_options
-def load_(source: str, **options: Any) -> None:
+def load(source: str, **options: Any) -> None:
     """Read SOURCE once, stage it on every node, and then promote it."""
-    _change("load", source, **options)
+    _run("load", source, **options)
 
 
 @fleet.command("list")
@@ -109,11 +111,7 @@ def load_(source: str, **options: Any) -> None:
 @_cluster_options
 def list_(name: str | None, as_json: bool) -> None:
     """Show which nodes have which digest."""
-    with _joined() as joined:
-        report = joined.list(name)
-    show = print_json if as_json else _listing
-    show(report)
-    _exit_if_failed(report, "could not be asked")
+    _run("list", name, as_json)
 
 
 @fleet.command()
@@ -125,7 +123,7 @@ def promote(name: str, **options: Any) -> None:
 
     With nothing staged, give every node the version that most of them have.
     """
-    _change("promote", name, **options)
+    _run("promote", name, **options)
 
 
 @fleet.command()
@@ -136,7 +134,7 @@ def rollback(name: str, **options: Any) -> None:
 
     A repeat only brings nodes level. To go further back, give the digest.
     """
-    _change("rollback", name, **options)
+    _run("rollback", name, **options)
 
 
 @fleet.command()
@@ -145,7 +143,7 @@ def rollback(name: str, **options: Any) -> None:
 @_change_options
 def unload(name: str, **options: Any) -> None:
     """Take a model, or with NAME@DIGEST a staged version, out of every node's catalog."""
-    _change("unload", name, **options)
+    _run("unload", name, **options)
 
 
 def _outcomes(report: FleetReport) -> None:

@@ -22,6 +22,7 @@ _EXPECTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "key": _TEXT,
     "label": _TEXT,
     "model_name": _TEXT,
+    "mps": _FLAG,
     "num_runners": _INTEGER,
     "pin": ((bool, NoneType), "True or False"),
     "progress": ((Callable, NoneType), "a function"),

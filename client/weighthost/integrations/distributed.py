@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import msgpack
@@ -20,7 +20,7 @@ from weighthost._model.group import Group
 from weighthost._protocol.names import CPU, check_device, split_version
 from weighthost._protocol.reports import ModelDetails
 from weighthost._publish.transfer import placement
-from weighthost._publish.transfer.description import DESCRIPTION, Chunk, size_of
+from weighthost._publish.transfer.description import DESCRIPTION, Chunk
 from weighthost._publish.transfer.incoming import Incoming
 from weighthost._publish.transfer.outgoing import Outgoing
 from weighthost._rpc.admin import Admin
@@ -156,34 +156,25 @@ class _Broadcast:
         parts = self._description.shards[shard].publication.parts
         self._lacked_tensors |= any(parts[at].kind != "file" for at in lacking[ranks.rank])
         taking = original.checksums(sorted(set().union(*lacking))) if original else None
-        ranks.relay(self._hops(shard, lacking))
+        ranks.relay(self._hops(shard, lacking), incoming)
         checksums = from_source(lambda: taking() if taking else {})
         self._all(lambda: incoming.finish(checksums) if incoming else None)
 
-    def _hops(self, shard: int, lacking: Sequence[set[int]]) -> Iterable[_Hop]:
+    def _hops(self, shard: int, lacking: Sequence[set[int]]) -> Iterator[_Hop]:
         """A part goes along the chain of the ranks that lack it."""
         ranks, outgoing, incoming = self._ranks, self._outgoing, self._incoming
-        chunks: Sequence[Sequence[Chunk]] = ()
-        if outgoing:
-            chunks = outgoing.shards[shard].chunks
-        elif incoming:
-            chunks = incoming.chunks
-        for part, of_part in enumerate(chunks):
+        for part, chunks in enumerate(self._description.shards[shard].chunks):
             chain = [ranks.source, *(rank for rank, each in enumerate(lacking) if part in each)]
             if ranks.rank not in chain or len(chain) == 1:
                 continue
             at = chain.index(ranks.rank)
             after = chain[at + 1] if at + 1 < len(chain) else None
-            for chunk in of_part:
+            for chunk in chunks:
                 if outgoing:
                     yield _Hop(outgoing.shards[shard].memory[part], chunk, None, after)
                 elif incoming:
-                    arrived = functools.partial(incoming.replica.arrived, chunk)
-                    yield _Hop(
-                        incoming.replica.room_for(chunk), chunk, chain[at - 1], after, arrived
-                    )
-            if incoming:
-                self._received += size_of(of_part)
+                    yield _Hop(incoming.replica.room_for(chunk), chunk, chain[at - 1], after)
+                    self._received += chunk.size
 
     def finish(self, *, promote: bool) -> Broadcast:
         client = self._client
@@ -244,7 +235,6 @@ class _Hop(NamedTuple):
     chunk: Chunk
     before: int | None
     after: int | None
-    arrived: Callable[[], None] = lambda: None
 
 
 class _Ranks:
@@ -292,12 +282,12 @@ class _Ranks:
         rows = zip(exchange(data, max(sizes)), sizes, strict=True)
         return [msgpack.unpackb(row[:size], use_list=False) for row, size in rows]
 
-    def relay(self, hops: Iterable[_Hop]) -> None:
+    def relay(self, hops: Iterator[_Hop], incoming: Incoming | None) -> None:
         """Receive each chunk while the one before it goes on, so that every link is busy.
 
         All ranks take their chunks in one order, which rules out a deadlock.
         """
-        dist, hops = torch.distributed, iter(hops)
+        dist = torch.distributed
         operation = functools.partial(dist.P2POp, group=self._group, tag=_TAG)
         passing: list[Any] = []
         hop = next(hops, None)
@@ -316,23 +306,18 @@ class _Ranks:
                 if hop.after is not None:
                     passing.append(operation(dist.isend, wire, group_peer=hop.after))
             works = dist.batch_isend_irecv(operations) if operations else []
-            try:
+            # Wait for all, even after one has failed, since the caller then unmaps their memory.
+            with contextlib.ExitStack() as waits:
+                waits.callback(_synchronize, self._device)
+                for work in works:
+                    waits.callback(work.wait)
                 following = next(hops, None)  # This may wait for the chunk's pages.
-            finally:
-                self._wait(works)
-            if hop and hop.before is not None:
+            if hop and incoming:
                 if wire is not shared:
                     shared.copy_(wire)
                     _synchronize(shared.device)
-                hop.arrived()
+                incoming.replica.arrived(hop.chunk)
             hop = following
-
-    def _wait(self, works: Sequence[Any]) -> None:
-        """For all, even after one has failed, since the caller then unmaps their memory."""
-        with contextlib.ExitStack() as waits:
-            waits.callback(_synchronize, self._device)
-            for work in works:
-                waits.callback(work.wait)
 
 
 def _synchronize(device: torch.device) -> None:

@@ -19,9 +19,6 @@ History = Sequence[VersionInfo]
 # In the metadata of a version that a fleet has made: the verb, and how to read the source again.
 KEY = "fleet"
 
-# Too long to be taken for a version's number.
-_DIGEST = re.compile(r"(?:sha256:)?([0-9a-f]{8,64})")
-
 
 class Content(NamedTuple):
     digest: str | None
@@ -43,7 +40,8 @@ def split_digest(text: str) -> tuple[str, str | None]:
     check_name(name)
     if not at:
         return name, None
-    if not (match := _DIGEST.fullmatch(digest.lower())):
+    # Eight digits are too many to be taken for a version's number.
+    if not (match := re.fullmatch(r"(?:sha256:)?([0-9a-f]{8,64})", digest.lower())):
         raise UsageError(
             f"{digest!r:.80} is not the start of a digest. Each node numbers its own versions, so "
             f"write {name}@DIGEST, with 8 or more digits as `weightctl fleet list` prints them"
@@ -90,8 +88,10 @@ def by_digest(name: str, start: str, histories: Sequence[History]) -> VersionInf
     return max(found, key=lambda each: (each.state != "gone", each.time or ""))
 
 
-def to_promote(name: str, histories: Sequence[History]) -> VersionInfo:
+def to_promote(name: str, histories: Sequence[History], digest: str | None = None) -> VersionInfo:
     """The newest staged version or, so that a repeat only brings nodes level, the leading one."""
+    if digest:
+        return by_digest(name, digest, histories)
     newest = []
     for history in _level(histories):
         now = current(history)
@@ -103,8 +103,10 @@ def to_promote(name: str, histories: Sequence[History]) -> VersionInfo:
     return chosen
 
 
-def to_roll_back(name: str, histories: Sequence[History]) -> VersionInfo:
+def to_roll_back(name: str, histories: Sequence[History], digest: str | None = None) -> VersionInfo:
     """What the leading version replaced. After a rollback, a repeat only brings nodes level."""
+    if digest:
+        return by_digest(name, digest, histories)
     if (leader := leading(histories)) is None:
         raise _absent(name)
     earlier = []

@@ -141,11 +141,7 @@ class Fleet(Closing):
         arguments.check(wait=wait, keep_going=keep_going, progress=progress)
         name, digest = split_digest(name)
         with self._rollout(progress) as rollout:
-            histories = rollout.survey(name)
-            if digest:
-                version = _choice.by_digest(name, digest, histories)
-            else:
-                version = _choice.to_promote(name, histories)
+            version = _choice.to_promote(name, rollout.survey(name), digest)
             rollout.stage(version, "promote", _FORWARD)
             return rollout.promote(keep_going=keep_going, wait=wait)
 
@@ -160,11 +156,7 @@ class Fleet(Closing):
         arguments.check(keep_going=keep_going, progress=progress)
         name, digest = split_digest(name)
         with self._rollout(progress) as rollout:
-            histories = rollout.survey(name)
-            if digest:
-                version = _choice.by_digest(name, digest, histories)
-            else:
-                version = _choice.to_roll_back(name, histories)
+            version = _choice.to_roll_back(name, rollout.survey(name), digest)
             if not rollout.try_to_stage(version, "rollback", _ANY):
                 rollout.stage(_read_again(rollout, name, version), "rollback", _ANY)
             return rollout.promote(keep_going=keep_going)

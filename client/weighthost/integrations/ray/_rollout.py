@@ -11,7 +11,7 @@ import ray
 from weighthost._common import render
 from weighthost._protocol.names import pack_metadata
 from weighthost._protocol.reports import VersionInfo
-from weighthost._publish.transfer.description import CHUNK_BYTES, Chunk, chunks_of, size_of
+from weighthost._publish.transfer.description import CHUNK_BYTES, Chunk, size_of
 from weighthost._rpc.connection import OnProgress
 from weighthost._source.address import is_address
 from weighthost.errors import ModelNotFoundError, SourceError, WeightHostError
@@ -125,7 +125,7 @@ class Rollout:
             label = f"{LABEL}, from {holder}"
             self.nodes.ask(lacking, "expect", ray.put(description), label, placement)
             for shard, described in enumerate(description.shards):
-                self._copy(holder, lacking, shard, chunks_of(described))
+                self._copy(holder, lacking, shard, described.chunks)
             ready |= self.nodes.ask(lacking, "accept")
         for node, version in ready.items():
             if node.works and version.state != "current":
@@ -135,7 +135,7 @@ class Rollout:
         return True
 
     def _copy(
-        self, holder: Node, others: Sequence[Node], shard: int, parts: list[list[Chunk]]
+        self, holder: Node, others: Sequence[Node], shard: int, parts: Sequence[Sequence[Chunk]]
     ) -> None:
         """Send each of the others the parts of this shard that it lacks."""
         nodes = self.nodes
@@ -159,8 +159,12 @@ class Rollout:
         sent = sorted(set().union(*lacking.values()))
         coming = holder.agent.checksums.remote(shard, sent)
         done, total = 0, sum(size_of(parts[part]) for each in lacking.values() for part in each)
+        objects: dict[tuple[int, int], list[Chunk]] = {}
+        for part in sent:
+            for chunk in parts[part]:
+                objects.setdefault((part, chunk.offset // _OBJECT_BYTES), []).append(chunk)
         with ThreadPoolExecutor(MOST_TRANSFERS) as pool:
-            for received in pool.map(send, [b for part in sent for b in _batches(parts[part])]):
+            for received in pool.map(send, objects.values()):
                 for node, size in received.items():
                     node.note(received_bytes=node.report.received_bytes + size)
                     done += size
@@ -211,16 +215,3 @@ class Rollout:
         report = self.report()
         lines = "".join(f"\n  {node.node}: {node.reason}" for node in report.failed)
         return FleetError(f"{outcome}:{lines}", report)
-
-
-def _batches(chunks: Sequence[Chunk]) -> list[list[Chunk]]:
-    """The chunks of each object."""
-    made: list[list[Chunk]] = []
-    room = 0
-    for chunk in chunks:
-        if chunk.size > room:
-            made.append([])
-            room = _OBJECT_BYTES
-        made[-1].append(chunk)
-        room -= chunk.size
-    return made
