@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import weighthost
 from processes import assert_fails, eventually
 from weighthostd.config.parse import Flags, read_settings
-from weighthostd.config.sizes import parse_size
+from weighthostd.config.settings import parse_size
 
 
 @pytest.mark.parametrize(
@@ -49,9 +49,9 @@ def test_a_file_saved_on_windows(tmp_path, encoding):
 def test_flags_override_the_file_and_groups_add_up(tmp_path, monkeypatch):
     (tmp_path / "weighthost.toml").write_text("linger = 5\naccess.load_groups = ['root', 7]")
     monkeypatch.setenv("CONFIGURATION_DIRECTORY", str(tmp_path))
-    assert read_settings(Flags()).linger_seconds == 5
+    assert read_settings(Flags()).linger == 5
     settings = read_settings(Flags(linger=0, load_group=("9",)))
-    assert (settings.linger_seconds, settings.access.default.load.groups) == (0, {0, 7, 9})
+    assert (settings.linger, settings.access.default.load.groups) == (0, {0, 7, 9})
 
 
 @pytest.mark.parametrize(
@@ -167,7 +167,7 @@ def test_settings_that_are_probably_not_meant_get_a_warning(monkeypatch):
     assert "60 bytes; for gibibytes, write 60GiB" in read_settings(Flags(budget="60")).warnings[0]
     monkeypatch.setattr("resource.getrlimit", lambda _: (1024, 1024))
     settings = read_settings(Flags())
-    assert settings.max_clients == 448 and "allows only 448 clients" in settings.warnings[0]
+    assert settings.limits.clients == 448 and "allows only 448 clients" in settings.warnings[0]
 
 
 def test_a_mig_instance_is_named_as_nvidia_smi_prints_it():

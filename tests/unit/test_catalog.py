@@ -65,7 +65,7 @@ class Life(RuleBasedStateMachine):
         # Unhurried writes are timers on a loop. This one never runs, as if the daemon died first.
         asyncio._set_running_loop(loop := asyncio.new_event_loop())
         self.loop = loop
-        self.state = DaemonState(self.directory, self.store)
+        self.state = DaemonState(self.directory, self.store, None)
         self.file, self.ids = os.open(os.devnull, os.O_RDONLY), itertools.count()
         self.leases = []
         # What a new client should get, by name; and what each name and number has stood for.
@@ -83,7 +83,7 @@ class Life(RuleBasedStateMachine):
         """A part of its own and, if there is one to reuse, another model's."""
         hashes = b"".join(HASH_ENTRY.pack(SAMPLES[at % 3], 0) for at in (reused, reused // 3))
         parts = [Part(next(self.ids).to_bytes(16), "vmm", 1, hashes)]
-        lenders = [c for c in self.catalog if c.is_on(device) and c.residency == Residency.DEVICE]
+        lenders = [c for c in self.catalog if c.tier == device and c.residency == Residency.DEVICE]
         parts += [lenders[reused % len(lenders)].loaded.parts[0]] if lenders else []
         self.state.take(user, parts, device, [self.file] * len(parts))
         sizes = dict.fromkeys(["bytes", "shared_bytes", "device_bytes", "tensors", "segments"], 1)
@@ -113,7 +113,7 @@ class Life(RuleBasedStateMachine):
                 self.catalog.devices_to_fill(request, source)
             return
         devices = devices if theirs == file else set()
-        assert bool(self.catalog.serving(request, source)) == ((device, WHOLE) in devices)
+        assert bool(self.catalog.serving(request, source, bool)) == ((device, WHOLE) in devices)
         if (device, WHOLE) not in devices:
             assert self.catalog.devices_to_fill(request, source) == (device,)
             results = [self.fill(self, device, reused)]
@@ -268,11 +268,13 @@ class Life(RuleBasedStateMachine):
         in_use = any(
             replica.name == name and replica.state != "unloaded" for replica, _ in self.leases
         )
-        if not (name in self.current or self.staged[name]) or (in_use and not force):
-            with pytest.raises(ModelInUseError if in_use else ModelNotFoundError):
-                self.catalog.unload(self.catalog.need_listed(name), name, force=force)
+        if not (name in self.current or self.staged[name]):
+            assert not self.catalog.listed(name)
+        elif in_use and not force:
+            with pytest.raises(ModelInUseError):
+                self.catalog.unload(self.catalog.listed(name), name, force=force)
         else:
-            self.catalog.unload(self.catalog.need_listed(name), name, force=force)
+            self.catalog.unload(self.catalog.listed(name), name, force=force)
             self.current.pop(name, None)
             self.staged[name].clear()
 
@@ -281,7 +283,7 @@ class Life(RuleBasedStateMachine):
         locks = [os.dup(self.state.locks.for_client(replica)[0]) for replica, _ in self.leases]
         self.die()
         self.store.stored = [(name, os.dup(each)) for name, each in self.store.held.items()]
-        self.state = DaemonState(self.directory, self.store)
+        self.state = DaemonState(self.directory, self.store, None)
         (recovery := Recovery(self.state, None)).restore()
         by_id = {replica.id: replica for replica in self.catalog}
         self.leases = [(by_id[replica.id], lease) for replica, lease in self.leases]
@@ -334,7 +336,11 @@ class Life(RuleBasedStateMachine):
 
     @invariant()
     def the_history_has_every_version(self):
-        told = {(name, v.number): v.source for name in "ab" for v in self.catalog.history.of(name)}
+        told = {
+            (name, v.number): v.source
+            for name in "ab"
+            for v in self.catalog.history.get(name, {}).values()
+        }
         assert told == {key: file.hex() for key, file in self.meanings.items()}
 
     @invariant()
@@ -382,7 +388,7 @@ TestLife.settings = settings(max_examples=60)
 
 @pytest.mark.parametrize("client", [ClientInfo(7, 1, "x (uid 0)"), ClientInfo(7, None, "")])
 def test_only_the_kernel_names_a_publisher(client):
-    published = Source.published_by(client, os.urandom(PUBLISHED_IDENTITY_BYTES))
+    published = Source(os.urandom(PUBLISHED_IDENTITY_BYTES), f"published by {client}")
     assert published.publisher_uid == 7
     with open(__file__) as file:
         loaded = identify(Load("a", Origin(published.path)), [file.fileno()])

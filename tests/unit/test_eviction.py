@@ -15,15 +15,14 @@ from weighthost._protocol import messages
 from weighthost._protocol.manifest import Part
 from weighthostd.common import job_channel
 from weighthostd.config.parse import Flags, read_settings
-from weighthostd.config.settings import LiveSettings
-from weighthostd.config.sizes import Size
+from weighthostd.config.settings import Size
 from weighthostd.core import jobs
 from weighthostd.core.history import Version
 from weighthostd.core.pool import PARKED
 from weighthostd.core.replicas import Lease, ReloadSpec, Replica, Residency, Source
-from weighthostd.lifecycle.assembly import Lifecycle
+from weighthostd.lifecycle.daemon import Daemon
+from weighthostd.lifecycle.unparking import unpark
 from weighthostd.loader.daemon_channel import DaemonChannel
-from weighthostd.state.daemon_state import DaemonState
 from weighthostd.state.notify import Notifier
 from weighthostd.workers.subprocesses import Subprocess
 
@@ -52,9 +51,8 @@ class Host:
     def __init__(self, directory, parked=9, **settings):
         budgets = {GPU: Size(2 * SIZE), PARKED: Size(parked * SIZE)}
         now = dataclasses.replace(read_settings(Flags()), budgets=budgets, **settings)
-        self.state = DaemonState(directory, Notifier())
-        self.lifecycle = Lifecycle(self.state, LiveSettings(now))
-        self.evictor, self.budgets = self.lifecycle.evictor, self.lifecycle.budgets
+        self.state = Daemon(directory, Notifier(), now)
+        self.evictor, self.budgets = self.state.evictor, self.state.budgets
         self.budgets.names[GPU] = "cuda:0"
 
     async def load(self, name, *, readable=True, pinned=False):
@@ -81,7 +79,7 @@ class Host:
 
     async def use(self, replica):
         with self.state.in_use(replica):
-            await self.lifecycle.unparker.unpark(replica)
+            await unpark(self.state, replica)
             self.state.catalog.touch(replica)
 
     def attach(self, replica, *, may_sleep=False):
@@ -112,10 +110,11 @@ def on_a_host(**options):
     def decorate(test):
         async def run(directory):
             host, before = Host(directory, **options), len(os.listdir("/proc/self/fd"))
-            async with asyncio.timeout(30), host.lifecycle.running():
+            async with asyncio.timeout(30):
                 await test(host)
                 for name in host.state.catalog.names():
                     host.state.catalog.withdraw(host.state.catalog.listed(name))
+                await host.state.close()
             assert len(os.listdir("/proc/self/fd")) <= before
 
         def in_a_loop(tmp_path):
@@ -135,10 +134,10 @@ async def test_the_least_recently_used_model_is_parked(host):
     assert host.places() == {"a": DEVICE, "b": HOST, "c": DEVICE}
     await host.use(b)
     assert host.places() == {"a": HOST, "b": DEVICE, "c": DEVICE}
-    assert host.budgets.kept_bytes == SIZE, "a model that returns keeps its host copy"
+    assert host.evictor.mover.kept_bytes == SIZE, "a model that returns keeps its host copy"
 
 
-@on_a_host(parked=1, loader_idle_seconds=0)
+@on_a_host(parked=1, loader_idle=0)
 async def test_two_full_budgets_trap_no_model(host):
     a, b, _ = [await host.load(name, readable=False) for name in "abc"]
     with pytest.raises(OutOfMemoryError, match="not enough can be parked"):
@@ -146,7 +145,7 @@ async def test_two_full_budgets_trap_no_model(host):
     for replica in (a, b, a):
         await asyncio.gather(host.use(replica), host.use(replica))
         assert host.places()[replica.name] == DEVICE and not replica.busy
-    assert host.state.pool.usage[PARKED] == SIZE and not host.budgets.kept_bytes
+    assert host.state.pool.usage[PARKED] == SIZE and not host.evictor.mover.kept_bytes
 
 
 @on_a_host(parked=1)
@@ -229,10 +228,10 @@ async def test_an_idle_loader_goes_if_its_context_passes_the_budget(host):
     watching = asyncio.create_task(host.evictor.watch_loaders())
     for _ in range(3000):
         await asyncio.sleep(0.01)
-        if not host.lifecycle._loaders.mover._pool:
+        if not host.state.loaders.movers:
             break
     watching.cancel()
-    assert host.budgets.loader_bytes(GPU) == 0 and host.places()["b"] == DEVICE
+    assert host.state.loaders.context_bytes(GPU) == 0 and host.places()["b"] == DEVICE
 
 
 if __name__ == "__main__":

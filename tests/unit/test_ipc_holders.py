@@ -57,7 +57,7 @@ def test_a_holder_stays_while_it_is_needed_and_takes_its_replicas_with_it(tmp_pa
     monkeypatch.setattr(Subprocess, "__init__", lambda self, *_: start(self, Path(__file__).stem))
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
     (directory := tmp_path / "s.state").mkdir()
-    asyncio.run(asyncio.wait_for(use_holders(DaemonState(directory, Notifier())), 60))
+    asyncio.run(asyncio.wait_for(use_holders(DaemonState(directory, Notifier(), None)), 60))
 
 
 if __name__ == "__main__":

@@ -14,11 +14,11 @@ from weighthost._protocol import messages
 from weighthost._protocol.reports import ClientInfo
 from weighthost.errors import LimitError
 from weighthostd.api.session import Session
-from weighthostd.config.settings import LiveSettings
 from weighthostd.core.replicas import Lease, Replica, State
 from weighthostd.state.daemon_state import DaemonState
 
 log = logging.getLogger(__name__)
+
 
 # A transient model's first client is on its way, however short the linger.
 _FIRST_CLIENT_SECONDS = 5.0
@@ -32,8 +32,8 @@ def _describe(lease: Lease, **facts: Any) -> None:
 
 
 class Leases:
-    def __init__(self, state: DaemonState, settings: LiveSettings) -> None:
-        self._state, self._catalog, self._settings = state, state.catalog, settings
+    def __init__(self, state: DaemonState) -> None:
+        self._state, self._catalog = state, state.catalog
         self._by_session: dict[Session, list[Lease]] = {}
         self._by_user: Counter[int] = Counter()
         self._expiries: dict[str, asyncio.TimerHandle] = {}
@@ -41,7 +41,7 @@ class Leases:
         state.on_change.append(self._changed)
 
     def check_limit(self, session: Session) -> None:
-        uid, most = session.peer.uid, self._settings.now.max_leases_per_user
+        uid, most = session.peer.uid, self._state.settings.limits.leases_per_user
         if self._by_user[uid] >= most:
             raise LimitError(
                 f"uid {uid} has {most} leases, which is the limit; close some models, or raise "
@@ -101,7 +101,7 @@ class Leases:
                 lease.replica.used_at = time.time()
             self._catalog.release(lease)
             self._state.notify_change(lease.replica.name)
-            self._expire_later(lease.replica.name, self._settings.now.linger_seconds)
+            self._expire_later(lease.replica.name, self._state.settings.linger)
 
     def _changed(self, name: str) -> None:
         self.expect_client(name)
@@ -124,7 +124,7 @@ class Leases:
             lease.tell(messages.Replaced())
 
     def expect_client(self, name: str) -> None:
-        self._expire_later(name, max(self._settings.now.linger_seconds, _FIRST_CLIENT_SECONDS))
+        self._expire_later(name, max(self._state.settings.linger, _FIRST_CLIENT_SECONDS))
 
     def _expire_later(self, name: str, seconds: float) -> None:
         def idle() -> list[Replica]:

@@ -1,132 +1,341 @@
-"""The requests that only ask: find, show, list, history, status and metrics."""
+"""What the daemon tells of its models and of itself."""
 
 import asyncio
 import dataclasses
+import datetime
+import json
+import os
+import time
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from weighthost._common import render
 from weighthost._protocol import messages
-from weighthost._protocol.reports import DaemonStatus, ModelDetails, ModelInfo
+from weighthost._protocol.manifest import MANIFEST
+from weighthost._protocol.reports import (
+    ClientInfo,
+    DaemonStatus,
+    DeviceInfo,
+    ModelDetails,
+    ModelInfo,
+    VersionInfo,
+)
+from weighthost._version import __version__
 from weighthost.errors import IncompatibleError, ModelNotFoundError
-from weighthostd.api.reporting import Reporting
-from weighthostd.core import manifests
 from weighthostd.core.catalog import Visible
-from weighthostd.core.replicas import Replica, State
-from weighthostd.lifecycle.assembly import Lifecycle
-from weighthostd.workers.loader_pool import Report
+from weighthostd.core.pool import PARKED
+from weighthostd.core.replicas import Replica, Residency, State
+from weighthostd.lifecycle.daemon import Daemon
+from weighthostd.lifecycle.preloads import unready
+from weighthostd.lifecycle.unparking import check_sources
+from weighthostd.workers.loaders import Report
+
+# For a current version, from best to worst: its state, and the reason for that.
+_STATES = {
+    Residency.DEVICE: ("ready", None),
+    Residency.HOST: ("parked", "in host memory"),
+    Residency.DROPPED: ("parked", "to be read again from its source"),
+    Residency.RECOVERING: ("recovering", "waiting for a client to hand it back"),
+    Residency.LOST: ("lost", None),
+}
 
 
-class Queries:
-    def __init__(self, lifecycle: Lifecycle, reporting: Reporting) -> None:
-        self._lifecycle, self._reporting = lifecycle, reporting
-        self._state, self._catalog = lifecycle.state, lifecycle.state.catalog
-        self._loads = lifecycle.loads
-
-    async def find(
-        self, request: messages.Find, visible: Visible, report: Report
-    ) -> messages.Models:
-        name, version, catalog = request.name, request.version, self._catalog
-        await self._lifecycle.unparker.check_sources(catalog.ready(name))
-        while True:
-            replicas = catalog.ready(name)
-            if version is not None:
-                retired = catalog.of(name, State.RETIRED) if request.retired else []
-                replicas = [r for r in catalog.listed(name) + retired if r.version == version]
-                replicas = [r for r in replicas if not r.lost]
-                if not replicas and 0 < version <= catalog.last_version.get(name, 0):
-                    raise ModelNotFoundError(
-                        f"{name}@{version} is no longer held; `weightctl show {name}` lists the "
-                        "versions that are"
-                    )
-            if replicas and replicas[0].siblings and not request.shards:
-                raise IncompatibleError(
-                    f"{name}@{replicas[0].version} is hosted as {len(replicas)} shards, which this "
-                    "release of weighthost cannot attach; upgrade weighthost in this program"
+async def find(
+    daemon: Daemon, request: messages.Find, visible: Visible, report: Report
+) -> messages.Models:
+    name, version, catalog = request.name, request.version, daemon.catalog
+    await check_sources(daemon, catalog.ready(name))
+    while True:
+        replicas = catalog.ready(name)
+        if version is not None:
+            retired = catalog.of(name, State.RETIRED) if request.retired else []
+            replicas = [r for r in catalog.listed(name) + retired if r.version == version]
+            replicas = [r for r in replicas if not r.lost]
+            if not replicas and 0 < version <= catalog.last_version.get(name, 0):
+                raise ModelNotFoundError(
+                    f"{name}@{version} is no longer held; `weightctl show {name}` lists the "
+                    "versions that are"
                 )
-            if replicas and not any(r.recovering for r in replicas):
-                return messages.Models(self._reporting.infos(replicas, clients=False))
-            loading = name in self._loads.running or name in self._lifecycle.preloads.pending
-            if not (request.wait or replicas or loading) or version == 0:
-                if version is not None and catalog.ready(name):
-                    raise ModelNotFoundError(f"{name} has no version {version} yet")
-                raise self._not_found(name, visible, wanted=True)
-            report(messages.Progress())
-            await self._state.wait_for_change(name)
-
-    def _not_found(self, name: str, visible: Visible, *, wanted: bool) -> ModelNotFoundError:
-        if failure := self._lifecycle.preloads.failure(name):
-            return ModelNotFoundError(f"{name} is configured, but did not load: {failure}")
-        return self._catalog.not_found(name, visible, wanted=wanted)
-
-    async def show(self, request: messages.Show, visible: Visible) -> ModelDetails:
-        name, version = request.name, request.version
-        if request.current:
-            replicas = self._catalog.of(name, State.CURRENT)
-            rows = list(self._reporting.infos(replicas))
-        else:
-            rows, replicas = self._rows(name), self._catalog.listed(name)
-        if not rows:
-            raise self._not_found(name, visible, wanted=False)
-        rows = [row for row in rows if version in (None, row.version)]
-        if not rows:
-            raise ModelNotFoundError(
-                f"{name}@{version} is not held; `weightctl history {name}` lists the versions"
+        if replicas and replicas[0].siblings and not request.shards:
+            raise IncompatibleError(
+                f"{name}@{replicas[0].version} is hosted as {len(replicas)} shards, which this "
+                "release of weighthost cannot attach; upgrade weighthost in this program"
             )
-        rows.sort(key=lambda row: row.state in ("loading", "staged", "draining"))
-        if failure := self._lifecycle.preloads.failure(name):
-            note = f"the configured source did not load: {failure}"
-            rows[0] = dataclasses.replace(rows[0], notes=(*rows[0].notes, note))
-        # Only here, since a manifest may take long to read.
-        packed = {(r.version, r.shard): r.loaded.manifest for r in replicas}
-        dtypes = {
-            each: await asyncio.to_thread(manifests.main_dtype, each) for each in {*packed.values()}
-        }
-        found = {place: dtypes[each] for place, each in packed.items()}
-        return ModelDetails.of(
-            [dataclasses.replace(r, dtype=found.get((r.version, r.shard))) for r in rows]
+        if replicas and not any(r.recovering for r in replicas):
+            return messages.Models(infos(daemon, replicas, clients=False))
+        loading = name in daemon.loads or name in daemon.pending
+        if not (request.wait or replicas or loading) or version == 0:
+            if version is not None and catalog.ready(name):
+                raise ModelNotFoundError(f"{name} has no version {version} yet")
+            raise not_found(daemon, name, visible, wanted=True)
+        report(messages.Progress())
+        await daemon.wait_for_change(name)
+
+
+async def show(daemon: Daemon, request: messages.Show, visible: Visible) -> ModelDetails:
+    name, version = request.name, request.version
+    if request.current:
+        replicas = daemon.catalog.of(name, State.CURRENT)
+        rows = list(infos(daemon, replicas))
+    else:
+        rows, replicas = _rows(daemon, name), daemon.catalog.listed(name)
+    if not rows:
+        raise not_found(daemon, name, visible)
+    rows = [row for row in rows if version in (None, row.version)]
+    if not rows:
+        raise ModelNotFoundError(
+            f"{name}@{version} is not held; `weightctl history {name}` lists the versions"
         )
+    rows.sort(key=lambda row: row.state in ("loading", "staged", "draining"))
+    if failure := daemon.failures.get(name):
+        note = f"the configured source did not load: {failure}"
+        rows[0] = dataclasses.replace(rows[0], notes=(*rows[0].notes, note))
+    # Only here, since a manifest may take long to read.
+    packed = {(r.version, r.shard): r.loaded.manifest for r in replicas}
+    dtypes = {each: await asyncio.to_thread(_main_dtype, each) for each in {*packed.values()}}
+    found = {place: dtypes[each] for place, each in packed.items()}
+    return ModelDetails.of(
+        [dataclasses.replace(r, dtype=found.get((r.version, r.shard))) for r in rows]
+    )
 
-    async def history(self, name: str, visible: Visible, *, wait: bool) -> messages.Versions:
-        if wait:
-            await self._lifecycle.digests.finish(name)
-            await self._lifecycle.unparker.check_sources(self._catalog.of(name, State.RETIRED))
-        if versions := self._reporting.history(name):
-            return messages.Versions(versions)
-        raise self._not_found(name, visible, wanted=False)
 
-    async def arrival(self, replicas: Sequence[Replica]) -> tuple[ModelInfo, ...]:
-        """A new version, with notes on the running followers that probably cannot update to it."""
-        infos = self._reporting.infos(replicas)
-        new = {(r.loaded.gpu_uuid, r.shard): r for r in replicas}
-        notes: list[str] = []
-        for old in self._catalog.of(replicas[0].name, State.CURRENT, State.DRAINING):
-            count = sum(each.follow for each in old.clients)
-            if old in replicas or not count:
-                continue
-            same_place = new.get((old.loaded.gpu_uuid, old.shard))
-            why: str | None = None
-            if same_place is None and (old.siblings or replicas[0].siblings):
-                why = "it is split in another way"
-            elif same_place is None:
-                why = f"it is not on {old.loaded.device}"
-            elif (packed := same_place.loaded.manifest) != old.loaded.manifest:
-                why = await asyncio.to_thread(manifests.misfit, old.loaded.manifest, packed)
-            if why:
-                notes.append(f"this version does not fit {count} follower(s) of {old}: {why}")
-        return tuple(dataclasses.replace(info, notes=(*info.notes, *notes)) for info in infos)
+async def history(daemon: Daemon, request: messages.History, visible: Visible) -> messages.Versions:
+    name, catalog = request.name, daemon.catalog
+    if request.wait:
+        await daemon.digests.finish(name)
+        await check_sources(daemon, catalog.of(name, State.RETIRED))
+    if not catalog.history.get(name):
+        raise not_found(daemon, name, visible)
+    held = (r for r in catalog.of(name) if r.state != State.UNLOADED)
+    states = {r.version: "lost" if r.lost else r.state.value for r in held}
+    versions = (
+        VersionInfo(
+            version=each.number,
+            state=states.get(each.number, "gone"),
+            source=each.source,
+            commit=each.commit,
+            digest=_digest(each.digest),
+            time=_moment(each.time),
+            user=each.user,
+            metadata=json.loads(each.metadata),
+            replaced=each.replaced or None,
+            files_digest=_digest(each.files_digest),
+        )
+        for each in catalog.history[name].values()
+    )
+    return messages.Versions(tuple(versions))
 
-    def _rows(self, name: str) -> list[ModelInfo]:
-        running = self._loads.running.get(name)
-        loading = [running.info()] if running and not running.made else []
-        return [*loading, *self._reporting.infos(self._catalog.listed(name))]
 
-    def models(self, visible: Visible) -> tuple[ModelInfo, ...]:
-        names = filter(visible, sorted({*self._catalog.names(), *self._loads.running}))
-        return tuple(row for name in names for row in self._rows(name))
+def not_found(
+    daemon: Daemon, name: str, visible: Visible, *, wanted: bool = False
+) -> ModelNotFoundError:
+    if failure := daemon.failures.get(name):
+        return ModelNotFoundError(f"{name} is configured, but did not load: {failure}")
+    return daemon.catalog.not_found(name, visible, wanted=wanted)
 
-    def status(self, visible: Visible) -> DaemonStatus:
-        unready = dict(self._lifecycle.preloads.unready())
-        shown = [why for name, why in unready.items() if visible(name)]
-        return self._reporting.status(shown, ready=not unready)
 
-    def exposition(self, visible: Visible) -> str:
-        return self._lifecycle.metrics.text(self.status(visible), self.models(visible))
+async def arrival(daemon: Daemon, replicas: Sequence[Replica]) -> tuple[ModelInfo, ...]:
+    """A new version, with notes on the running followers that probably cannot update to it."""
+    new = {(r.loaded.gpu_uuid, r.shard): r for r in replicas}
+    notes: list[str] = []
+    for old in daemon.catalog.of(replicas[0].name, State.CURRENT, State.DRAINING):
+        count = sum(each.follow for each in old.clients)
+        if old in replicas or not count:
+            continue
+        same_place = new.get((old.loaded.gpu_uuid, old.shard))
+        why: str | None = None
+        if same_place is None and (old.siblings or replicas[0].siblings):
+            why = "it is split in another way"
+        elif same_place is None:
+            why = f"it is not on {old.loaded.device}"
+        elif (packed := same_place.loaded.manifest) != old.loaded.manifest:
+            why = await asyncio.to_thread(_misfit, old.loaded.manifest, packed)
+        if why:
+            notes.append(f"this version does not fit {count} follower(s) of {old}: {why}")
+    return tuple(
+        dataclasses.replace(row, notes=(*row.notes, *notes)) for row in infos(daemon, replicas)
+    )
+
+
+def _rows(daemon: Daemon, name: str) -> list[ModelInfo]:
+    rows = list(infos(daemon, daemon.catalog.listed(name)))
+    running = daemon.loads.get(name)
+    if running is None or running.made:
+        return rows
+    loading = ModelInfo(
+        name=name,
+        version=running.version,
+        state="loading",
+        device=",".join(running.request.devices) or "auto",
+        source=running.source.path,
+        transient=running.request.transient,
+        bytes=running.progress.total,
+    )
+    return [loading, *rows]
+
+
+def models(daemon: Daemon, visible: Visible) -> tuple[ModelInfo, ...]:
+    names = filter(visible, sorted({*daemon.catalog.names(), *daemon.loads}))
+    return tuple(row for name in names for row in _rows(daemon, name))
+
+
+def exposition(daemon: Daemon, visible: Visible) -> str:
+    return daemon.metrics.text(status(daemon, visible), models(daemon, visible))
+
+
+def info(
+    daemon: Daemon, replica: Replica, *, clients: bool = True, gone: Sequence[Replica] = ()
+) -> ModelInfo:
+    loaded, version = replica.loaded, daemon.catalog.version(replica)
+    state, reason = _STATES[_residency(replica)]
+    if replica.state != State.CURRENT and not replica.lost:
+        state = replica.state.value
+    common = 0
+    for id, used in zip(replica.part_ids, loaded.used, strict=True):
+        entry = daemon.pool.get(id)
+        users = entry.users if entry else ()
+        others = (isinstance(user, Replica) and user not in (replica, *gone) for user in users)
+        if replica in users and any(others):  # A lost or dropped replica has nothing in common.
+            common += used
+    return ModelInfo(
+        name=replica.name,
+        version=replica.version,
+        state=state,
+        reason=replica.why_lost if replica.lost else reason,
+        device=loaded.device,
+        gpu_uuid=loaded.gpu_uuid,
+        handles=loaded.handles,
+        source=replica.source.path,
+        publisher_uid=replica.source.publisher_uid,
+        transient=replica.transient,
+        pinned=replica.pinned,
+        bytes=loaded.bytes,
+        private_bytes=_private_bytes(replica),
+        saved_bytes=_saved_bytes(replica),
+        common_bytes=common,
+        fill_seconds=round(replica.fill_seconds, 6),
+        tensors=loaded.tensors,
+        segments=loaded.segments,
+        runners=loaded.runners,
+        unshared=loaded.unshared,
+        notes=loaded.notes,
+        clients=_clients(replica) if clients else (),
+        files=version.files,
+        digest=_digest(version.digest),
+        last_used=_moment(replica.used_at),
+        fell_back=daemon.fell_back.get(replica.name) if replica.state == State.CURRENT else None,
+        cut_off=_cut_off(daemon, replica) if clients else (),
+        **vars(replica.shard),
+    )
+
+
+def _cut_off(daemon: Daemon, replica: Replica) -> tuple[str, ...]:
+    if daemon.catalog.of(replica.name, State.CURRENT)[:1] != [replica]:
+        return ()
+    draining = daemon.catalog.of(replica.name, State.DRAINING)
+    absent = filter(daemon.locks.has_earlier_clients, draining)
+    texts = [f"a client of {each} has not reconnected since the restart" for each in absent]
+    return (*(text for name, text in daemon.orphans.values() if name == replica.name), *texts)
+
+
+def _clients(replica: Replica) -> tuple[ClientInfo, ...]:
+    def why_behind(client: ClientInfo) -> str | None:
+        if replica.state != State.DRAINING or not client.follow or client.asleep:
+            return None
+        return client.behind or "it has not begun a call since the version changed"
+
+    return tuple(dataclasses.replace(c, behind=why_behind(c)) for c in replica.clients)
+
+
+def infos(
+    daemon: Daemon, replicas: Sequence[Replica], *, clients: bool = True
+) -> tuple[ModelInfo, ...]:
+    return tuple(info(daemon, r, clients=clients) for r in replicas)
+
+
+def status(daemon: Daemon, visible: Visible) -> DaemonStatus:
+    reasons = unready(daemon)
+    resident = [r for r in daemon.catalog if r.in_memory]
+    uses = defaultdict(list)
+    for replica in resident:
+        for id, used in zip(replica.part_ids, replica.loaded.used, strict=True):
+            uses[id].append(used)
+    usage, budgets = daemon.pool.usage, daemon.budgets
+    tiers = [tier for tier in budgets.names if usage[tier] or tier in budgets.totals]
+    devices = (
+        DeviceInfo(budgets.names[p], usage[p], budgets.limit(p), daemon.loaders.context_bytes(p))
+        for p in tiers
+    )
+    segments = sum(size for tier, size in usage.items() if tier not in (None, PARKED))
+    return DaemonStatus(
+        pid=os.getpid(),
+        version=__version__,
+        socket=daemon.settings.address.path,
+        device=daemon.settings.device,
+        uptime_seconds=round(time.monotonic() - daemon.started, 3),
+        models=len(daemon.catalog.names()),
+        clients=sum(len(r.clients) for r in daemon.catalog),
+        resident_bytes=segments + sum(r.loaded.private_bytes for r in resident),
+        saved_bytes=sum(map(_saved_bytes, resident)),
+        deduplicated_bytes=sum(sum(each) - max(each) for each in uses.values()),
+        parked_bytes=usage[PARKED],
+        host_copy_bytes=daemon.evictor.mover.kept_bytes,
+        devices=tuple(devices),
+        instance=daemon.instance,
+        ready=not reasons,
+        unready=tuple(why for name, why in reasons.items() if visible(name)),
+    )
+
+
+def _saved_bytes(replica: Replica) -> int:
+    """What the clients would hold privately, less what is held for them."""
+    usual = replica.loaded.shared_bytes
+    reported = (lease.client.shared_bytes for lease in replica.leases)
+    shared = (usual if each is None else each for each in reported)
+    return max(0, sum(shared) - replica.loaded.bytes)
+
+
+def _private_bytes(replica: Replica) -> int:
+    """The most that any client keeps to itself."""
+    certain = sum(part.bytes for part in replica.loaded.unshared if part.certain)
+    return max([certain, *(sum(part.bytes for part in c.unshared) for c in replica.clients)])
+
+
+def _residency(replica: Replica) -> Residency:
+    """No shard is better off than the worst of its version."""
+    return max((each.residency for each in replica.shards), key=[*_STATES].index)
+
+
+def _moment(seconds: float | None) -> str | None:
+    if not seconds:
+        return None
+    return datetime.datetime.fromtimestamp(seconds, datetime.UTC).isoformat(timespec="seconds")
+
+
+def _digest(digest: bytes) -> str | None:
+    return f"sha256:{digest.hex()}" if digest else None
+
+
+def _main_dtype(packed: bytes) -> str | None:
+    """The dtype that most of the bytes have."""
+    sizes = Counter[str]()
+    for tensor in MANIFEST.unpack(packed).tensors:
+        sizes[tensor.dtype] += tensor.nbytes
+    return render.plain(sizes.most_common(1)[0][0]) if sizes else None
+
+
+def _misfit(old: bytes, new: bytes) -> str | None:
+    """Why a client that runs the `old` manifest probably cannot update to the `new` one."""
+    before, after = MANIFEST.unpack(old), MANIFEST.unpack(new)
+    if before.runners:  # The client builds a runner of whatever code there is.
+        return None if after.runners else "it has no code"
+    had = {each.name: f"{each.dtype} {list(each.shape)}" for each in before.tensors}
+    has = {each.name: f"{each.dtype} {list(each.shape)}" for each in after.tensors}
+    faults = [
+        f"{name} is {has[name]} instead of {form}"
+        for name, form in had.items()
+        if has.get(name, form) != form
+    ]
+    if missing := render.some([name for name in had if name not in has], 4):
+        faults.insert(0, f"it lacks {missing} (which is harmless for a non-persistent buffer)")
+    return render.plain(render.some(faults, 3)) or None

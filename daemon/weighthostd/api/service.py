@@ -1,43 +1,67 @@
 """What each request does, and who may make it."""
 
+import asyncio
+import contextlib
 import dataclasses
 import functools
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 
 from weighthost._common import render
 from weighthost._protocol import messages
+from weighthost._protocol.manifest import PUBLICATION, Publication
 from weighthost.errors import ModelNotFoundError, ProtocolError
+from weighthostd.api import queries
 from weighthostd.api.leases import MAX_REASON_LENGTH, Leases
-from weighthostd.api.queries import Queries
-from weighthostd.api.reporting import Reporting
 from weighthostd.api.session import Session
 from weighthostd.config.access import Access
-from weighthostd.config.settings import LiveSettings
 from weighthostd.core.catalog import Visible
 from weighthostd.core.replicas import Replica
-from weighthostd.lifecycle.assembly import Lifecycle
-from weighthostd.lifecycle.published import publication_of
+from weighthostd.lifecycle import loads, versions
+from weighthostd.lifecycle.daemon import Daemon
+from weighthostd.lifecycle.preloads import Preloads
+from weighthostd.lifecycle.publications import Publications
+from weighthostd.lifecycle.recovery import Recovery
+from weighthostd.lifecycle.unparking import unpark
 from weighthostd.state.sources import identify
-from weighthostd.workers.loader_pool import Report
+from weighthostd.workers.loaders import Report
 
 log = logging.getLogger(__name__)
 
 
 class Service:
-    def __init__(self, settings: LiveSettings, lifecycle: Lifecycle) -> None:
-        self._settings, self._lifecycle, self._state = settings, lifecycle, lifecycle.state
-        self._catalog, self._loads = lifecycle.state.catalog, lifecycle.loads
-        self.metrics = lifecycle.metrics
-        self._leases = Leases(self._state, settings)
-        self._reporting = Reporting(self._state, lifecycle.budgets, settings)
-        self.queries = Queries(lifecycle, self._reporting)
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon, self._catalog = daemon, daemon.catalog
+        self._leases = Leases(daemon)
+        self._publications = Publications(daemon)
+        self._recovery = Recovery(daemon, daemon.digests)
+        self.preloads = Preloads(daemon)
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        self._recovery.restore()
+        self.preloads.apply()
+        try:
+            yield
+        finally:
+            await self.preloads.close()
+            await self._daemon.close()
+
+    async def work(self) -> None:
+        """All that the daemon does unasked."""
+        await asyncio.gather(
+            self._recovery.await_clients(),
+            self._recovery.await_sleepers(),
+            self._daemon.digests.watch(),
+            self._daemon.evictor.watch_loaders(),
+            self._daemon.keep_directory(),
+        )
 
     @property
     def _access(self) -> Access:
-        return self._settings.now.access
+        return self._daemon.settings.access
 
     def _visible(self, session: Session) -> Visible:
         return lambda name: self._access.may_attach(session.peer, name)
@@ -50,7 +74,7 @@ class Service:
                 return await self._answer(session, request, fds, report)
         return await self._answer(session, request, [], report)
 
-    def _check_right(self, session: Session, body: messages.RequestBody) -> None:
+    def _check(self, session: Session, body: messages.RequestBody) -> None:
         match body:
             case messages.List() | messages.Status() | messages.Metrics() | messages.MakeRoom():
                 pass  # These name no model.
@@ -59,6 +83,9 @@ class Service:
             case messages.Rollback() | messages.Promote() | messages.Park() | messages.Unload():
                 verb = type(body).__name__.lower()
                 self._access.need_load(session.peer, body.name, verb, body.name)
+                if not self._catalog.listed(body.name):
+                    self._daemon.need_idle(body.name)
+                    raise self._catalog.not_found(body.name, self._visible(session))
             case messages.Borrow() | messages.Reserve() | messages.Publish():
                 self._need_publish(session, body.name)
                 if len(session.requests) > 1 and not isinstance(body, messages.Borrow):
@@ -69,8 +96,8 @@ class Service:
     async def _answer(
         self, session: Session, request: messages.Request, fds: list[int], report: Report
     ) -> messages.ReplyBody:
-        body, visible, lifecycle = request.body, self._visible(session), self._lifecycle
-        self._check_right(session, body)
+        body, daemon, visible = request.body, self._daemon, self._visible(session)
+        self._check(session, body)
         match body:
             case messages.Attach():
                 return await self._attach(session, body, request.id)
@@ -79,56 +106,56 @@ class Service:
             case messages.Load():
                 return await self._load(session, body, fds, report)
             case messages.Borrow():
-                offered, lent = await lifecycle.publications.borrow(session, body)
+                offered, lent = await self._publications.borrow(session, body)
                 session.send_fds(request.id, lent)
                 return offered
             case messages.Reserve():
-                await lifecycle.publications.reserve(session, body)
+                await self._publications.reserve(session, body)
                 return messages.Reserved()
             case messages.Publish():
                 client, user = session.client(body.label), session.peer.user
-                replicas = await lifecycle.publications.publish(session, body, fds, client, user)
+                replicas = await self._publications.publish(session, body, fds, client, user)
                 if body.more:
                     return messages.Reserved()
-                return messages.Loaded(await self.queries.arrival(replicas), changed=True)
+                return messages.Loaded(await queries.arrival(daemon, replicas), changed=True)
             case messages.Unload():
-                return self._unload(session, body, visible)
+                return self._unload(session, body)
             case messages.Rollback(name, version):
-                replicas = await lifecycle.rollouts.roll_back(name, version, visible)
-                return messages.Models(self._reporting.infos(replicas))
+                replicas = await versions.roll_back(daemon, name, version)
+                return messages.Models(queries.infos(daemon, replicas))
             case messages.Promote(name, version):
-                replicas = await lifecycle.rollouts.promote(name, version, visible)
-                return messages.Models(self._reporting.infos(replicas))
+                replicas = await versions.promote(daemon, name, version)
+                return messages.Models(queries.infos(daemon, replicas))
             case messages.Park(name):
-                if replicas := await lifecycle.evictor.park(name):
-                    return messages.Models(self._reporting.infos(replicas))
+                if replicas := await daemon.evictor.park(name):
+                    return messages.Models(queries.infos(daemon, replicas))
                 raise self._catalog.not_found(name, visible)
             case messages.Build(name):
                 may_build = functools.partial(self._need_publish, session, name)
-                replicas = await lifecycle.builds.wait(body, session, may_build)
+                replicas = await self._publications.await_build(session, body, may_build)
                 self._leases.expect_client(name)
-                return messages.Models(self._reporting.infos(replicas, clients=False))
+                return messages.Models(queries.infos(daemon, replicas, clients=False))
             case messages.Sleep():
                 return self._sleep(session, body)
             case messages.MakeRoom():
-                await lifecycle.evictor.reserve_context(session, body)
+                await daemon.evictor.reserve_context(session, body)
                 return messages.Reserved()
             case messages.Find():
-                return await self.queries.find(body, visible, report)
+                return await queries.find(daemon, body, visible, report)
             case messages.Show():
-                return await self.queries.show(body, visible)
-            case messages.History(name):
-                return await self.queries.history(name, visible, wait=body.wait)
+                return await queries.show(daemon, body, visible)
+            case messages.History():
+                return await queries.history(daemon, body, visible)
             case messages.List():
-                return messages.Models(self.queries.models(visible))
+                return messages.Models(queries.models(daemon, visible))
             case messages.Status():
-                return self.queries.status(visible)
+                return queries.status(daemon, visible)
             case messages.Metrics():
-                return messages.Exposition(self.queries.exposition(visible))
+                return messages.Exposition(queries.exposition(daemon, visible))
 
     def notice(self, session: Session, notice: messages.Notice) -> None:
         if isinstance(notice, messages.Woke) and 0 <= notice.seconds < math.inf:
-            self.metrics.wake_seconds.observe(notice.seconds)
+            self._daemon.metrics.wake_seconds.observe(notice.seconds)
         self._leases.notice(session, notice)
 
     def _sleep(self, session: Session, request: messages.Sleep) -> messages.Reserved:
@@ -156,12 +183,13 @@ class Service:
         # Finding a file that is hosted already takes no more right than attaching it does.
         if not request.transient:
             check_may_start()
-        replicas, changed = await self._loads.load(
-            request, files, session.peer.user, check_may_start, report, visible
+        replicas, changed = await loads.load(
+            self._daemon, request, files, session.peer.user, check_may_start, report, visible
         )
         self._leases.expect_client(replicas[0].name)
-        infos = await self.queries.arrival(replicas) if changed else self._reporting.infos(replicas)
-        return messages.Loaded(infos, changed)
+        if changed:
+            return messages.Loaded(await queries.arrival(self._daemon, replicas), changed)
+        return messages.Loaded(queries.infos(self._daemon, replicas), changed)
 
     def _need_publish(self, session: Session, name: str) -> None:
         self._access.need_load(session.peer, name, "load", "FILE", f"--name={name}")
@@ -176,12 +204,18 @@ class Service:
         replica = self._catalog.find(
             request.name, request.version, request.gpu_uuid, request.shard, retired=request.retired
         )
-        with self._state.in_use(replica):
-            await self._lifecycle.unparker.unpark(replica)
-            count = self._grant(session, replica, request, request_id, self._state.fds(replica))
-        self.metrics.attach_seconds.observe(time.monotonic() - began)
+        with self._daemon.in_use(replica):
+            await unpark(self._daemon, replica)
+            fds = [self._daemon.pool[id].fd for id in replica.part_ids]
+            count = self._grant(session, replica, request, request_id, fds)
+        self._daemon.metrics.attach_seconds.observe(time.monotonic() - began)
         loaded, parts = replica.loaded, (*replica.part_ids,)
-        described = publication_of(loaded) if request.describe else b""
+        described = b""
+        if request.describe:  # What another daemon needs beside the manifest, to host the replica.
+            about = Publication(
+                b"", loaded.parts, loaded.unshared, loaded.notes, loaded.private_bytes
+            )
+            described = PUBLICATION.pack(about)
         return messages.Attached(
             loaded.manifest, count, replica.id, parts, replica.version, described
         )
@@ -191,14 +225,14 @@ class Service:
     ) -> messages.Resumed:
         trusted = self._access.may_load(session.peer, request.name)
         try:
-            replica = await self._lifecycle.recovery.resume(request, fds, trusted=trusted)
+            replica = await self._recovery.resume(request, fds, trusted=trusted)
         except ModelNotFoundError:
             client = session.client(request.label)
             text = f"{client} runs version {request.version}, which this daemon does not hold"
             if request.version:
                 log.warning("%s: %s", request.name, text)
             if request.follow:
-                self._reporting.orphans[session] = request.name, text
+                self._daemon.orphans[session] = request.name, text
             raise
         return messages.Resumed(self._grant(session, replica, request, request_id, []))
 
@@ -212,35 +246,32 @@ class Service:
     ) -> int:
         client = session.client(request.label, follow=request.follow)
         lease = self._leases.grant(session, replica, client)
-        fds = [*fds, *self._state.locks.for_client(replica)]
+        fds = [*fds, *self._daemon.locks.for_client(replica)]
         session.send_fds(request_id, fds)
         self._leases.tell_if_behind(lease)
         return len(fds)
 
-    def _unload(
-        self, session: Session, request: messages.Unload, visible: Visible
-    ) -> messages.Models:
-        name = request.name
+    def _unload(self, session: Session, request: messages.Unload) -> messages.Models:
+        name, daemon = request.name, self._daemon
         if request.version is None:
-            self._loads.need_idle(name)
-        replicas = self._catalog.need_listed(name, visible)
-        if request.version is not None:
+            daemon.need_idle(name)
+            replicas, what = self._catalog.listed(name), name
+        else:
             replicas = self._catalog.staged(name, request.version)
-        infos = self._reporting.leaving(replicas)
-        what = name if request.version is None else replicas[0]
+            what = str(replicas[0])
+        # Memory that only these replicas share counts as the last one's own.
+        infos = tuple(queries.info(daemon, r, gone=replicas[:at]) for at, r in enumerate(replicas))
         self._catalog.unload(replicas, what, force=request.force)
-        if request.version is None and name in self._state.fell_back:
-            del self._state.fell_back[name]
-            self._state.write(name)
+        if request.version is None and daemon.fell_back.pop(name, None):
+            daemon.write(name)
         log.info("uid %d unloaded %s", session.peer.uid, name)
         return messages.Models(infos)
 
     def end(self, session: Session) -> None:
-        self._lifecycle.publications.end(session)
-        self._lifecycle.evictor.end(session)
-        self._reporting.orphans.pop(session, None)
-        self._lifecycle.builds.end(session)
+        self._publications.end(session)
+        self._daemon.evictor.end(session)
+        self._daemon.orphans.pop(session, None)
         replicas = self._leases.replicas_of(session)
         self._leases.end(session)
         # A replica that the session handed back is idle now, and not only at the next poll.
-        self._lifecycle.recovery.look(replicas)
+        self._recovery.look(replicas)

@@ -1,6 +1,5 @@
 """Who is at the other end of a connection, by the kernel's word, and what they may do."""
 
-import array
 import contextlib
 import ctypes
 import errno
@@ -16,7 +15,6 @@ from dataclasses import dataclass, field
 from weighthost.errors import AccessDeniedError
 
 _SO_PEERGROUPS = 59
-_MAX_GROUPS = 65536  # the kernel's NGROUPS_MAX
 
 # Python's getsockopt takes at most 1,024 bytes, and a directory's user can be in more groups.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -60,12 +58,12 @@ class Peer:
         return None
 
 
-def _supplementary_groups(sock: socket.socket) -> "array.array[int] | None":
-    for count in (64, _MAX_GROUPS):
-        buffer, size = ctypes.create_string_buffer(4 * count), ctypes.c_uint(4 * count)
-        option = (socket.SOL_SOCKET, _SO_PEERGROUPS, buffer, ctypes.byref(size))
+def _supplementary_groups(sock: socket.socket) -> list[int] | None:
+    for count in (64, 65536):  # The latter is the kernel's NGROUPS_MAX.
+        groups, size = (ctypes.c_uint * count)(), ctypes.c_uint(4 * count)
+        option = (socket.SOL_SOCKET, _SO_PEERGROUPS, groups, ctypes.byref(size))
         if _libc.getsockopt(sock.fileno(), *option) == 0:
-            return array.array("I", buffer.raw[: size.value])
+            return groups[: size.value // 4]
         if ctypes.get_errno() != errno.ERANGE:
             break
     return None

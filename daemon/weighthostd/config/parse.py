@@ -1,16 +1,18 @@
 """Reading the configuration file. A mistake names its key."""
 
+import contextlib
+import dataclasses
 import difflib
+import functools
 import grp
 import json
-import math
 import os
 import pwd
 import re
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any
 
 from weighthost._common import render
 from weighthost._protocol.names import check_device, check_dtype, check_name
@@ -18,28 +20,17 @@ from weighthost._transport.address import candidates
 from weighthost.errors import UsageError
 from weighthostd.common import open_files
 from weighthostd.config.access import Access, Rights, Rule
-from weighthostd.config.settings import Settings
-from weighthostd.config.sizes import Size, parse_size
+from weighthostd.config.settings import Limits, Settings, parse_size
 from weighthostd.core.jobs import Preload
 from weighthostd.core.pool import PARKED
 
-T = TypeVar("T")
-
-# Each costs the daemon two descriptors, and a few KiB.
-MAX_CLIENTS = 4096
-MAX_LEASES_PER_USER = 2048
-LINGER_SECONDS = 60.0
-LOADER_IDLE_SECONDS = 60.0
-MAX_LOADS = 4
-PARKED_BUDGET = "25%"
+# Returns the setting that a value stands for, or raises UsageError.
+Check = Callable[[Any], Any]
 
 # No segment is smaller than a page, so a lower budget is a number whose unit was left out.
 _LEAST_LIKELY_BYTES = 4096
 
 _SCHEMES = ("s3", "gs", "az", "https", "http", "hf")
-
-# What the daemon reads in systemd's ConfigurationDirectory=, if it is there.
-FILE_NAME = "weighthost.toml"
 
 
 @dataclass(frozen=True)
@@ -57,39 +48,35 @@ class Flags:
     load_group: tuple[str, ...] = ()
 
 
-class _Table:
-    """Hands out each key checked, and at the block's end refuses any that nobody asked for."""
+def _checked(value: Any, schema: Any, place: str) -> Any:
+    """A schema is a Check, a dict of keys' schemas, or a Check and a schema for any key."""
+    with _naming(place):
+        if callable(schema):
+            return schema(value)
+        _need(type(value) is dict, "a table", value)
+    checked = {}
+    for key, each in value.items():
+        shown = key if re.fullmatch(r"[\w-]+", key, re.ASCII) else f'"{key}"'
+        its_place = f"{place}.{shown}".lstrip(".")
+        with _naming(its_place):
+            if isinstance(schema, tuple):
+                key, its_schema = schema[0](key), schema[1]
+            elif key in schema:
+                its_schema = schema[key]
+            else:
+                close = difflib.get_close_matches(key.lower(), schema, 1)
+                hint = f"did you mean {close[0]}?" if close else f"use {', '.join(schema)}"
+                raise UsageError(f"there is no such key; {hint}")
+        checked[key] = _checked(each, its_schema, its_place)
+    return checked
 
-    def __init__(self, values: Mapping[str, Any], file: str, path: str = "") -> None:
-        self.values, self._file, self._path = values, file, path
-        self._asked: list[str] = []
 
-    def _name(self, key: str) -> str:
-        return self._path + (key if re.fullmatch(r"[\w-]+", key, re.ASCII) else f'"{key}"')
-
-    def fail(self, key: str, problem: object) -> UsageError:
-        return UsageError(render.plain(f"{self._file}: {self._name(key)}: {problem}"))
-
-    def get(self, key: str, check: Callable[[Any], T]) -> T | None:
-        self._asked.append(key)
-        try:
-            return check(self.values[key]) if key in self.values else None
-        except UsageError as error:
-            raise self.fail(key, error) from None
-
-    def table(self, key: str) -> "_Table":
-        values = self.get(key, _typed(dict, "a table")) or {}
-        return _Table(values, self._file, f"{self._name(key)}.")
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, *rest: object) -> None:
-        for key in self.values:
-            if kind is None and key not in self._asked:
-                close = difflib.get_close_matches(key.lower(), self._asked, 1)
-                hint = f"did you mean {close[0]}?" if close else f"use {', '.join(self._asked)}"
-                raise self.fail(key, f"there is no such key; {hint}")
+@contextlib.contextmanager
+def _naming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(render.plain(f"{place}: {error}")) from None
 
 
 def _without_secrets(text: str) -> str:
@@ -97,45 +84,30 @@ def _without_secrets(text: str) -> str:
     return re.sub(r"(?<=://)(?:[^/]*@.*|([^?]*)\?.*)", r"\1...", text)
 
 
-def _typed(kind: type[T], what: str) -> Callable[[Any], T]:
-    def check(value: Any) -> T:
-        if type(value) is not kind or value == "":
-            raise UsageError(f"expected {what}, got {_without_secrets(repr(value)):.60}")
-        return value
-
-    return check
-
-
-_string = _typed(str, "a string")
-
-
-def _list(check: Callable[[Any], T]) -> Callable[[Any], tuple[T, ...]]:
-    return lambda value: tuple(map(check, _typed(list, "a list, in [ ]")(value)))
-
-
-def _choice(*choices: str) -> Callable[[Any], str]:
-    def check(value: Any) -> str:
-        if value not in choices:
-            raise UsageError(f"expected {' or '.join(choices)}, got {value!r:.60}")
-        return str(value)
-
-    return check
-
-
-def _count(value: Any) -> int:
-    if type(value) is not int or value < 1:
-        raise UsageError(f"expected a whole number above 0, got {value!r:.60}")
+def _need(is_right: bool, what: str, value: Any) -> Any:
+    if not is_right:
+        raise UsageError(f"expected {what}, got {_without_secrets(repr(value)):.60}")
     return value
 
 
+def _string(value: Any) -> str:
+    return str(_need(type(value) is str and value != "", "a string", value))
+
+
+def _list(check: Check) -> Check:
+    return lambda value: tuple(map(check, _need(type(value) is list, "a list, in [ ]", value)))
+
+
+def _choice(*choices: str) -> Check:
+    return lambda value: _need(value in choices, " or ".join(choices), value)
+
+
+def _count(value: Any) -> int:
+    return int(_need(type(value) is int and value > 0, "a whole number above 0", value))
+
+
 def _seconds(value: Any) -> float:
-    if type(value) not in (int, float) or not 0 <= value < math.inf:
-        raise UsageError(f"expected a number of seconds, got {value!r:.60}")
-    return float(value)
-
-
-def _device(value: Any) -> str:
-    return "auto" if value == "auto" else check_device(_string(value))
+    return float(_need(type(value) in (int, float) and value >= 0, "a number of seconds", value))
 
 
 def _endpoint(value: Any) -> tuple[str, int]:
@@ -145,60 +117,68 @@ def _endpoint(value: Any) -> tuple[str, int]:
     return match[1], int(match[2])
 
 
-def _identity(what: str, look_up: Callable[[str], int]) -> Callable[[Any], int]:
-    def check(value: Any) -> int:
-        if type(value) in (int, str) and str(value).isdecimal():
-            return int(value)
-        try:
-            return look_up(_typed(str, f"a {what}'s name or number")(value))
-        except (KeyError, ValueError) as error:
-            if isinstance(error, UsageError):
-                raise
-            raise UsageError(f"there is no {what} called {value}; create it first") from None
-
-    return check
+def _identity(what: str, look_up: Callable[[str], int], value: Any) -> int:
+    if str(value).isdecimal():
+        return int(value)
+    _need(type(value) is str, f"a {what}'s name or number", value)
+    try:
+        return look_up(value)
+    except (KeyError, ValueError):
+        raise UsageError(f"there is no {what} called {value}; create it first") from None
 
 
-_user = _identity("user", lambda name: pwd.getpwnam(name).pw_uid)
-_group = _identity("group", lambda name: grp.getgrnam(name).gr_gid)
+_user = functools.partial(_identity, "user", lambda name: pwd.getpwnam(name).pw_uid)
+_group = functools.partial(_identity, "group", lambda name: grp.getgrnam(name).gr_gid)
 
 
-def _rule(table: _Table, default: Rule) -> Rule:
-    def rights(right: str, otherwise: Rights) -> Rights:
-        users = table.get(f"{right}_users", _list(_user))
-        groups = table.get(f"{right}_groups", _list(_group))
-        if users is None and groups is None:
-            return otherwise
-        return Rights(frozenset(users or ()), frozenset(groups or ()))
-
-    return Rule(rights("attach", default.attach), rights("load", default.load))
+def _take_rights(table: dict[str, Any], right: str, default: Rights) -> Rights:
+    users, groups = table.pop(f"{right}_users", None), table.pop(f"{right}_groups", None)
+    if users is None and groups is None:
+        return default
+    return Rights(frozenset(users or ()), frozenset(groups or ()))
 
 
-def _preload(table: _Table, path: Callable[[Any], str]) -> Preload | None:
-    source = table.get("source", path)
-    options: dict[str, Any] = {
-        "weights": table.get("weights", path),
-        "dtype": table.get("dtype", check_dtype),
-        "devices": table.get("devices", _list(lambda each: check_device(_string(each)))),
-        "handles": table.get("handles", _choice("vmm", "ipc")),
-        "pin": table.get("pin", _typed(bool, "true or false")),
-        **{option: table.get(option, _string) for option in ("key", "variant", "subfolder")},
+def _path(file: str, value: Any) -> str:
+    if scheme := re.match(r"([\w+.-]+)://", _string(value)):
+        if scheme[1].lower() not in _SCHEMES:
+            raise UsageError(f"expected a path, or one of {'://, '.join(_SCHEMES)}://")
+        return str(value)
+    return os.path.join(os.path.dirname(os.path.abspath(file)), os.path.expanduser(value))
+
+
+def _schema(file: str) -> dict[str, Any]:
+    """The keys that docs/configuration.md lists."""
+    path = functools.partial(_path, file)
+    rights = {
+        "attach_users": _list(_user),
+        "attach_groups": _list(_group),
+        "load_users": _list(_user),
+        "load_groups": _list(_group),
     }
-    given = {key: value for key, value in options.items() if value is not None}
-    if source is None and given:
-        raise table.fail("source", f"it is missing, and {next(iter(given))} needs it")
-    return Preload(source, **given) if source else None
-
-
-def _budgets(table: _Table) -> dict[str, Size]:
-    budgets = {PARKED: parse_size(PARKED_BUDGET)}
-    for key in table.values:
-        try:
-            size = parse_size(table.values[key])
-            budgets[key if key in ("default", PARKED) else check_device(key)] = size
-        except UsageError as error:
-            raise table.fail(key, error) from None
-    return budgets
+    preload = {
+        "source": path,
+        "weights": path,
+        "dtype": check_dtype,
+        "devices": _list(lambda each: check_device(_string(each))),
+        "handles": _choice("vmm", "ipc"),
+        "pin": lambda value: _need(type(value) is bool, "true or false", value),
+        **dict.fromkeys(("key", "variant", "subfolder"), _string),
+    }
+    return {
+        "socket": path,
+        "device": lambda value: value if value == "auto" else check_device(_string(value)),
+        "linger": _seconds,
+        "loader_idle": _seconds,
+        "metrics": _endpoint,
+        "log_format": _choice("text", "json"),
+        "limits": dict.fromkeys(vars(Limits()), _count),
+        "budget": (
+            lambda key: key if key in ("default", PARKED) else check_device(key),
+            parse_size,
+        ),
+        "access": rights,
+        "models": (check_name, rights | preload),
+    }
 
 
 def _parse(path: str) -> dict[str, Any]:
@@ -218,43 +198,35 @@ def _parse(path: str) -> dict[str, Any]:
 
 
 def file_of(flags: Flags) -> str | None:
-    usual = os.path.join(os.environ.get("CONFIGURATION_DIRECTORY", ""), FILE_NAME)
+    """Without the flag, the file in systemd's ConfigurationDirectory=, if it is there."""
+    usual = os.path.join(os.environ.get("CONFIGURATION_DIRECTORY", ""), "weighthost.toml")
     return flags.config or (usual if os.path.isabs(usual) and os.path.lexists(usual) else None)
 
 
 def read_settings(flags: Flags) -> Settings:
-    file = file_of(flags)
+    file = file_of(flags) or ""
+    schema, values = _schema(file), _parse(file) if file else {}
+    with _naming(file):
+        top = _checked(values, schema, "")
+    for key in ("device", "linger", "metrics", "log_format"):
+        if getattr(flags, key) not in (None, ""):
+            top[key] = schema[key](getattr(flags, key))
+    socket = top.pop("socket", None)
 
-    def path(value: Any) -> str:
-        if scheme := re.match(r"([\w+.-]+)://", _string(value)):
-            if scheme[1].lower() not in _SCHEMES:
-                raise UsageError(f"expected a path, or one of {'://, '.join(_SCHEMES)}://")
-            return str(value)
-        return os.path.join(os.path.dirname(os.path.abspath(file or "")), os.path.expanduser(value))
+    access = top.pop("access", {})
+    attach, load = _take_rights(access, "attach", Rights()), _take_rights(access, "load", Rights())
+    attach |= Rights(groups=frozenset(map(_group, flags.attach_group)))
+    load |= Rights(groups=frozenset(map(_group, flags.load_group)))
+    rules, preloads = {}, {}
+    for name, model in top.pop("models", {}).items():
+        rules[name] = Rule(_take_rights(model, "attach", attach), _take_rights(model, "load", load))
+        if "source" in model:
+            preloads[name] = Preload(**model)
+        elif model:
+            problem = f"it is missing, and {next(iter(model))} needs it"
+            raise UsageError(f'{file}: models."{name}".source: {problem}')
 
-    with _Table(_parse(file) if file else {}, file or "") as top:
-        socket, device = top.get("socket", path), top.get("device", _device)
-        linger, metrics = top.get("linger", _seconds), top.get("metrics", _endpoint)
-        log_format = top.get("log_format", _choice("text", "json"))
-        idle = top.get("loader_idle", _seconds)
-        with top.table("limits") as limits:
-            loads = limits.get("loads", _count)
-            clients, leases = limits.get("clients", _count), limits.get("leases_per_user", _count)
-        budgets = _budgets(top.table("budget"))
-        with top.table("access") as access:
-            rule = _rule(access, Rule())
-        rule = Rule(
-            rule.attach | Rights(groups=frozenset(map(_group, flags.attach_group))),
-            rule.load | Rights(groups=frozenset(map(_group, flags.load_group))),
-        )
-        models, rules, preloads = top.table("models"), {}, {}
-        for name in models.values:
-            models.get(name, lambda _: check_name(name))  # noqa: B023
-            with models.table(name) as model:
-                rules[name] = _rule(model, rule)
-                if preload := _preload(model, path):
-                    preloads[name] = preload
-    linger = linger if flags.linger is None else flags.linger
+    budgets = {PARKED: parse_size("25%")} | top.pop("budget", {})
     if flags.budget is not None:
         budgets["default"] = parse_size(flags.budget)
     warnings = [
@@ -262,21 +234,16 @@ def read_settings(flags: Flags) -> Settings:
         for tier, size in budgets.items()
         if 0 < size.count < _LEAST_LIKELY_BYTES
     ]
-    most = open_files.most_clients()
-    if (clients or MAX_CLIENTS) > most:
+    limits, most = Limits(**top.pop("limits", {})), open_files.most_clients()
+    if limits.clients > most:
         warnings.append(f"the limit of {open_files.limit()} open files allows only {most} clients")
+        limits = dataclasses.replace(limits, clients=most)
     return Settings(
         address=candidates(flags.socket or socket)[0],
-        access=Access(os.geteuid(), rule, rules),
-        device=_device(flags.device or device or "auto"),
-        linger_seconds=LINGER_SECONDS if linger is None else linger,
-        log_format=flags.log_format or log_format or "text",
-        metrics=_endpoint(flags.metrics) if flags.metrics else metrics,
-        loader_idle_seconds=LOADER_IDLE_SECONDS if idle is None else idle,
-        max_loads=loads or MAX_LOADS,
-        max_clients=min(clients or MAX_CLIENTS, most),
-        max_leases_per_user=leases or MAX_LEASES_PER_USER,
+        access=Access(os.geteuid(), Rule(attach, load), rules),
+        limits=limits,
         budgets=budgets,
         preloads=preloads,
         warnings=tuple(warnings),
+        **top,
     )

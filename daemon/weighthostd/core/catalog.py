@@ -1,14 +1,13 @@
 """The catalog: which versions of which models there are, and who holds a lease. No I/O."""
 
 import itertools
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from weighthost._common import render
 from weighthost._protocol.messages import Load
 from weighthost._protocol.shards import WHOLE, Shard
 from weighthost.errors import ModelInUseError, ModelNotFoundError, NameConflictError
-from weighthostd.core.history import History, Version
+from weighthostd.core.history import MAX_REMEMBERED, Version
 from weighthostd.core.replicas import TRANSITIONS, Event, Lease, Replica, Residency, Source, State
 
 Visible = Callable[[str], bool]
@@ -19,10 +18,6 @@ OnChange = Callable[[str, Sequence[Replica], Sequence[Replica], bool], None]
 _KEPT = State.CURRENT, State.STAGED
 
 
-def _all(_: str) -> bool:
-    return True
-
-
 class Catalog:
     """Tells `on_change` of a name's replicas that may have changed, and of those that have gone.
 
@@ -31,38 +26,29 @@ class Catalog:
 
     def __init__(self, on_change: OnChange) -> None:
         self._on_change = on_change
-        # By name and state, so that many old versions do not slow the search for the current one.
-        self._replicas: dict[str, dict[State, dict[Replica, None]]] = {}
+        self._replicas: dict[str, dict[Replica, None]] = {}
         self._uses = itertools.count(1)
-        self.history = History()
+        # By name and number, the oldest first.
+        self.history: dict[str, dict[int, Version]] = {}
         # Outlives an unload, so that a name and a number never stand for two things.
         self.last_version: dict[str, int] = {}
 
     def __iter__(self) -> Iterator[Replica]:
-        return iter([r for name in self._replicas.values() for of in name.values() for r in of])
+        return iter([replica for replicas in self._replicas.values() for replica in replicas])
 
     def __contains__(self, replica: Replica) -> bool:
-        return replica in self._replicas.get(replica.name, {}).get(replica.state, ())
+        return replica in self._replicas.get(replica.name, ())
 
     def of(self, name: str, *states: State) -> list[Replica]:
         """The name's replicas in these states, or in any. The newest come first."""
-        by_state = self._replicas.get(name, {})
-        replicas = (r for state in states or by_state for r in by_state.get(state, ()))
+        replicas = (r for r in self._replicas.get(name, ()) if not states or r.state in states)
         return sorted(replicas, key=lambda replica: (-replica.version, replica.shard.order))
-
-    def has(self, name: str) -> bool:
-        return name in self._replicas
 
     def listed(self, name: str) -> list[Replica]:
         return self.of(name, State.CURRENT, State.STAGED, State.DRAINING)
 
-    def need_listed(self, name: str, visible: Visible = _all) -> list[Replica]:
-        if replicas := self.listed(name):
-            return replicas
-        raise self.not_found(name, visible)
-
     def version(self, replica: Replica) -> Version:
-        return self.history.get(replica.name, replica.version)
+        return self.history[replica.name][replica.version]
 
     def names(self) -> list[str]:
         return sorted(name for name in self._replicas if self.listed(name))
@@ -71,9 +57,7 @@ class Catalog:
         """What a new client gets, though it may have to wait."""
         return [r for r in self.of(name, State.CURRENT) if not r.lost]
 
-    def not_found(
-        self, name: str, visible: Visible = _all, *, wanted: bool = False
-    ) -> ModelNotFoundError:
+    def not_found(self, name: str, visible: Visible, *, wanted: bool = False) -> ModelNotFoundError:
         """`wanted` is for a caller who would be helped by its being loaded."""
         if lost := self.of(name, State.CURRENT):
             remedy = ", or ".join(filter(None, (lost[0].remedy, self._way_back(name))))
@@ -108,7 +92,7 @@ class Catalog:
         same = self.made_of(name, source, stage=stage)
         return same[0].version if same else self.last_version.get(name, 0) + 1
 
-    def serving(self, request: Load, source: Source, visible: Visible = _all) -> list[Replica]:
+    def serving(self, request: Load, source: Source, visible: Visible) -> list[Replica]:
         """The replicas that already are what `request` asks for, if there are such."""
         for name in self._replicas if request.transient else [request.name]:
             replicas = self.made_of(name, source, stage=request.stage)
@@ -139,14 +123,15 @@ class Catalog:
         name, version, state = replicas[0].name, replicas[0].version, replicas[0].state
         self.last_version[name] = max(version, self.last_version.get(name, 0))
         about.number, about.was_staged = version, state == State.STAGED
-        self.history.add(name, [about])
-        _link_shards(replicas)
+        self.history.setdefault(name, {}).setdefault(version, about)
         if state == State.CURRENT:
             self._replace_current(replicas)
+        self._insert(replicas)
         for replica in replicas:
-            self._insert(replica)
             self.touch(replica)
-        self.history.trim(name, {r.version for r in self.of(name)})
+        held = {r.version for r in self._replicas[name]}
+        for number in [each for each in self.history[name] if each not in held][:-MAX_REMEMBERED]:
+            del self.history[name][number]
         self.changed(name)
         return [r for r in self.of(name, state) if r.version == version and not r.lost]
 
@@ -155,17 +140,17 @@ class Catalog:
         for replica, old in itertools.product(replicas, current):
             replica.before = old.before if old.version == version else old.version
             self.version(replica).replaced = replica.before
-        self._apply(Event.UNLOADED, [r for r in current if r.lost])
-        self._apply(Event.REPLACED, [r for r in current if r.version != version])
+        _apply(Event.UNLOADED, [r for r in current if r.lost])
+        _apply(Event.REPLACED, [r for r in current if r.version != version])
 
     def restore(self, name: str, history: Sequence[Version], replicas: Sequence[Replica]) -> None:
         """Take over what an earlier daemon had. Format 1 stored no history."""
-        self.history.add(name, history)
-        _link_shards(replicas)
+        versions = self.history[name] = {version.number: version for version in history}
         for replica in sorted(replicas, key=lambda replica: replica.version):
-            self.history.add(name, [Version(number=replica.version, source=replica.source.path)])
+            about = Version(number=replica.version, source=replica.source.path)
+            versions.setdefault(replica.version, about)
             replica.before_is_gone = "it was let go before the daemon restarted"
-            self._insert(replica)
+        self._insert(replicas)
 
     def staged(self, name: str, version: int | None) -> list[Replica]:
         """The staged version with this number or, without one, the newest, even if it is lost."""
@@ -192,24 +177,23 @@ class Catalog:
 
     def promote(self, replicas: Sequence[Replica]) -> None:
         self._replace_current(replicas)
-        self._apply(Event.PROMOTED, replicas)
+        _apply(Event.PROMOTED, replicas)
         self.changed(replicas[0].name)
 
     def previous(self, name: str, version: int | None = None) -> list[Replica]:
         """What a rollback would go back to: `version`, or else the one before the current one."""
         current = self.of(name, State.CURRENT)
         if not current:
-            raise self.not_found(name)
+            raise self.not_found(name, lambda _: False)
         wanted = current[0].before if version is None else version
-        replicas = self.of(name, State.DRAINING, State.RETIRED)
-        if found := [r for r in replicas if r.version == wanted and not r.lost]:
+        if found := [r for r in self.earlier(name) if r.version == wanted]:
             return found
         if version == current[0].version:
             why = f"{name}@{version} is the current version"
         elif version is None and not wanted:
             why = f"{name}@{current[0].version} replaced no other version, so there is no way back"
         elif wanted and wanted == current[0].before:
-            lost = (r.why_lost for r in replicas if r.version == wanted)
+            lost = (r.why_lost for r in self.of(name) if r.version == wanted and r.lost)
             why = f"{name}@{wanted} is no longer held and cannot be read again: "
             why += next(lost, current[0].before_is_gone)
         else:
@@ -231,8 +215,8 @@ class Catalog:
         current = self.of(replicas[0].name, State.CURRENT)
         for replica in replicas:
             replica.pinned = any(each.pinned for each in current)
-        self._apply(Event.REPLACED, current)
-        self._apply(Event.RESTORED, replicas)
+        _apply(Event.REPLACED, current)
+        _apply(Event.RESTORED, replicas)
         self.changed(replicas[0].name)
 
     def find(
@@ -304,7 +288,7 @@ class Catalog:
 
     def withdraw(self, replicas: Sequence[Replica]) -> None:
         """Take these replicas of a name out of the catalog, whoever is using them."""
-        self._apply(Event.UNLOADED, replicas)
+        _apply(Event.UNLOADED, replicas)
         self.changed(replicas[0].name)
 
     def changed(self, name: str) -> None:
@@ -319,30 +303,25 @@ class Catalog:
                 continue
             can_return = replica.reload and replica.state != State.UNLOADED and not replica.lost
             if can_return and any(r.before == replica.version for r in current):
-                self._apply(Event.DESERTED, [replica])
+                _apply(Event.DESERTED, [replica])
                 replica.move_to(Residency.DROPPED)
             else:
-                self._remove(replica)
+                del self._replicas[name][replica]
                 gone.append(replica)
                 for later in current + self.of(name, State.RETIRED):
                     if later.before == replica.version:
                         later.before_is_gone = _why_gone(replica)
+        if not self._replicas.get(name):
+            self._replicas.pop(name, None)
         self._on_change(name, [r for r in replicas if r in self], gone, urgent)
 
-    def _insert(self, replica: Replica) -> None:
-        self._replicas.setdefault(replica.name, defaultdict(dict))[replica.state][replica] = None
-
-    def _remove(self, replica: Replica) -> None:
-        del self._replicas[replica.name][replica.state][replica]
-        if not any(self._replicas[replica.name].values()):
-            del self._replicas[replica.name]
-
-    def _apply(self, event: Event, replicas: Sequence[Replica]) -> None:
-        for replica in replicas:
-            state = TRANSITIONS[replica.state, event]
-            self._remove(replica)
-            replica.state = state
-            self._insert(replica)
+    def _insert(self, replicas: Sequence[Replica]) -> None:
+        shards: dict[int, list[Replica]] = {}
+        for replica in sorted(replicas, key=lambda replica: replica.shard.order):
+            self._replicas.setdefault(replica.name, {})[replica] = None
+            if not replica.shard.is_whole:
+                replica.siblings = shards.setdefault(replica.version, [])
+                replica.siblings.append(replica)
 
 
 def clients_of(replicas: Sequence[Replica]) -> str:
@@ -351,14 +330,9 @@ def clients_of(replicas: Sequence[Replica]) -> str:
     return render.some(clients) or "clients that are connecting"
 
 
-def _link_shards(replicas: Sequence[Replica]) -> None:
-    by_version = defaultdict(list)
-    for replica in sorted(replicas, key=lambda replica: replica.shard.order):
-        if not replica.shard.is_whole:
-            by_version[replica.version].append(replica)
-    for shards in map(tuple, by_version.values()):
-        for replica in shards:
-            replica.siblings = shards
+def _apply(event: Event, replicas: Sequence[Replica]) -> None:
+    for replica in replicas:
+        replica.state = TRANSITIONS[replica.state, event]
 
 
 def _why_gone(replica: Replica) -> str:
@@ -368,7 +342,8 @@ def _why_gone(replica: Replica) -> str:
 
 
 def _lacking(devices: Sequence[str], replicas: Sequence[Replica]) -> tuple[str, ...]:
-    return tuple(device for device in devices if not any(r.is_on(device) for r in replicas))
+    there = {name for r in replicas for name in (r.loaded.device, r.loaded.gpu_uuid)}
+    return tuple(device for device in devices if device not in there)
 
 
 def _check_handles(request: Load, replicas: Sequence[Replica]) -> None:

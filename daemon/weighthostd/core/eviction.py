@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import TypeGuard
 
 from weighthostd.core.pool import Pool, PoolEntry
-from weighthostd.core.replicas import Lease, Replica, Residency, State
+from weighthostd.core.replicas import Lease, Replica, State
 
 
 def in_order(replicas: Iterable[Replica]) -> list[Replica]:
@@ -12,13 +13,13 @@ def in_order(replicas: Iterable[Replica]) -> list[Replica]:
     return sorted(replicas, key=lambda replica: replica.last_used)
 
 
-def is_idle(user: object) -> bool:
+def is_idle(user: object) -> TypeGuard[Replica]:
     """Whether this user of a segment lets the segment be parked."""
     if not isinstance(user, Replica) or user.busy or user.pinned:
         return False
     slept_on = any(each.slept_on for each in user.shards)
     has_a_future = user.state in (State.CURRENT, State.STAGED) or slept_on
-    return has_a_future and user.residency in (Residency.DEVICE, Residency.HOST)
+    return has_a_future and user.in_memory
 
 
 def users_of(segments: Iterable[PoolEntry]) -> list[Replica]:

@@ -1,7 +1,7 @@
 """What each version of each name was, also after its weights have gone. No I/O."""
 
 import hashlib
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 # Of one name, beside the versions that are still held. A trainer may publish thousands.
@@ -35,28 +35,3 @@ def digest_of_files(files: Iterable[tuple[str, bytes | bytearray]]) -> bytes:
     """Of the configuration and the small files, which a version may inherit from another."""
     facts = sorted((name, hashlib.sha256(data).digest()) for name, data in files)
     return hashlib.sha256(ascii(facts).encode()).digest() if facts else b""
-
-
-class History:
-    def __init__(self) -> None:
-        self._versions: dict[str, dict[int, Version]] = {}
-
-    def of(self, name: str) -> list[Version]:
-        """The oldest come first."""
-        return list(self._versions.get(name, {}).values())
-
-    def get(self, name: str, number: int) -> Version:
-        return self._versions[name][number]
-
-    def add(self, name: str, versions: Iterable[Version]) -> None:
-        """A version that is known already stays as it is."""
-        for version in versions:
-            self._versions.setdefault(name, {}).setdefault(version.number, version)
-
-    def trim(self, name: str, held: Container[int]) -> None:
-        versions = self._versions.get(name, {})
-        for number in [number for number in versions if number not in held][:-MAX_REMEMBERED]:
-            del versions[number]
-
-    def forget(self, name: str) -> None:
-        self._versions.pop(name, None)

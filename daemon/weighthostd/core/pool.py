@@ -11,8 +11,6 @@ from weighthost._protocol.names import CPU
 # The memory tier of a GPU's segment while its bytes are in host memory.
 PARKED = "parked"
 
-_arrivals = itertools.count()
-
 
 @dataclass(eq=False)
 class PoolEntry:
@@ -21,7 +19,7 @@ class PoolEntry:
     fd: int
     parked: bool = False
     users: set[object] = field(default_factory=set)
-    arrival: int = field(default_factory=_arrivals.__next__)
+    arrival: int = field(default_factory=itertools.count().__next__)
 
     @property
     def hashes(self) -> set[bytes]:
@@ -46,7 +44,7 @@ class Pool:
         self._on_free = on_free
         self._entries: dict[bytes, PoolEntry] = {}
         self._by_user: dict[object, dict[bytes, PoolEntry]] = {}
-        self._by_hash: dict[bytes, tuple[PoolEntry, ...]] = {}
+        self._by_hash: dict[bytes, list[PoolEntry]] = {}
         self.usage: Counter[str | None] = Counter()
 
     def get(self, id: bytes) -> PoolEntry | None:
@@ -68,7 +66,7 @@ class Pool:
         self._entries[entry.part.id] = entry
         self.usage[entry.tier] += entry.part.size
         for prefix_hash in entry.hashes:
-            self._by_hash[prefix_hash] = (*self._by_hash.get(prefix_hash, ()), entry)
+            self._by_hash.setdefault(prefix_hash, []).append(entry)
 
     def hold(self, user: object, ids: Iterable[bytes]) -> None:
         """Add `user` to each of these parts that is in the pool."""
@@ -84,16 +82,13 @@ class Pool:
             if not entry.users:
                 del self._entries[id]
                 self.usage[entry.tier] -= entry.part.size
-                self._unindex(entry)
+                for prefix_hash in entry.hashes:
+                    self._by_hash[prefix_hash].remove(entry)
+                    if not self._by_hash[prefix_hash]:
+                        del self._by_hash[prefix_hash]
                 self._on_free(entry)
         if not mine:
             self._by_user.pop(user, None)
-
-    def _unindex(self, entry: PoolEntry) -> None:
-        for prefix_hash in entry.hashes:
-            holders = self._by_hash.pop(prefix_hash)
-            if len(holders) > 1:
-                self._by_hash[prefix_hash] = tuple(each for each in holders if each is not entry)
 
     def move(self, entry: PoolEntry, fd: int) -> PoolEntry:
         """Park or unpark the entry, and return it as it was. `fd` is the new copy of its bytes."""

@@ -83,10 +83,6 @@ class Source:
     small_files: bytes = field(default=b"", compare=False)
     streamed: bool = field(default=False, compare=False)
 
-    @classmethod
-    def published_by(cls, publisher: ClientInfo, identity: bytes) -> "Source":
-        return cls(identity, f"published by {publisher}")
-
     @property
     def publisher_uid(self) -> int | None:
         """Read from the path, which is where the records of every release have it."""
@@ -94,6 +90,10 @@ class Source:
             return None
         found = _PUBLISHED.fullmatch(self.path)
         return int(found[1]) if found else None
+
+    @property
+    def published(self) -> bool:
+        return self.publisher_uid is not None
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Source) or self.identity != other.identity:
@@ -180,8 +180,10 @@ class Replica:
     awaited: int = 0
     # Why `before` cannot come back, once it has gone.
     before_is_gone: str = "files are kept open for only one version back"
+    # Its files as they were when they were found to have other content.
+    differs_from: Source | None = None
     # Of a shard: all shards of its version, in order. The catalog sets this.
-    siblings: "tuple[Replica, ...]" = field(default=(), repr=False)
+    siblings: "list[Replica]" = field(default_factory=list, repr=False)
 
     def __str__(self) -> str:
         which = "" if self.shard.is_whole else f" ({self.shard})"
@@ -192,9 +194,9 @@ class Replica:
         return self.loaded.shard
 
     @property
-    def shards(self) -> "tuple[Replica, ...]":
+    def shards(self) -> "list[Replica]":
         """The replicas that only together are a model."""
-        return self.siblings or (self,)
+        return self.siblings or [self]
 
     @property
     def tier(self) -> str:
@@ -221,11 +223,12 @@ class Replica:
         return self.residency == Residency.DEVICE
 
     @property
+    def in_memory(self) -> bool:
+        return self.residency in (Residency.DEVICE, Residency.HOST)
+
+    @property
     def recovering(self) -> bool:
         return self.residency == Residency.RECOVERING
-
-    def is_on(self, device: str) -> bool:
-        return device in (self.loaded.device, self.loaded.gpu_uuid)
 
     @property
     def busy(self) -> bool:
@@ -246,12 +249,8 @@ class Replica:
         return [lease.client for lease in (*self.leases, *self.sleepers)]
 
     @property
-    def published(self) -> bool:
-        return self.source.publisher_uid is not None
-
-    @property
     def why_no_reload(self) -> str:
-        if self.published:
+        if self.source.published:
             return "it was published"
         if self.source.streamed:
             return "it came from object storage, and the daemon keeps no copy"
@@ -263,13 +262,17 @@ class Replica:
     def remedy(self) -> str:
         """What to do once the replica is lost."""
         staged = self.state == State.STAGED
-        if self.published:
+        if self.source.published:
             again = "publish it again with stage=True" if staged else "publish it again"
         else:
             again = f"load {self.source.path} again{' with --stage' if staged else ''}"
         if self.loaded.keeps_code and not staged:
             return f"load its package with `--name {self.name}`, and then {again}"
-        return again if self.published else f"{again}, with its options and `--name {self.name}`"
+        return (
+            again
+            if self.source.published
+            else f"{again}, with its options and `--name {self.name}`"
+        )
 
     @property
     def part_ids(self) -> list[bytes]:

@@ -4,8 +4,6 @@ import asyncio
 import logging
 import os
 import time
-import weakref
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from weighthost._protocol import messages
@@ -13,13 +11,14 @@ from weighthost.errors import AccessDeniedError, ModelNotFoundError, ProtocolErr
 from weighthostd.core import jobs
 from weighthostd.core.pool import PoolEntry
 from weighthostd.core.replicas import Replica, Residency, State
-from weighthostd.lifecycle.seals import sealed_size
 from weighthostd.state import sources
 from weighthostd.state.daemon_state import DaemonState, stored_name
 from weighthostd.state.records import Record
-from weighthostd.workers.loaders import Loaders
+from weighthostd.state.sources import sealed_size
+from weighthostd.workers.digests import Digests
 
 log = logging.getLogger(__name__)
+
 
 # For clients that live but do not come: stopped ones, or those of a library that never does.
 GRACE_SECONDS = 30.0
@@ -29,7 +28,6 @@ _POLL_SECONDS = 0.05
 # Beyond any real count, and far enough from the limit of a number on the wire.
 _MOST_VERSIONS = 10**15
 
-_HELD = Residency.DEVICE, Residency.HOST
 
 _NOBODY = "the daemon restarted, and no client handed it back"
 _NO_FILES = "the daemon restarted, and cannot open its files again"
@@ -37,12 +35,10 @@ _IPC = "the daemon restarted, and ipc segments cannot be taken back"
 
 
 class Recovery:
-    def __init__(self, state: DaemonState, loaders: Loaders) -> None:
-        self._state, self._loaders = state, loaders
+    def __init__(self, state: DaemonState, digests: Digests) -> None:
+        self._state, self._digests = state, digests
         # The replicas whose clients have yet to come, and why each is lost if none brings it.
         self._awaited: dict[Replica, str] = {}
-        # By part: the replicas that lack it, and may be whole once a client has handed it back.
-        self._lacking: dict[bytes, list[weakref.ref[Replica]]] = defaultdict(list)
         self._checking = asyncio.Lock()
 
     def restore(self) -> None:
@@ -63,9 +59,6 @@ class Recovery:
             self._reopen_files(replica)
             if self._is_whole(replica):
                 log.info("took %s over from systemd's store", replica)
-            else:
-                for id in replica.part_ids:
-                    self._lacking[id].append(weakref.ref(replica))
             if replica.loaded.handles != "ipc" and state.locks.has_earlier_clients(replica):
                 replica.awaited += 1
                 self._awaited[replica] = _NOBODY
@@ -106,7 +99,7 @@ class Recovery:
         pool = self._state.pool
         for file in replica.source_files:
             if pool.get(file.id) is None and (fd := sources.reopen(file)) is not None:
-                self._state.take_files(replica, [file], [fd])
+                self._state.take(replica, [file.part], None, [fd])
                 os.close(fd)
             pool.hold(replica, [file.id])
         if not all(pool.get(file.id) for file in replica.source_files):
@@ -115,7 +108,7 @@ class Recovery:
     def _give_up(self, replica: Replica, reason: str) -> None:
         """The replica's memory has gone. Its files may still bring it back."""
         if replica.reload is None or (replica.transient and not replica.slept_on):
-            if not (replica.published or replica.reason):
+            if not (replica.source.published or replica.reason):
                 reason += f", and cannot be sure that {replica.source.path} is the same file"
             self._state.lose(replica, reason)
             return
@@ -169,7 +162,7 @@ class Recovery:
             catalog.last_version[request.name] = request.version  # Its record has been lost.
             catalog.changed(request.name)
         replica = self._replica_of(request)
-        if replica.residency in _HELD:
+        if replica.in_memory:
             return replica
         if replica.loaded.handles == "ipc":
             raise ModelNotFoundError(f"{replica} is lost: {replica.reason or _IPC}")
@@ -180,21 +173,22 @@ class Recovery:
                 raise ProtocolError(f"what was handed back for {replica} has another size")
         if not trusted:
             async with self._checking:
-                if self._replica_of(request).residency not in _HELD:
+                if not self._replica_of(request).in_memory:
                     await self._check(replica, fds)
-        if self._replica_of(request).residency not in _HELD:
+        if not self._replica_of(request).in_memory:
             self._take_back(replica, fds)
         return replica
 
     def _take_back(self, replica: Replica, fds: Sequence[int]) -> None:
-        catalog = self._state.catalog
+        catalog, ids = self._state.catalog, set(replica.part_ids)
         self._state.take(replica, replica.loaded.parts, replica.loaded.gpu_uuid, fds)
         if replica.residency == Residency.DROPPED:
             replica.move_to(Residency.DEVICE)
-        others = (other() for id in replica.part_ids for other in self._lacking.get(id, ()))
+        # Other replicas may have lacked only these parts.
+        others = [r for r in catalog if not (r.in_memory or ids.isdisjoint(r.part_ids))]
         # Until its lease is granted, an old version would otherwise be let go again at once.
         replica.awaited += 1
-        for each in dict.fromkeys([replica, *filter(None, others)]):
+        for each in dict.fromkeys([replica, *others]):
             if each in catalog and (self._is_whole(each) or each is replica):
                 log.info("took %s back from a client", each)
                 catalog.changed(each.name)
@@ -210,7 +204,7 @@ class Recovery:
         why = "its digests had not been recorded"
         if replica.digests:
             job = jobs.Digest(replica.loaded.gpu_uuid, replica.loaded.parts)
-            if await self._loaders.digests(job, fds, replica.name) == replica.digests:
+            if await self._digests.take(job, fds, replica.name) == replica.digests:
                 return
             why = "its bytes were not those recorded"
         why = f"a client without the right to load handed it back, and {why}"

@@ -12,9 +12,8 @@ from weighthost._transport.channel import close_all, duplicate_all
 from weighthostd.core.history import digest_of_files
 from weighthostd.core.jobs import LoadResult
 from weighthostd.core.replicas import ReloadSpec, Replica
-from weighthostd.lifecycle.seals import SEALS
 from weighthostd.state.daemon_state import DaemonState
-from weighthostd.state.sources import why_not_readable
+from weighthostd.state.sources import SEALS, why_not_readable
 
 NOT_KEPT = (
     "it lacks the small files that this model had, such as its tokenizer, since they could not be "

@@ -9,7 +9,6 @@ from weighthost._protocol import messages
 from weighthost._segments.base import GpuSegment, Handle
 from weighthost._segments.copier import Copier
 from weighthost._segments.memfd import Memfd
-from weighthost._segments.pinned import HostCopy, map_if_huge
 from weighthost._segments.vmm import Vmm
 from weighthost._transport.channel import close_all
 from weighthostd.core.jobs import Done, Exchange, Parked
@@ -18,7 +17,7 @@ from weighthostd.loader.daemon_channel import DaemonChannel
 from weighthostd.loader.placement import find_gpu, start_context
 
 # By part id, until the daemon says that it has freed the memfd.
-_pinned: dict[bytes, HostCopy] = {}
+_pinned: dict[bytes, parking.HostCopy] = {}
 
 
 def exchange(daemon: DaemonChannel, job: Exchange, fds: Sequence[int]) -> None:
@@ -47,7 +46,7 @@ def _copy(daemon: DaemonChannel, job: Exchange, fds: Sequence[int]) -> list[int]
         while waiting and waiting[0][0].size <= room:
             part, memfd = waiting.popleft()
             room -= part.size
-            if part.id not in _pinned and (copy := map_if_huge(gpu, memfd)):
+            if part.id not in _pinned and (copy := parking.map_if_huge(gpu, memfd)):
                 _pinned[part.id] = copy
             batch.append((memfd, _pinned.get(part.id)))
         with device.explaining_no_room(job.name, coming):

@@ -11,8 +11,8 @@ from weighthost._protocol.messages import Load
 from weighthost._protocol.names import CPU
 from weighthost._segments import cuda, mps, targets
 from weighthost._segments.base import SegmentKind
-from weighthost._segments.huge_pages import HugeMemfd
 from weighthost._segments.ipc import Allocate, Ipc
+from weighthost._segments.memfd import HugeMemfd
 from weighthost._segments.vmm import Vmm
 from weighthost.errors import DeviceError, IncompatibleError, WeightHostError
 from weighthostd.core.jobs import Job

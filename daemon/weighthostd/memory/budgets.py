@@ -7,24 +7,20 @@ from collections import Counter
 
 from weighthost._common import host_memory
 from weighthost._protocol.names import CPU, check_device
-from weighthostd.config.settings import LiveSettings
 from weighthostd.core.pool import PARKED
 from weighthostd.core.replicas import State
 from weighthostd.state.daemon_state import DaemonState
-from weighthostd.workers.loaders import Loaders
 
 
 class Budgets:
-    def __init__(self, state: DaemonState, settings: LiveSettings, loaders: Loaders) -> None:
-        self._state, self._settings, self._loaders = state, settings, loaders
+    def __init__(self, state: DaemonState) -> None:
+        self._state = state
         self.totals = dict.fromkeys((CPU, PARKED), host_memory.total_bytes())
         self.names = {CPU: CPU, PARKED: PARKED}
         # What loads and publishers are about to fill.
         self.reserved: Counter[str] = Counter()
         # What loads and publishers have reserved or filled, which can be parked once they end.
         self.arriving: Counter[str] = Counter()
-        # The host copies of segments that are on their GPU.
-        self.kept_bytes = 0
         state.on_change.append(self._learn)
 
     def _learn(self, name: str) -> None:
@@ -43,16 +39,8 @@ class Budgets:
             self.names[tier] = (await probe.communicate())[0].decode().strip() or tier
         return self.names[tier]
 
-    @property
-    def any_for_devices(self) -> bool:
-        return len(self._settings.now.budgets) > 1
-
-    def loader_bytes(self, tier: str) -> int:
-        """What the warm loaders' CUDA contexts take of the tier."""
-        return self._loaders.context_bytes(tier)
-
     def limit(self, tier: str) -> int | None:
-        budgets = self._settings.now.budgets
+        budgets = self._state.settings.budgets
         keys = (tier, self.names.get(tier, tier), "default")
         size = next((budgets[key] for key in keys if key in budgets), None)
         return None if size is None else size.of(self.totals.get(tier, 0))

@@ -1,60 +1,59 @@
-"""Keeping to the budgets: choosing idle models to park, and waiting for room."""
+"""Keeping to the budgets: making room, waiting for it, and saying why there is none."""
 
 import asyncio
 import contextlib
+import functools
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import TypeVar
 
 from weighthost._common import render
-from weighthost._protocol.messages import MakeRoom
+from weighthost._protocol import messages
 from weighthost._protocol.names import CPU
-from weighthost.errors import ModelInUseError, OutOfMemoryError, UsageError, WeightHostError
+from weighthost.errors import ModelInUseError, OutOfMemoryError, UsageError
 from weighthostd.core import eviction
 from weighthostd.core.catalog import clients_of
 from weighthostd.core.eviction import size_of
-from weighthostd.core.pool import PoolEntry
-from weighthostd.core.replicas import Replica, Residency
-from weighthostd.memory import refusals
+from weighthostd.core.pool import PARKED, PoolEntry
+from weighthostd.core.replicas import Lease, Replica, Residency, State
 from weighthostd.memory.budgets import Budgets
-from weighthostd.memory.parker import Departures, Parker
-from weighthostd.memory.sleepers import ask_to_sleep
-from weighthostd.memory.source_checks import SourceChecks
+from weighthostd.memory.departures import Departures, update_residency
+from weighthostd.memory.mover import Mover
 from weighthostd.state.daemon_state import OTHER_LOAD_SECONDS, DaemonState
+from weighthostd.state.sources import why_not_readable
+from weighthostd.workers.digests import Digests
 from weighthostd.workers.loaders import Loaders
 
 log = logging.getLogger(__name__)
 
+
 T = TypeVar("T")
 
-# By how many bytes a request would pass its limit, with so many more besides.
-Excess = Callable[[int], int]
+# A call under way ends first, and then a client needs about a second to fall asleep.
+_ASK_SECONDS = 10.0
 
 
 class Evictor:
     def __init__(
-        self,
-        state: DaemonState,
-        budgets: Budgets,
-        loaders: Loaders,
-        parker: Parker,
-        checks: SourceChecks,
+        self, state: DaemonState, budgets: Budgets, loaders: Loaders, digests: Digests
     ) -> None:
         self._state, self._catalog, self._pool = state, state.catalog, state.pool
-        self.budgets, self._loaders, self._parker, self._checks = budgets, loaders, parker, checks
+        self._budgets, self._loaders, self._digests = budgets, loaders, digests
+        self.mover = Mover(state, budgets, loaders, digests)
+        self._departures = functools.partial(Departures, state, budgets, loaders, self.mover)
         # Segments move for one request at a time. Nobody waits for a client or a load in its turn.
         self._moving = asyncio.Lock()
         # By client: the room that is set aside for its CUDA context while it wakes.
-        self._contexts: dict[object, MakeRoom] = {}
+        self._contexts: dict[object, messages.MakeRoom] = {}
 
     async def reserve(self, name: str, tier: str, size: int) -> None:
         """Add `size` to what is reserved there, after making room for it."""
-        if tier == CPU and self._parker.host_copies.yield_to(size):
-            await self._loaders.mover.settle()
-        if self.budgets.any_for_devices and size:
-            await self.budgets.name_of(tier)
+        if tier == CPU and self.mover.yield_to(size) and self.mover.unpinning:
+            await asyncio.wait([self.mover.unpinning])
+        if size and self._state.settings.budgets.keys() != {PARKED}:
+            await self._budgets.name_of(tier)
             await self._despite_touches(lambda: self._make_room(name, tier, size))
-        self.budgets.reserved[tier] += size
+        self._budgets.reserved[tier] += size
         self._fit_loaders()
 
     async def unpark(self, replica: Replica) -> None:
@@ -65,7 +64,7 @@ class Evictor:
         """Park a model on request. Segments that other models on the device use stay there."""
         return await self._despite_touches(lambda: self._park(name))
 
-    async def reserve_context(self, client: object, request: MakeRoom) -> None:
+    async def reserve_context(self, client: object, request: messages.MakeRoom) -> None:
         """Free enough of a GPU for a waking client, whatever the budget, until `end(client)`."""
         self.end(client)
         others = (each for each in self._contexts.values() if each.gpu_uuid == request.gpu_uuid)
@@ -83,8 +82,8 @@ class Evictor:
 
     async def watch_loaders(self) -> None:
         """Only an idle loader says what its contexts take, which may pass a budget."""
-        while await self._loaders.went_idle.wait():
-            self._loaders.went_idle.clear()
+        while True:
+            await self._state.wait_for_change()
             self._fit_loaders()
 
     async def _despite_touches(self, attempt: Callable[[], Awaitable[T]]) -> T:
@@ -93,52 +92,43 @@ class Evictor:
             return await attempt()
         except OutOfMemoryError:
             idle = filter(eviction.is_idle, self._catalog)
-            if not any([await self._checks.confirm(replica) for replica in idle]):
+            if not any([await self._digests.confirm(replica) for replica in idle]):
                 raise
         return await attempt()
 
     async def _make_room(self, name: str, tier: str, size: int) -> None:
-        refusals.check_fits_alone(self.budgets, name, tier, size)
-        departures, excess = Departures(tier), self._excess(tier, size)
-        while excess(0) or self._should_park_for_loaders(excess, departures):
+        self._check_fits_alone(name, tier, size)
+        departures = self._departures(tier)
+        departures.size = size
+        while departures.excess() or departures.should_park_for_loaders():
             async with self._turn():
-                lacking = self._choose(excess, departures)
-                if not lacking:
-                    await self._try_exchange(departures, size)
+                lacking = await departures.make_room()
             if lacking:
                 await self._wait_for_room(name, tier, size, lacking)
 
     async def _unpark(self, replica: Replica) -> None:
-        tier, departures = replica.tier, Departures(replica.tier)
-        while True:
+        departures = self._departures(replica.tier)
+        while replica.residency == Residency.HOST:
             async with self._turn():
                 size = size_of(entry for entry in self._pool.of(replica) if entry.parked)
                 if not size:
-                    self._parker.update_residency([replica])
+                    update_residency(self._state, [replica])
                     return
-                refusals.check_fits_alone(self.budgets, replica.name, tier, size)
-                departures.returning = size
-                lacking = self._choose(self._excess(tier, size), departures)
-                if not lacking and await self._try_exchange(departures, size, replica):
-                    return
+                self._check_fits_alone(replica.name, replica.tier, size)
+                departures.size = departures.returning = size
+                lacking = await departures.make_room(replica)
             if lacking:
-                await self._wait_for_room(replica.name, tier, size, lacking)
+                await self._wait_for_room(replica.name, replica.tier, size, lacking)
 
     async def _free_up(self, tier: str, size: int) -> bool:
         """Whether `size` more bytes of the device are free now."""
-        usage, contexts = self._pool.usage, self.budgets.loader_bytes
-        goal, departures = usage[tier] + contexts(tier) - size, Departures(tier)
-
-        def excess(more: int) -> int:
-            # No model is parked for a loader's context. The loader goes instead.
-            return max(0, usage[tier] - goal)
-
-        while excess(0):
+        usage, contexts = self._pool.usage, self._loaders.context_bytes
+        departures = self._departures(tier)
+        goal = departures.goal = usage[tier] + contexts(tier) - size
+        while departures.excess():
             async with self._turn():
-                lacking = self._choose(excess, departures)
-                if not lacking:
-                    await self._try_exchange(departures)
-            if lacking and not await ask_to_sleep(self._state, tier, lacking):
+                lacking = await departures.make_room()
+            if lacking and not await self._ask_to_sleep(tier, lacking):
                 break
         while usage[tier] + contexts(tier) > goal and self._loaders.dismiss_one(tier):
             await self._loaders.settle()
@@ -161,23 +151,20 @@ class Evictor:
 
     async def _park_by_hand(self, replica: Replica) -> None:
         def lets_go(user: object) -> bool:
-            return user in replica.shards or (
-                isinstance(user, Replica)
-                and eviction.is_idle(user)
-                and user.residency == Residency.HOST
-            )
+            is_parked = eviction.is_idle(user) and user.residency == Residency.HOST
+            return is_parked or user in replica.shards
 
         def own() -> list[PoolEntry]:
             there = (each for each in self._pool.of(replica) if each.tier == replica.tier)
             return [each for each in there if all(map(lets_go, each.users))]
 
-        departures = Departures(replica.tier)
+        departures = self._departures(replica.tier)
         if not own():
             raise ModelInUseError(
                 f"parking {replica.name} would free nothing: others use all it has"
             )
         while segments := own():
-            if replica.busy or not self._parker.can_go(segments, departures):
+            if replica.busy or not departures.can_go(segments):
                 why = "its weights are in host memory already"
                 if replica.loaded.gpu_uuid:
                     why = "it is on ipc, or the host's budget for parked models has no room"
@@ -185,10 +172,11 @@ class Evictor:
                     why = "the copy to host memory failed (the daemon's log says why)"
                 raise OutOfMemoryError(
                     f"cannot park {replica.name}: {why}, and it cannot be read again: "
-                    f"{self._parker.why_not_dropped(segments) or 'it is being attached'}"
+                    f"{departures.why_not_dropped(segments) or 'it is being attached'}"
                 )
-            self._parker.send_away(segments, departures)
-            if await self._try_exchange(departures):
+            departures.send_away(segments)
+            await departures.exchange()
+            if departures.failed.isdisjoint(segments):
                 return
 
     @contextlib.asynccontextmanager
@@ -197,80 +185,102 @@ class Evictor:
             yield
         self._fit_loaders()
 
-    def _excess(self, tier: str, size: int) -> Excess:
-        return lambda more: self.budgets.excess(tier, size + more)
-
-    def _groups(self, departures: Departures) -> Iterator[list[PoolEntry]]:
-        """What can leave, in the order in which it should."""
-        for group in eviction.candidates(self._catalog, self._pool, departures.tier):
-            if group[0] not in departures.chosen and self._parker.can_go(group, departures):
-                yield group
-
-    def _lacking(self, excess: int, departures: Departures) -> int:
-        """How much of the excess would be left if every idle model went."""
-        excess -= size_of(departures.to_copy)
-        groups = self._groups(departures)
-        while excess > 0 and (group := next(groups, None)):
-            excess -= size_of(group)
-        return max(0, excess)
-
-    def _should_park_for_loaders(self, excess: Excess, departures: Departures) -> bool:
-        """The warm loaders' contexts count against a budget, but no request fails for them."""
-        wanted = excess(self.budgets.loader_bytes(departures.tier))
-        return wanted > size_of(departures.to_copy) and not self._lacking(wanted, departures)
-
-    def _choose(self, excess: Excess, departures: Departures) -> int:
-        """Send idle models away until the rest fits. If it cannot, return how much is lacking."""
-        while True:
-            if lacking := self._lacking(excess(0), departures):
-                # Several models could each be parked, but host memory has no room for them all.
-                self._parker.end(departures)
-                return lacking
-            fits = excess(0) <= size_of(departures.to_copy)
-            if fits and not self._should_park_for_loaders(excess, departures):
-                return 0
-            self._parker.send_away(next(self._groups(departures)), departures)
-
-    async def _try_exchange(
-        self, departures: Departures, size: int = 0, replica: Replica | None = None
-    ) -> bool:
-        """Finish the departures and unpark `replica`, while `size` bytes are reserved.
-
-        False if a segment could not be copied out. The next try drops it, or takes another.
-        """
-        failed = len(departures.failed)
-        self.budgets.reserved[departures.tier] += size
-        try:
-            await self._parker.exchange(departures, replica)
-        except WeightHostError as error:
-            if replica and len(departures.failed) == failed:
-                raise
-            log.warning("cannot park in host memory: %s", error)
-            return False
-        finally:
-            self.budgets.reserved[departures.tier] -= size
-        return True
-
     async def _wait_for_room(self, name: str, tier: str, size: int, lacking: int) -> None:
         """Return once another try may succeed, or raise."""
-        arriving, before = self.budgets.arriving, self.budgets.arriving[tier]
-        at_first = self.budgets.excess(tier, size)
+        arriving, before = self._budgets.arriving, self._budgets.arriving[tier]
+        at_first = self._budgets.excess(tier, size)
 
         def has_changed() -> bool:
-            excess = self.budgets.excess(tier, size)
+            excess = self._budgets.excess(tier, size)
             return arriving[tier] < before or excess < at_first
 
-        if await ask_to_sleep(self._state, tier, lacking) or has_changed():
+        if await self._ask_to_sleep(tier, lacking) or has_changed():
             return
         # What a load has reserved can be parked once the load has ended.
         if before < lacking or not await self._state.until(has_changed, None, OTHER_LOAD_SECONDS):
-            raise refusals.no_room(self._state, self.budgets, name, tier, size)
+            raise self._no_room(name, tier, size)
 
     def _fit_loaders(self) -> None:
         """Stop idle loaders for whose contexts a budget has no room."""
         if self._moving.locked():
             return
-        for tier in list(self.budgets.totals):
-            while self.budgets.excess(tier, self.budgets.loader_bytes(tier)):
+        for tier in list(self._budgets.totals):
+            while self._budgets.excess(tier, self._loaders.context_bytes(tier)):
                 if not self._loaders.dismiss_one(tier):
                     break
+
+    async def _ask_to_sleep(self, tier: str, lacking: int) -> bool:
+        """Whether all clients of one replica, the first that can, fell asleep."""
+        for replica in eviction.sleep_candidates(self._catalog, self._pool, tier, lacking):
+            # Its clients may have changed while another replica's were being asked.
+            if asked := eviction.leases_to_ask(replica):
+                log.info("asking the clients of %s to sleep", replica)
+                for lease in asked:
+                    lease.tell(messages.PleaseSleep())
+                if await self._state.until(
+                    functools.partial(_gone, asked), replica.name, _ASK_SECONDS
+                ):
+                    return True
+        return False
+
+    def _check_fits_alone(self, name: str, tier: str, size: int) -> None:
+        """No parking, and no waiting, helps a model that is larger than the whole budget."""
+        limit = self._budgets.limit(tier)
+        if limit is not None and size > limit:
+            raise OutOfMemoryError(
+                f"{self._needs(name, tier, size)}, so it would not fit even alone; raise the "
+                "budget, or load it on another device or with a smaller --dtype"
+            )
+
+    def _no_room(self, name: str, tier: str, size: int) -> OutOfMemoryError:
+        lines, counted = [], set[PoolEntry]()
+        for replica in self._catalog:
+            if there := [each for each in self._pool.of(replica) if each.tier == tier]:
+                # Each segment counts once, so that the lines add up.
+                own = render.size(size_of(each for each in there if each not in counted))
+                if not counted.isdisjoint(there):
+                    own += " beyond what it shares with those above"
+                why = _why_it_stays(self._state, replica)
+                lines.append(f"\n  {replica.name}@{replica.version}: {own}, {why}")
+                counted.update(there)
+        if reserved := self._budgets.reserved[tier]:
+            lines.append(f"\n  loads under way: {render.size(reserved)}")
+        return OutOfMemoryError(
+            f"{self._needs(name, tier, size)}, and not enough can be parked; raise the budget, or "
+            f"stop clients or unload models.{''.join(lines)}{_about_versions(self._state, name)}"
+        )
+
+    def _needs(self, name: str, tier: str, size: int) -> str:
+        device, limit = self._budgets.names.get(tier, tier), self._budgets.limit(tier) or 0
+        return f"{name} needs {render.size(size)} on {device}, whose budget is {render.size(limit)}"
+
+
+def _gone(leases: Iterable[Lease]) -> bool:
+    return not any(lease in lease.replica.leases for lease in leases)
+
+
+def _about_versions(state: DaemonState, name: str) -> str:
+    current = next((r for r in state.catalog.ready(name) if r.on_device), None)
+    if current is None:
+        return ""
+    others = (r for r in state.catalog.of(name) if r.state != State.CURRENT)
+    if returning := next((r for r in others if r.awaited and not r.on_device), None):
+        return (
+            f"\nVersion {returning.version} has to come back while version {current.version} is "
+            f"still there, so both need room. With no clients and no pin, {name}@{current.version} "
+            "can be parked."
+        )
+    return (
+        "\nA new version keeps its name's layout, and shares only whole segments. Under "
+        "another name it shares each tensor that is held already."
+    )
+
+
+def _why_it_stays(state: DaemonState, replica: Replica) -> str:
+    if replica.busy:
+        clients = [str(lease.client) for each in replica.shards for lease in each.leases]
+        return f"in use by {render.some(clients, 4) or 'a request'}"
+    if replica.pinned:
+        return "pinned"
+    why = why_not_readable(replica, state.pool)
+    return f"idle, but {why}" if why else "idle"

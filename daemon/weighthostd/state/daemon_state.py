@@ -10,15 +10,16 @@ from pathlib import Path
 from weighthost._common import render
 from weighthost._protocol.manifest import Part
 from weighthost.errors import WeightHostError
+from weighthostd.config.settings import Settings
 from weighthostd.core.catalog import Catalog
 from weighthostd.core.pool import Pool, PoolEntry
-from weighthostd.core.replicas import Replica, Residency, SourceFile, State
-from weighthostd.state.ledger import Ledger
+from weighthostd.core.replicas import ReloadSpec, Replica, Residency, State
 from weighthostd.state.liveness import LivenessLocks
 from weighthostd.state.notify import Notifier
 from weighthostd.state.records import (
     FORMAT,
     Configured,
+    Ledger,
     Record,
     Records,
     StoredReplica,
@@ -26,6 +27,7 @@ from weighthostd.state.records import (
 )
 
 log = logging.getLogger(__name__)
+
 
 # Before a failed write is tried again, and between looks at whether the directory is still there.
 _REWRITE_SECONDS = 2.0
@@ -43,7 +45,9 @@ def stored_name(id: bytes, *, parked: bool) -> str:
 
 
 class DaemonState:
-    def __init__(self, directory: Path, notifier: Notifier) -> None:
+    def __init__(self, directory: Path, notifier: Notifier, settings: Settings) -> None:
+        # SIGHUP replaces them.
+        self.settings = settings
         self.catalog = Catalog(self._changed)
         self.pool = Pool(self._freed)
         self.records = Records(directory)
@@ -56,14 +60,13 @@ class DaemonState:
         self._directory = directory
         self.on_change: list[Callable[[str], None]] = []
         self.on_free: list[Callable[[PoolEntry], None]] = []
-        self._change = asyncio.Event()
-        self._changes_of: dict[str, asyncio.Event] = {}
+        self._changes: dict[str | None, asyncio.Event] = {}
         self._unwritten: dict[str, asyncio.TimerHandle] = {}
         self._failing: set[str] = set()
 
     async def wait_for_change(self, name: str | None = None) -> None:
         """Wait until something has changed, or something of `name`."""
-        await (self._changes_of.setdefault(name, asyncio.Event()) if name else self._change).wait()
+        await self._changes.setdefault(name, asyncio.Event()).wait()
 
     async def until(
         self, condition: Callable[[], object], name: str | None = None, seconds: float | None = None
@@ -76,10 +79,9 @@ class DaemonState:
         return bool(condition())
 
     def notify_change(self, name: str | None = None) -> None:
-        if name in self._changes_of:
-            self._changes_of.pop(name).set()
-        self._change.set()
-        self._change = asyncio.Event()
+        for each in (name, None):
+            if each in self._changes:
+                self._changes.pop(each).set()
 
     def take(
         self, user: object, parts: Sequence[Part], gpu_uuid: str | None, fds: Sequence[int]
@@ -92,18 +94,15 @@ class DaemonState:
                 self._kept(entry)
             self.pool.hold(user, [part.id])
 
-    def take_files(self, user: object, files: Sequence[SourceFile], fds: Sequence[int]) -> None:
+    def take_files(self, user: object, spec: ReloadSpec, fds: Sequence[int]) -> None:
         """Keep a source's files open for `user`, to read it again."""
-        self.take(user, [file.part for file in files], None, fds)
+        self.take(user, [file.part for file in spec.files], None, fds)
 
     def move(self, entry: PoolEntry, fd: int) -> None:
         """Park or unpark a segment. The pool takes over `fd`, the new copy of its bytes."""
         before = self.pool.move(entry, fd)
         self._kept(entry)
         self._freed(before)
-
-    def fds(self, replica: Replica) -> list[int]:
-        return [self.pool[id].fd for id in replica.part_ids]
 
     @contextlib.contextmanager
     def in_use(self, *replicas: Replica) -> Iterator[None]:
@@ -133,13 +132,13 @@ class DaemonState:
         # In this order, so that a record never needs a part that the store has let go of.
         for replica in replicas:
             self.pool.hold(replica, replica.needs)
-        if gone and not self.catalog.has(name) and all(r.transient for r in gone):
+        if gone and not self.catalog.of(name) and all(r.transient for r in gone):
             # Whatever is hosted on demand has a name of its own, which is never an update's.
             self.catalog.last_version.pop(name, None)
-            self.catalog.history.forget(name)
+            self.catalog.history.pop(name, None)
         if not any(r.transient for r in replicas):
             self.ledger.note(name, self.catalog.last_version.get(name, 0))
-        if urgent or not self.catalog.has(name):
+        if urgent or not self.catalog.of(name):
             self.write(name)
         else:
             self.write_soon(name)
@@ -148,7 +147,7 @@ class DaemonState:
         for replica in gone:
             self.pool.release(replica)
             self.locks.remove(replica)
-            if replica.residency in (Residency.DEVICE, Residency.HOST):
+            if replica.in_memory:
                 log.info("freed %s: %s", replica, render.size(replica.loaded.bytes))
         for listener in self.on_change:
             listener(name)
@@ -171,19 +170,14 @@ class DaemonState:
                     last_version=self.catalog.last_version[name],
                     configured=self.configured.get(name),
                     copies=tuple(map(StoredReplica.of, self.catalog.of(name))),
-                    history=tuple(self.catalog.history.of(name)),
+                    history=tuple(self.catalog.history.get(name, {}).values()),
                     fell_back=self.fell_back.get(name),
                 )
                 self.records.write(record)
             self._failing.discard(name)
         except OSError as error:
             if name not in self._failing:
-                log.error(
-                    "cannot record %s: %s. It is served, but would not survive a restart until "
-                    "that is mended",
-                    name,
-                    error,
-                )
+                log.error("cannot record %s, so it would not survive a restart: %s", name, error)
             self._failing.add(name)
             self.write_soon(name, _REWRITE_SECONDS)
 

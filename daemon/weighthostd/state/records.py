@@ -1,13 +1,14 @@
-"""What the daemon stores for the next daemon: one file for each name, in `PATH.state`.
+"""What the daemon stores for the next daemon: a record for each name, and the ledger.
 
-Files are replaced by renaming. They are not synced, since the memory that they describe does not
-outlast the machine either.
+The records are in `PATH.state`, and the ledger is `PATH.versions`. Files are replaced by renaming.
+They are not synced, since the memory that they describe does not outlast the machine either.
 """
 
 import contextlib
 import hashlib
 import logging
 import os
+import re
 import stat
 import zlib
 from collections.abc import Iterator
@@ -23,8 +24,13 @@ from weighthostd.core.replicas import ReloadSpec, Replica, Residency, Source, St
 
 log = logging.getLogger(__name__)
 
+
 # A new optional field needs no new format. Format 1 was a Record alone, with no checksum.
 FORMAT = 2
+
+# The fields of a Replica that are stored as they are, by their stored names.
+_SAME = "id version source transient pinned before digests package used_at"
+_AS_THEY_ARE = {name: name for name in _SAME.split()} | {"filled": "loaded", "recipe": "reload"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,41 +54,21 @@ class StoredReplica:
     @classmethod
     def of(cls, replica: Replica) -> "StoredReplica":
         return cls(
-            id=replica.id,
-            version=replica.version,
-            source=replica.source,
-            filled=replica.loaded,
-            recipe=replica.reload,
-            transient=replica.transient,
-            pinned=replica.pinned,
-            before=replica.before,
+            **{its: getattr(replica, name) for its, name in _AS_THEY_ARE.items()},
             state=replica.state.value,
             dropped=replica.residency == Residency.DROPPED,
             lost=replica.reason if replica.residency == Residency.LOST else None,
-            digests=replica.digests,
-            package=replica.package,
             slept_on=replica.slept_on,
-            used_at=replica.used_at,
         )
 
     def replica(self, name: str) -> Replica:
         return Replica(
-            id=self.id,
+            **{theirs: getattr(self, its) for its, theirs in _AS_THEY_ARE.items()},
             name=name,
-            version=self.version,
-            source=self.source,
-            loaded=self.filled,
-            reload=self.recipe,
-            transient=self.transient,
-            pinned=self.pinned,
-            before=self.before,
             state=State(self.state),
             residency=Residency.DROPPED if self.dropped else Residency.RECOVERING,
             reason=self.lost or "",
-            digests=self.digests,
-            package=self.package,
             expects_sleepers=self.slept_on,
-            used_at=self.used_at,
         )
 
 
@@ -135,16 +121,16 @@ def state_directory(path: str) -> Path:
     return Path(path)
 
 
-def _unpack(data: bytes) -> tuple[int, Record | None]:
-    """The file's format, and its record unless that format is a later one."""
+def _unpack(data: bytes) -> Record | None:
+    """None for a later format."""
     found = _VERSIONED.unpack(data).format
     if found == 1:
-        return found, _RECORD.unpack(data)
+        return _RECORD.unpack(data)
     checked = _CHECKED.unpack(data)
     # A later format keeps this envelope, so that a damaged number is not taken for one.
     if checked.checksum != zlib.crc32(checked.record, found):
         raise WeightHostError("its checksum is wrong")
-    return found, _RECORD.unpack(checked.record) if found <= FORMAT else None
+    return _RECORD.unpack(checked.record) if found <= FORMAT else None
 
 
 class Records:
@@ -161,14 +147,14 @@ class Records:
             path.unlink()
         for path in sorted(self._directory.glob("*.model")):
             try:
-                found, record = _unpack(path.read_bytes())
+                record = _unpack(path.read_bytes())
             except (WeightHostError, OSError) as error:
                 log.error("%s is damaged (%s), so its model is forgotten", path, error)
                 path.replace(path.with_suffix(".damaged"))
                 continue
             if record is None:
                 raise WeightHostError(
-                    f"{path} has format {found}, from a later weighthostd, and this one reads "
+                    f"{path} has the format of a later weighthostd, and this one reads "
                     f"format {FORMAT}; run that one, or remove {self._directory} to start empty"
                 )
             self._names[path.name] = record.name
@@ -199,3 +185,42 @@ class Records:
         with contextlib.suppress(OSError):
             present.update(os.listdir(self._directory))
         return [name for file, name in self._names.items() if file not in present]
+
+
+class Ledger:
+    """The highest version number of each name.
+
+    The records have these numbers too. This file lies outside their directory, so that a number is
+    not used again when a record, or that whole directory, is lost.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.numbers: dict[str, int] = {}
+        with contextlib.suppress(OSError), open(path, "rb", opener=_own_file) as file:
+            # A name is printable, so it has no line break. A damaged line costs no other.
+            text = file.read().decode(errors="replace")
+            for number, name in re.findall(r"^([0-9]{1,18}) (.+)\n", text, re.MULTILINE):
+                self.numbers[name] = max(int(number), self.numbers.get(name, 0))
+
+    def note(self, name: str, number: int) -> None:
+        if number <= self.numbers.get(name, 0):
+            return
+        self.numbers[name] = number
+        new = self._path.with_suffix(".new")
+        try:
+            new.unlink(missing_ok=True)
+            with open(new, "w", encoding="utf-8", opener=_own_file) as file:
+                file.writelines(f"{highest} {each}\n" for each, highest in self.numbers.items())
+            new.replace(self._path)
+        except OSError as error:
+            log.warning("cannot write %s: %s", self._path, error)
+
+
+def _own_file(path: str, flags: int) -> int:
+    """Others may be able to write to the socket's directory."""
+    fd = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+    if os.fstat(fd).st_uid != os.geteuid():
+        os.close(fd)
+        raise PermissionError("it is another user's")
+    return fd

@@ -1,6 +1,7 @@
-"""Telling whether the files of a source are still what they were."""
+"""Telling whether the files that clients have sent are still what they were."""
 
 import contextlib
+import fcntl
 import hashlib
 import itertools
 import os
@@ -9,9 +10,11 @@ from collections.abc import Sequence
 
 from weighthost._common import render
 from weighthost._protocol.messages import Load
-from weighthost.errors import SourceError
+from weighthost.errors import ProtocolError, SourceError
 from weighthostd.core.pool import Pool
 from weighthostd.core.replicas import ReloadSpec, Replica, Source, SourceFile
+
+SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW
 
 
 def identify(request: Load, files: Sequence[int]) -> Source:
@@ -79,7 +82,7 @@ def why_not_readable(replica: Replica, pool: Pool, *, by_times: bool = True) -> 
     New times are a reason only `by_times`. Whoever can compare the content instead leaves them out.
     """
     if replica.reload is None:
-        if replica.published or replica.source.streamed or replica.loaded.keeps_code:
+        if replica.source.published or replica.source.streamed or replica.loaded.keeps_code:
             return replica.why_no_reload
         return f"{replica.why_no_reload}; load the same source to give it them"
     for file in replica.source_files:
@@ -95,3 +98,11 @@ def why_not_readable(replica: Replica, pool: Pool, *, by_times: bool = True) -> 
             path = package.request.source.path if package and file in package.files else ""
             return f"{render.plain(path) or replica.source.path} has changed since it was read"
     return None
+
+
+def sealed_size(fd: int) -> int:
+    """A memfd from a client can be relied on only if nobody can change it any more."""
+    with contextlib.suppress(OSError):
+        if fcntl.fcntl(fd, fcntl.F_GET_SEALS) & SEALS == SEALS:
+            return os.fstat(fd).st_size
+    raise ProtocolError("a memfd must be sealed against writing, shrinking and growing")

@@ -2,7 +2,6 @@
 
 All work on a model's bytes is a job for a loader. A `LoaderPool` bounds how many jobs of one type
 run at a time, keeps one loader warm, and has the one loop that reads a loader's replies. `Loaders`
-has a pool for each type of job, and answers what a load asks for. `Mover` sends the jobs that park
-and unpark, and `Digests` decides when digests are taken. An IPC holder is no loader: it does no
-jobs, and lives for as long as the ipc segments that it has allocated.
+has a pool for each type of job, and answers what a load asks for. `Digests` decides when digests
+are taken. An IPC holder does no jobs, and lives for as long as the ipc segments that it allocated.
 """

@@ -1,7 +1,8 @@
 """Deciding when digests are taken: in the background, one at a time, unless somebody needs one.
 
-Every version gets a digest of its content. A replica also gets a digest of each part if some user
-may attach it but not load it: by those, the next daemon checks what such a user hands back.
+Every version gets a digest of its content, which tells whether files with new times have really
+changed. A replica also gets a digest of each part if some user may attach it but not load it: by
+those, the next daemon checks what such a user hands back.
 """
 
 import asyncio
@@ -14,19 +15,20 @@ import logging
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Literal
 
+from weighthost._protocol.messages import Load
 from weighthost._transport.channel import close_all, duplicate_all
-from weighthost.errors import WeightHostError
+from weighthost.errors import MismatchError, SourceError, UsageError, WeightHostError
 from weighthostd.common.async_io import cancel_all
-from weighthostd.config.settings import LiveSettings
 from weighthostd.core import jobs
 from weighthostd.core.eviction import users_of
 from weighthostd.core.pool import PoolEntry
 from weighthostd.core.replicas import Replica, State
+from weighthostd.state import sources
 from weighthostd.state.daemon_state import DaemonState
-from weighthostd.workers.loaders import Loaders
-from weighthostd.workers.turns import Turns, pauses
+from weighthostd.workers.loaders import Loaders, Turns, pauses
 
 log = logging.getLogger(__name__)
+
 
 # For a digest that somebody is waiting for.
 _ATTEMPTS = 3
@@ -45,25 +47,29 @@ class _Due:
 
 
 class Digests:
-    def __init__(self, state: DaemonState, loaders: Loaders, settings: LiveSettings) -> None:
-        self._state, self._catalog = state, state.catalog
-        self._loaders, self._settings = loaders, settings
+    def __init__(self, state: DaemonState, loaders: Loaders) -> None:
+        self._state, self._catalog, self._loaders = state, state.catalog, loaders
         self._tasks: dict[_Due, asyncio.Task[None]] = {}
         self._background = Turns(lambda: 1)
         state.on_free.append(self._freed)
+
+    async def take(self, job: jobs.Work, fds: Sequence[int], what: str) -> tuple[bytes, ...]:
+        async with self._loaders.run(job, fds, what) as run:
+            return run.done.digests
 
     def begin(self, replica: Replica) -> None:
         """Take the content digest of a version that is on its devices, unless it has one."""
         first, shards = replica.shards[0], replica.shards
         if self.has_or_expects(first) or not all(each.on_device for each in shards):
             return
+        ids = [id for each in shards for id in each.part_ids]
         # File descriptors of its own, since the replica may be parked before its turn has come.
         try:
-            fds = duplicate_all(fd for each in shards for fd in self._state.fds(each))
+            fds = duplicate_all(self._state.pool[id].fd for id in ids)
         except OSError as error:
             log.warning("cannot take the digest of %s: %s", first, error)
             return
-        due = _Due(first, "content", {id for each in shards for id in each.part_ids})
+        due = _Due(first, "content", set(ids))
         version, results = self._catalog.version(first), [each.loaded for each in shards]
 
         async def take() -> None:
@@ -89,10 +95,44 @@ class Digests:
         if wanted:
             await asyncio.wait([self._tasks[due] for due in wanted])
 
+    async def adopt(self, replicas: Sequence[Replica], request: Load, files: Sequence[int]) -> bool:
+        """Whether these files hold this version's content. If so, they become its source."""
+        first, source = replicas[0], sources.identify(request, files)
+        if not can_compare(first) or first.differs_from == source:
+            return False
+        version, reload = self._catalog.version(first), sources.reload_spec(request, files)
+        await self.finish(first.name)
+        same = False
+        with contextlib.suppress(SourceError, MismatchError, UsageError):  # A load says why.
+            digests = await self.take(jobs.DigestSource(request), files, first.name)
+            same = version.matches(digests, inherits_files=request.brings_no_files)
+        if sources.identify(request, files) != source:
+            raise SourceError(f"{source.path} changed while it was being read; try again")
+        if not same:
+            first.differs_from = source
+            return False
+        for replica in replicas:
+            if replica in self._catalog and not replica.lost:
+                self._state.take_files(replica, reload, files)
+                replica.source, replica.reload = source, reload
+        self._catalog.changed(first.name)
+        return True
+
+    async def confirm(self, replica: Replica) -> bool:
+        """Whether the replica's files seemed changed, and have turned out to be the same."""
+        pool, reload = self._state.pool, replica.reload
+        if not (reload and replica in self._catalog and sources.why_not_readable(replica, pool)):
+            return False
+        files = duplicate_all(pool[file.id].fd for file in reload.files)
+        try:
+            return await self.adopt([replica], reload.request, files)
+        finally:
+            close_all(files)
+
     async def watch(self) -> None:
         """Record the digests of the parts of each replica that comes to need them."""
         while True:
-            if self._settings.now.access.has_mere_attachers:
+            if self._state.settings.access.has_mere_attachers:
                 begun = {due.replica for due in self._tasks if due.of == "parts"}
                 lacking = [r for r in self._catalog if r not in begun and self._lacks_parts(r)]
                 for replica in sorted(lacking, key=lambda each: each.last_used):
@@ -156,7 +196,7 @@ class Digests:
         for loaded in shards:
             job = jobs.DigestContent(loaded.manifest, loaded.parts, not due.hurry.is_set())
             own = [next(rest) for _ in loaded.parts]
-            digests.append(await self._loaders.digests(job, own, due.replica.name))
+            digests.append(await self.take(job, own, due.replica.name))
         if shards[0].shard.is_whole:
             return digests[0]
         places = [loaded.shard.order for loaded in shards]
@@ -169,7 +209,7 @@ class Digests:
             and replica.on_device
             and replica.state != State.UNLOADED
             and replica.loaded.handles != "ipc"
-            and self._settings.now.access.rule(replica.name).has_mere_attachers
+            and self._state.settings.access.rule(replica.name).has_mere_attachers
         )
 
     async def _record_parts(self, replica: Replica) -> None:
@@ -181,9 +221,15 @@ class Digests:
             known.update(zip(other.part_ids, other.digests, strict=False))
         if parts := tuple(part for part in loaded.parts if part.id not in known):
             job, fds = jobs.Digest(loaded.gpu_uuid, parts), [pool[part.id].fd for part in parts]
-            digests = await self._loaders.digests(job, fds, replica.name)
+            digests = await self.take(job, fds, replica.name)
             known.update(zip((part.id for part in parts), digests, strict=True))
         if replica.loaded is loaded and replica in self._catalog:
             replica.digests = tuple(known[id] for id in replica.part_ids)
             self._catalog.changed(replica.name)
             log.info("recorded the digests of %s", replica)
+
+
+def can_compare(replica: Replica) -> bool:
+    """Whether the digest of the replica's files can be taken without loading them."""
+    loaded = replica.loaded
+    return not (loaded.keeps_code or any(each.route == "private" for each in loaded.runners))

@@ -1,25 +1,254 @@
-"""Running a job in a loader, and answering the loader's requests."""
+"""Running jobs in loaders, a bounded number at a time, and answering the loaders' requests."""
 
 import asyncio
+import collections
 import contextlib
+import os
+import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
+from weighthost._common.closing import Closing
 from weighthost._protocol import messages
-from weighthost._transport.channel import close_all
-from weighthostd.common.async_io import cancel_all
-from weighthostd.config.settings import LiveSettings
+from weighthost._transport.channel import duplicate_all
+from weighthost._version import __version__
+from weighthost.errors import ProtocolError, WeightHostError
+from weighthostd.common.async_io import cancel_all, receive
 from weighthostd.core import jobs
 from weighthostd.state.daemon_state import DaemonState
-from weighthostd.workers.ipc_holders import IpcHolders
-from weighthostd.workers.loader_pool import LoaderPool, Report, Run
-from weighthostd.workers.mover import Mover
+from weighthostd.workers.ipc_holders import IpcHolders, Reply
+from weighthostd.workers.subprocesses import Subprocess
 
 T = TypeVar("T")
 
+# An idle loader that takes longer to answer has been stopped, and is replaced.
+_PING_SECONDS = 5.0
+
 # A load that has waited so long gives its turn to the next load, and later starts again.
 _STEP_ASIDE_SECONDS = 2.0
+
+Report = Callable[[messages.Progress], None]
+# Deals with a loader's request, and returns any reply.
+Answer = Callable[[jobs.Message], Awaitable[Reply | None]]
+
+
+def pauses() -> Iterator[float]:
+    """The seconds between the attempts at a job that nobody is waiting for."""
+    pause = 1.0
+    while True:
+        yield pause
+        pause = min(2 * pause, 300.0)
+
+
+class Turns:
+    """A semaphore whose limit may change, and whose queue an urgent job may jump."""
+
+    def __init__(self, limit: Callable[[], int]) -> None:
+        self._limit = limit
+        self._running = 0
+        self._queue: collections.deque[asyncio.Future[None]] = collections.deque()
+
+    @property
+    def wanted(self) -> bool:
+        """Whether a job is waiting for its turn."""
+        return any(not each.done() for each in self._queue)
+
+    @contextlib.asynccontextmanager
+    async def take(self, *, urgent: bool = False) -> AsyncIterator[None]:
+        granted: asyncio.Future[None] = asyncio.Future()
+        if urgent:
+            self._queue.appendleft(granted)
+        else:
+            self._queue.append(granted)
+        self._grant()
+        try:
+            await granted
+            yield
+        finally:
+            if not granted.cancelled():
+                self._running -= 1
+            self._grant()
+
+    def _grant(self) -> None:
+        while self._queue and self._running < self._limit():
+            granted = self._queue.popleft()
+            if not granted.cancelled():
+                self._running += 1
+                granted.set_result(None)
+
+
+class Loader(Subprocess):
+    def __init__(self) -> None:
+        super().__init__("weighthostd.loader", __version__)
+        # The size of its CUDA contexts, by GPU.
+        self.contexts: dict[str, int] = {}
+
+    def note(self, idle: jobs.Idle) -> None:
+        self.contexts = dict(zip(idle.gpu_uuids, idle.context_bytes, strict=True))
+
+
+class Run(Closing):
+    """One job, and what its loader has sent back. `what` names the job in an error."""
+
+    def __init__(
+        self, job: jobs.Work, fds: Sequence[int], what: str, report: Report | None = None
+    ) -> None:
+        self.job, self.what, self.report = job, what, report
+        # Duplicates, since the caller's may be closed before the job has its turn.
+        self.given = duplicate_all(fds)
+        # What came ahead of the loader's latest message.
+        self.received: list[int] = []
+        self.done = jobs.Done()
+        self.first_byte: float | None = None
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.first_byte if self.first_byte else 0
+
+    def close(self) -> None:
+        _close_and_clear(self.given)
+        _close_and_clear(self.received)
+
+
+def _close_and_clear(fds: list[int]) -> None:
+    while fds:
+        os.close(fds.pop())
+
+
+class LoaderPool:
+    """The loaders for one type of job. With `warm`, one of them stays for the next job."""
+
+    def __init__(self, state: DaemonState, limit: Callable[[], int], *, warm: bool) -> None:
+        self.turns = Turns(limit)
+        self._state, self._warm = state, warm
+        self._busy: set[Loader] = set()
+        self._idle: dict[Loader, asyncio.TimerHandle] = {}
+        self._stopping: set[asyncio.Task[str]] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._busy or self._idle)
+
+    def context_bytes(self, gpu_uuid: str) -> int:
+        return sum(each.contexts.get(gpu_uuid, 0) for each in (*self._busy, *self._idle))
+
+    async def _take_warm(self) -> Loader | None:
+        while self._idle:
+            loader = next(iter(self._idle))
+            self._wake(loader)
+            self._busy.add(loader)
+            try:
+                async with asyncio.timeout(_PING_SECONDS):
+                    await loader.send(jobs.Ping())
+                    while True:
+                        message, _ = await receive(loader.channel)
+                        if not isinstance(message, jobs.Idle):
+                            return loader
+                        loader.note(message)
+            except (EOFError, OSError, ProtocolError):
+                await asyncio.shield(self._stop(loader))
+            except BaseException:
+                self._stop(loader)
+                raise
+        return None
+
+    async def run(self, run: Run, answer: Answer | None = None) -> Loader:
+        """Do a job that has its turn. `release` its loader, which after an error is gone."""
+        try:
+            loader = await self._take_warm() or Loader()
+        except OSError as error:
+            raise WeightHostError(f"cannot start a loader for {run.what}: {error}") from None
+        self._busy.add(loader)
+        try:
+            await loader.send(run.job, run.given)
+            # A segment that is being parked must be freed at once. A load may have to start again.
+            if not isinstance(run.job, jobs.Job):
+                _close_and_clear(run.given)
+            while True:
+                message, fds = await receive(loader.channel)
+                run.received += fds
+                match message:
+                    case messages.Descriptors():
+                        pass
+                    case messages.Progress():
+                        run.first_byte = run.first_byte or time.monotonic()
+                        if run.report:
+                            run.report(message)
+                    case messages.Failure():
+                        raise message.error()
+                    case jobs.Done():
+                        run.done = message
+                        return loader
+                    case _:
+                        assert answer is not None
+                        if reply := await answer(message):
+                            await loader.send(*reply)
+                        _close_and_clear(run.received)
+        except (EOFError, ConnectionError):
+            how = await asyncio.shield(self._stop(loader))
+            raise WeightHostError(
+                f"the loader of {run.what} ended early ({how}); the daemon's log may say why, and "
+                "a kill often means that host memory ran out"
+            ) from None
+        except BaseException:
+            await asyncio.shield(self._stop(loader))
+            raise
+
+    def release(self, loader: Loader) -> asyncio.Task[str] | None:
+        """Keep the loader warm or, if it is not needed, return the task that stops it."""
+        seconds = self._state.settings.loader_idle if self._warm else 0
+        if not seconds or (self._idle and not self.turns.wanted):
+            return self._stop(loader)
+        loop = asyncio.get_running_loop()
+        self._busy.remove(loader)
+        self._idle[loader] = loop.call_later(seconds, self._stop, loader)
+        loop.add_reader(loader.channel.socket, self._hear, loader)
+        return None
+
+    def dismiss(self, gpu_uuid: str) -> bool:
+        """Stop the idle loaders that have a context on this GPU. Returns whether there were any."""
+        found = [each for each in self._idle if gpu_uuid in each.contexts]
+        for loader in found:
+            self._stop(loader)
+        return bool(found)
+
+    async def settle(self) -> None:
+        """Wait until the loaders that were stopped have freed their memory."""
+        if self._stopping:
+            await asyncio.wait(self._stopping)
+
+    async def close(self) -> None:
+        for loader in list(self._idle):
+            self._stop(loader)
+        await self.settle()
+
+    def _hear(self, loader: Loader) -> None:
+        try:
+            message, _ = loader.channel.receive()
+        except BlockingIOError:
+            return
+        except (EOFError, ConnectionError, ProtocolError):
+            message = None
+        if isinstance(message, jobs.Idle):
+            loader.note(message)
+            self._state.notify_change()
+        else:
+            self._stop(loader)
+
+    def _wake(self, loader: Loader) -> None:
+        if expiry := self._idle.pop(loader, None):
+            expiry.cancel()
+            asyncio.get_running_loop().remove_reader(loader.channel.socket)
+
+    def _stop(self, loader: Loader) -> asyncio.Task[str]:
+        """The task ends once the loader's memory is free, and says how the loader ended."""
+        self._wake(loader)
+        self._busy.discard(loader)
+        loader.process.kill()
+        task = asyncio.create_task(loader.stop())
+        self._stopping.add(task)
+        task.add_done_callback(self._stopping.remove)
+        return task
 
 
 class Supplier(Protocol):
@@ -33,31 +262,23 @@ class Supplier(Protocol):
 
 
 class _StepAside(Exception):
-    """A load has to wait for `answer`, while other loads wait for its turn."""
-
-    def __init__(self, answer: asyncio.Task[Any]) -> None:
-        self.answer = answer
+    """A load has to wait for the task that is the argument, while others wait for its turn."""
 
 
 class Loaders:
-    def __init__(self, state: DaemonState, settings: LiveSettings) -> None:
+    def __init__(self, state: DaemonState) -> None:
         def most() -> int:
-            return settings.now.max_loads
-
-        def idle_seconds() -> float:
-            return settings.now.loader_idle_seconds
+            return state.settings.limits.loads
 
         self._holders = IpcHolders(state)
-        self.went_idle = asyncio.Event()
-        readers = LoaderPool(most, idle_seconds, self.went_idle)
-        movers = LoaderPool(lambda: 1, idle_seconds, self.went_idle)
+        # Every type of job but loads and exchanges has loaders of its own, which do one job each.
+        self._pools: dict[type, LoaderPool] = defaultdict(
+            lambda: LoaderPool(state, most, warm=False)
+        )
+        self._pools[jobs.Job] = LoaderPool(state, most, warm=True)
+        self.movers = LoaderPool(state, lambda: 1, warm=True)
         # In the order in which they give up their contexts.
-        self._warm = (readers, movers)
-        # Every other type of job has loaders of its own, which do one job each.
-        self._pools: dict[type, LoaderPool]
-        self._pools = defaultdict(lambda: LoaderPool(most, lambda: 0, self.went_idle))
-        self._pools[jobs.Job] = readers
-        self.mover = Mover(movers)
+        self._warm = self._pools[jobs.Job], self.movers
 
     def context_bytes(self, tier: str) -> int:
         """What the warm loaders' CUDA contexts take of a GPU."""
@@ -71,10 +292,6 @@ class Loaders:
         """Wait until the dismissed loaders' contexts are free."""
         for pool in self._warm:
             await pool.settle()
-
-    async def digests(self, job: jobs.Work, fds: Sequence[int], what: str) -> tuple[bytes, ...]:
-        async with self.run(job, fds, what) as run:
-            return run.done.digests
 
     @contextlib.asynccontextmanager
     async def run(
@@ -104,22 +321,21 @@ class Loaders:
                     raise _StepAside(task)
             return task.result()
 
-        async def answer(message: jobs.Message) -> None:
+        async def answer(message: jobs.Message) -> Reply | None:
             assert supplier is not None
             match message:
                 case messages.Borrow():
-                    await loader.send(*await patiently(supplier.offer(message)))
+                    return await patiently(supplier.offer(message))
                 case messages.Reserve():
                     await patiently(supplier.reserve(message))
-                    await loader.send(messages.Reserved())
-                case jobs.LoadResult():
-                    supplier.take(message, run.received)
+                    return messages.Reserved(), []
                 case jobs.Allocate():
                     reply, segment = await self._holders.allocate(run, message)
-                    try:
-                        await loader.send(reply, segment)
-                    finally:
-                        close_all(segment)
+                    run.received += segment  # So that it is closed once it has been passed on.
+                    return reply, segment
+                case jobs.LoadResult():
+                    supplier.take(message, run.received)
+            return None
 
         async with contextlib.AsyncExitStack() as owned:
             run = owned.enter_context(Run(job, fds, what, report))
@@ -127,13 +343,12 @@ class Loaders:
             turn = await owned.enter_async_context(contextlib.AsyncExitStack())
             while True:
                 await turn.enter_async_context(pool.turns.take(urgent=urgent))
-                loader = await pool.take(what)
                 try:
-                    await pool.run(loader, run, answer)
+                    loader = await pool.run(run, answer)
                     break
                 except _StepAside as aside:
                     await turn.aclose()
-                    await aside.answer
+                    await aside.args[0]
                     urgent = True  # Others may be waiting for the room that it has now.
             try:
                 self._holders.check(run)
@@ -144,6 +359,5 @@ class Loaders:
 
     async def close(self) -> None:
         self._holders.close()
-        self.mover.close()
         for pool in self._warm:
             await pool.close()

@@ -1,6 +1,7 @@
-"""A version that is being loaded or published: what it keeps of the current one, and its entry."""
+"""How a version becomes the current one: as a new one, by a promotion, or by a rollback."""
 
 import dataclasses
+import logging
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -8,34 +9,24 @@ from typing import Any
 
 from weighthost._protocol.manifest import MANIFEST, Manifest
 from weighthost._protocol.messages import Borrow, Load, Publish
-from weighthost.errors import IncompatibleError, ModelNotFoundError
+from weighthost.errors import IncompatibleError, ModelInUseError, ModelNotFoundError
 from weighthostd.core.history import CONFIGURATION, Version
 from weighthostd.core.jobs import LoadResult
 from weighthostd.core.replicas import Replica, Source, State
 from weighthostd.lifecycle import small_files
+from weighthostd.lifecycle.daemon import Daemon
 from weighthostd.lifecycle.reservations import Layout, Reservation
-from weighthostd.lifecycle.sharing import Sharing
-from weighthostd.lifecycle.unparker import Unparker
-from weighthostd.memory.evictor import Evictor
-from weighthostd.state.daemon_state import DaemonState
-from weighthostd.workers.digests import Digests
+from weighthostd.lifecycle.unparking import check_sources, unpark
+
+log = logging.getLogger(__name__)
 
 
 class NewVersion(Reservation):
     """`load` is None for a publisher."""
 
-    def __init__(
-        self,
-        state: DaemonState,
-        evictor: Evictor,
-        sharing: Sharing,
-        unparker: Unparker,
-        digests: Digests,
-        name: str,
-        load: Load | None,
-    ) -> None:
-        super().__init__(state, evictor, sharing, name)
-        self._catalog, self._unparker, self._digests = state.catalog, unparker, digests
+    def __init__(self, daemon: Daemon, name: str, load: Load | None) -> None:
+        super().__init__(daemon, name)
+        self._catalog = daemon.catalog
         self.queued = load is not None  # A slow publisher must not hold up loads.
         self._inherits_files = load is None or load.brings_no_files
 
@@ -55,7 +46,7 @@ class NewVersion(Reservation):
         if same:
             state = same[0].state
         elif state == State.CURRENT and about.user != CONFIGURATION:
-            self._state.fell_back.pop(name, None)
+            self._daemon.fell_back.pop(name, None)
         pinned = request.pin
         if pinned is None:
             pinned = any(r.pinned for r in same or catalog.of(name, State.CURRENT))
@@ -63,11 +54,8 @@ class NewVersion(Reservation):
         replicas = [Replica(os.urandom(16), name, version, source, r, **fields) for r in results]
         about.time = time.time()
         visible = catalog.add(replicas, about)
-        self._digests.begin(replicas[0])
+        self._daemon.digests.begin(replicas[0])
         return visible
-
-    def _predecessor(self) -> Replica | None:
-        return next(iter(self._catalog.ready(self.name)), None)
 
     async def _layout(self, request: Borrow) -> Layout:
         current, lender = await self._current(request), None
@@ -82,19 +70,18 @@ class NewVersion(Reservation):
             return None, []
         # A version that is parked, or on another device, lends its small files alone.
         ids = lender.part_ids  # The replica may be read again meanwhile.
-        files = await small_files.hold(self._state, self, lender)
+        files = await small_files.hold(self._daemon, self, lender)
         if not files:
             return None, []
         places = [*dict.fromkeys(file.descriptor for file in files)]
         lent = tuple(dataclasses.replace(f, descriptor=places.index(f.descriptor)) for f in files)
-        return MANIFEST.pack(Manifest(request.gpu_uuid, (), (), (), lent)), [
-            ids[at] for at in places
-        ]
+        layout = MANIFEST.pack(Manifest(request.gpu_uuid, (), (), files=lent))
+        return layout, [ids[at] for at in places]
 
     async def _current(self, request: Borrow) -> Replica | None:
         """The current version's replica in the same place, if it is there or has to be."""
         name, catalog = self.name, self._catalog
-        await self._state.until(lambda: not any(r.recovering for r in catalog.ready(name)), name)
+        await self._daemon.until(lambda: not any(r.recovering for r in catalog.ready(name)), name)
         replicas = catalog.of(name, State.CURRENT)
         place = request.gpu_uuid, request.shard
         here = next((r for r in replicas if (r.loaded.gpu_uuid, r.shard) == place), None)
@@ -112,8 +99,8 @@ class NewVersion(Reservation):
             )
         if here.lost:
             here = self._with_the_code_of(here)
-        with self._state.in_use(here):
-            await self._unparker.unpark(here)
+        with self._daemon.in_use(here):
+            await unpark(self._daemon, here)
             self.build_on(here.loaded, here.package if here.loaded.keeps_code else here.reload)
         return here
 
@@ -128,4 +115,39 @@ class NewVersion(Reservation):
         )
 
 
-BeginVersion = Callable[[str, Load | None], NewVersion]
+async def roll_back(daemon: Daemon, name: str, version: int | None) -> list[Replica]:
+    catalog = daemon.catalog
+    daemon.need_idle(name)
+    await check_sources(daemon, catalog.of(name, State.RETIRED))
+    replicas = catalog.previous(name, version)
+    await _make_current(daemon, replicas, catalog.roll_back)
+    log.info("rolled %s back to version %d", name, replicas[0].version)
+    return replicas
+
+
+async def promote(daemon: Daemon, name: str, version: int | None) -> list[Replica]:
+    catalog = daemon.catalog
+    current = catalog.ready(name)
+    if current and current[0].version == version:
+        return current
+    daemon.need_idle(name)
+    replicas = catalog.staged(name, version)
+    await _make_current(daemon, replicas, catalog.promote)
+    log.info("promoted %s to version %d", name, replicas[0].version)
+    return replicas
+
+
+async def _make_current(
+    daemon: Daemon, replicas: Sequence[Replica], switch: Callable[[Sequence[Replica]], None]
+) -> None:
+    """The replicas come onto their devices first, so that a failure changes nothing."""
+    name, catalog = replicas[0].name, daemon.catalog
+    old = catalog.of(name, State.CURRENT)
+    with daemon.in_use(*replicas):
+        await unpark(daemon, *replicas)
+        daemon.need_idle(name)
+        unloaded = any(r.state == State.UNLOADED for r in replicas)
+        if unloaded or catalog.of(name, State.CURRENT) != old:
+            raise ModelInUseError(f"{name} got another version meanwhile; look, and try again")
+        daemon.fell_back.pop(name, None)
+        switch(replicas)

@@ -1,0 +1,177 @@
+"""Choosing which idle models leave a device for one request, and where they go."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+
+from weighthost.errors import WeightHostError
+from weighthostd.core import eviction
+from weighthostd.core.eviction import size_of, users_of
+from weighthostd.core.pool import PARKED, PoolEntry
+from weighthostd.core.replicas import Replica, Residency
+from weighthostd.memory.budgets import Budgets
+from weighthostd.memory.mover import Mover
+from weighthostd.state.daemon_state import DaemonState
+from weighthostd.state.sources import why_not_readable
+from weighthostd.workers.loaders import Loaders
+
+log = logging.getLogger(__name__)
+
+Segments = Sequence[PoolEntry]
+
+
+class Departures:
+    """What one request sends away from `tier`, to make room for `size` bytes within the budget."""
+
+    def __init__(
+        self, state: DaemonState, budgets: Budgets, loaders: Loaders, mover: Mover, tier: str
+    ) -> None:
+        self._state, self._budgets, self._loaders, self._mover = state, budgets, loaders, mover
+        self._tier = tier
+        self.size = 0
+        # So many bytes leave host memory in exchange.
+        self.returning = 0
+        # The most that the tier may hold, in place of the budget.
+        self.goal: int | None = None
+        # Segments whose copy has failed, and that can only be dropped now.
+        self.failed: set[PoolEntry] = set()
+        self._chosen: dict[PoolEntry, None] = {}
+        self._replicas: dict[Replica, None] = {}
+
+    def excess(self, more: int = 0) -> int:
+        if self.goal is not None:  # No model is parked for a loader's context, but the loader goes.
+            return max(0, self._state.pool.usage[self._tier] - self.goal)
+        return self._budgets.excess(self._tier, self.size + more)
+
+    def should_park_for_loaders(self) -> bool:
+        """The warm loaders' contexts count against a budget, but no request fails for them."""
+        wanted = self.excess(self._loaders.context_bytes(self._tier))
+        return wanted > size_of(self._to_copy) and not self._lacking(wanted)
+
+    async def make_room(self, replica: Replica | None = None) -> int:
+        """Send idle models away, and unpark `replica`. If too few can go, return the lack."""
+        while True:
+            if lacking := self._lacking(self.excess()):
+                # Several models could each be parked, but host memory has no room for them all.
+                self._end()
+                return lacking
+            if self.excess() <= size_of(self._to_copy) and not self.should_park_for_loaders():
+                await self.exchange(replica)
+                return 0
+            self.send_away(next(self._groups()))
+
+    def can_go(self, segments: Segments) -> bool:
+        return self._can_park(segments) or not self.why_not_dropped(segments)
+
+    def why_not_dropped(self, segments: Segments) -> str | None:
+        reasons = (why_not_readable(r, self._state.pool) for r in users_of(segments))
+        return next(filter(None, reasons), None)
+
+    def send_away(self, segments: Segments) -> None:
+        """For segments that can go. Those that have to be copied wait for `exchange`."""
+        if not self._can_park(segments):
+            self._drop(segments)
+            return
+        while self._host_excess(segments) and (spare := self._spare(segments)):
+            self._drop(spare[0])
+        # At once, so that from now on an attach waits its turn and no load reuses the segments.
+        for replica in users_of(segments):
+            replica.move_to(Residency.HOST)
+            self._replicas[replica] = None
+        for entry in segments:
+            self._mover.park_at_once(entry)
+            self._chosen[entry] = None
+
+    async def exchange(self, replica: Replica | None = None) -> None:
+        """Finish the departures, and meanwhile unpark `replica`.
+
+        If a segment cannot be copied out, the next try drops it, or takes another.
+        """
+        failed, mover = len(self.failed), self._mover
+        self._budgets.reserved[self._tier] += self.size
+        try:
+            mover.trim(size_of(self._to_copy) - self.returning)
+            mover.yield_to(size_of(self._to_copy))
+            await mover.settle()
+            out, back = self._to_copy, [e for e in self._state.pool.of(replica) if e.parked]
+            if replica and (out or back):
+                replica.fill_seconds = await mover.exchange(replica.name, out, back)
+                update_residency(self._state, users_of(back))
+                log.info("brought %s back in %.2f s", replica, replica.fill_seconds)
+                self._state.catalog.changed(replica.name)
+            elif out:
+                await mover.exchange(", ".join(r.name for r in users_of(out)), out, [])
+        except WeightHostError as error:
+            self.failed.update(self._to_copy)
+            if replica and len(self.failed) == failed:
+                raise
+            log.warning("cannot park in host memory: %s", error)
+        finally:
+            self._end()
+            self._budgets.reserved[self._tier] -= self.size
+
+    @property
+    def _to_copy(self) -> list[PoolEntry]:
+        """A segment may have been unloaded or dropped since it was chosen."""
+        return [entry for entry in self._chosen if entry.users and not entry.parked]
+
+    def _groups(self) -> Iterator[list[PoolEntry]]:
+        """What can leave, in the order in which it should."""
+        for group in eviction.candidates(self._state.catalog, self._state.pool, self._tier):
+            if group[0] not in self._chosen and self.can_go(group):
+                yield group
+
+    def _lacking(self, excess: int) -> int:
+        """How much of the excess would be left if every idle model went."""
+        excess -= size_of(self._to_copy)
+        groups = self._groups()
+        while excess > 0 and (group := next(groups, None)):
+            excess -= size_of(group)
+        return max(0, excess)
+
+    def _end(self) -> None:
+        """Whatever has not been copied by now stays on its device."""
+        self._mover.trim()
+        update_residency(self._state, self._replicas)
+        if parked := [str(r) for r in self._replicas if r.residency == Residency.HOST]:
+            log.info("parked %s in host memory", ", ".join(parked))
+        self._chosen, self._replicas = {}, {}
+
+    def _host_excess(self, segments: Segments) -> int:
+        # The returning model's room counts as free, or two full budgets would trap it there.
+        more = size_of(segments) + size_of(self._to_copy) - self.returning
+        return self._budgets.excess(PARKED, more)
+
+    def _can_park(self, segments: Segments) -> bool:
+        if any(e.part.kind != "vmm" or e.parked or e in self.failed for e in segments):
+            return False
+        excess = self._host_excess(segments)
+        return not excess or excess <= sum(map(size_of, self._spare(segments)))
+
+    def _spare(self, segments: Segments) -> list[list[PoolEntry]]:
+        """The parked segments that may be dropped to make room for these, in that order.
+
+        A sleeping client wakes fastest from host memory, so its model stays if there is a choice.
+        """
+        groups = eviction.candidates(self._state.catalog, self._state.pool, PARKED)
+        groups = sorted((g for g in groups if not self.why_not_dropped(g)), key=_has_sleepers)
+        if _has_sleepers(segments) or self.why_not_dropped(segments):
+            return groups
+        return [group for group in groups if not _has_sleepers(group)]
+
+    def _drop(self, segments: Segments) -> None:
+        for replica in users_of(segments):
+            replica.move_to(Residency.DROPPED)
+            log.info("parked %s, to be read again from %s", replica, replica.source.path)
+            self._state.catalog.changed(replica.name)
+
+
+def update_residency(state: DaemonState, replicas: Iterable[Replica]) -> None:
+    for replica in replicas:
+        if replica.residency == Residency.HOST and not any(
+            e.parked for e in state.pool.of(replica)
+        ):
+            replica.move_to(Residency.DEVICE)
+
+
+def _has_sleepers(segments: Segments) -> bool:
+    return any(replica.slept_on for replica in users_of(segments))
