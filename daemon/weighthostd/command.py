@@ -56,7 +56,7 @@ from weighthostd.state.notify import Notifier
     type=click.FloatRange(min=0),
     metavar="SECONDS",
     help="How long a model loaded by weighthost.load_package stays after its last client. "
-    f"Default: {parse.LINGER_SECONDS:g}.",
+    f"Default: {Settings.linger:g}.",
 )
 @click.option("--metrics", metavar="HOST:PORT", help="Serve /metrics, /healthz and /readyz there.")
 @click.option("--log-format", type=click.Choice(["text", "json"]), help="Default: text.")

@@ -10,14 +10,14 @@ from http import HTTPStatus
 
 from weighthost._version import __version__
 from weighthost.errors import WeightHostError
-from weighthostd.api import probes, sockets
+from weighthostd.api import probes, queries, sockets
 from weighthostd.api.router import Router
 from weighthostd.api.server import Server
 from weighthostd.api.service import Service
 from weighthostd.common import logs
-from weighthostd.config.settings import LiveSettings, Settings
-from weighthostd.lifecycle.assembly import Lifecycle
-from weighthostd.state.daemon_state import DaemonState
+from weighthostd.config.settings import Settings
+from weighthostd.lifecycle.daemon import Daemon
+from weighthostd.lifecycle.preloads import unready
 from weighthostd.state.notify import Notifier
 from weighthostd.state.records import state_directory
 
@@ -28,25 +28,25 @@ _EXTENSION_SECONDS = 30
 
 async def serve(first: Settings, read_again: Callable[[], Settings], notifier: Notifier) -> None:
     """Run until SIGTERM or SIGINT."""
-    settings, loop, hung_up = LiveSettings(first), asyncio.get_running_loop(), asyncio.Event()
+    loop, hung_up = asyncio.get_running_loop(), asyncio.Event()
     with sockets.listening(first.address, first.access.socket_mode) as (listener, plain):
-        lifecycle = Lifecycle(DaemonState(state_directory(first.address.state), notifier), settings)
-        service = Service(settings, lifecycle)
+        daemon = Daemon(state_directory(first.address.state), notifier, first)
+        service = Service(daemon)
         router = Router(listener)
-        server = Server(settings, service, router)
+        server = Server(daemon, service, router)
 
         async def run() -> None:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(server.run(plain))
-                tasks.create_task(lifecycle.work())
+                tasks.create_task(service.work())
                 tasks.create_task(notifier.feed_watchdog())
-                tasks.create_task(_tell_when_ready(lifecycle, notifier))
+                tasks.create_task(_tell_when_ready(daemon, notifier))
                 while await hung_up.wait():
                     hung_up.clear()
-                    await _reconfigure(settings, read_again, lifecycle)
+                    await _reconfigure(daemon, service, read_again)
 
-        pages = _pages(service, lifecycle)
-        async with router, probes.serving(first.metrics, pages), lifecycle.running():
+        pages = _pages(daemon)
+        async with router, probes.serving(first.metrics, pages), service.running():
             running = asyncio.create_task(run())
 
             def stop() -> None:
@@ -69,43 +69,41 @@ def _warn(settings: Settings) -> None:
         log.warning("%s", warning)
 
 
-async def _tell_when_ready(lifecycle: Lifecycle, notifier: Notifier) -> None:
+async def _tell_when_ready(daemon: Daemon, notifier: Notifier) -> None:
     """Once each configured model has been tried, so that units after this one find them."""
-    while lifecycle.preloads.pending:
+    while daemon.pending:
         notifier.say(f"EXTEND_TIMEOUT_USEC={_EXTENSION_SECONDS}000000", "STATUS=loading models")
-        await lifecycle.state.until(
-            lambda: not lifecycle.preloads.pending, seconds=_EXTENSION_SECONDS / 3
-        )
+        await daemon.until(lambda: not daemon.pending, seconds=_EXTENSION_SECONDS / 3)
     notifier.say("READY=1", "STATUS=serving")
 
 
 async def _reconfigure(
-    settings: LiveSettings, read_again: Callable[[], Settings], lifecycle: Lifecycle
+    daemon: Daemon, service: Service, read_again: Callable[[], Settings]
 ) -> None:
     try:
-        new, old = await asyncio.to_thread(read_again), settings.now
+        new, old = await asyncio.to_thread(read_again), daemon.settings
         sockets.set_mode(old.address, new.access.socket_mode)
     except (WeightHostError, OSError) as error:
         log.error("the configuration stays as it was: %s", error)
         return
     if (new.address, new.metrics) != (old.address, old.metrics):
         log.warning("socket and metrics change only with a restart")
-    settings.now = dataclasses.replace(new, address=old.address, metrics=old.metrics)
+    daemon.settings = dataclasses.replace(new, address=old.address, metrics=old.metrics)
     logs.set_up(new.log_format)
     _warn(new)
-    lifecycle.preloads.apply(again=True)
+    service.preloads.apply(again=True)
     log.info("read the configuration again")
 
 
-def _pages(service: Service, lifecycle: Lifecycle) -> probes.Pages:
+def _pages(daemon: Daemon) -> probes.Pages:
     def readiness() -> tuple[HTTPStatus, str]:
         # Without the reasons, which hold paths: anybody may be asking.
-        if unready := [name for name, _ in lifecycle.preloads.unready()]:
-            return HTTPStatus.SERVICE_UNAVAILABLE, f"not ready: {', '.join(unready)}\n"
+        if names := unready(daemon):
+            return HTTPStatus.SERVICE_UNAVAILABLE, f"not ready: {', '.join(names)}\n"
         return HTTPStatus.OK, "ready\n"
 
     return {
-        "/metrics": lambda: (HTTPStatus.OK, service.queries.exposition(lambda _: True)),
+        "/metrics": lambda: (HTTPStatus.OK, queries.exposition(daemon, lambda _: True)),
         "/healthz": lambda: (HTTPStatus.OK, "alive\n"),
         "/readyz": readiness,
     }

@@ -15,7 +15,7 @@ from weighthostd.api.session import Session
 from weighthostd.common import open_files
 from weighthostd.common.logs import Refusals
 from weighthostd.config.access import Peer
-from weighthostd.config.settings import LiveSettings
+from weighthostd.lifecycle.daemon import Daemon
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +30,10 @@ _RETRY_SECONDS = 0.5
 
 
 class Server:
-    def __init__(self, settings: LiveSettings, service: Service, router: Router) -> None:
+    def __init__(self, daemon: Daemon, service: Service, router: Router) -> None:
         # While the daemon is stopping, ending a session does not end its leases: the clients go on.
         self.stopping = False
-        self._settings = settings
+        self._daemon = daemon
         self._service = service
         self._router = router
         self._sessions: dict[bytes, Session] = {}
@@ -60,7 +60,7 @@ class Server:
 
     def _is_welcome(self, peer: Peer) -> bool:
         """The plain socket tells a peer who is not why it is refused."""
-        return self._settings.now.access.may_connect(peer)
+        return self._daemon.settings.access.may_connect(peer)
 
     async def _restart_router(self) -> None:
         status = await self._router.wait()
@@ -95,7 +95,7 @@ class Server:
                 self._service.end(session)
 
     def _check_rights(self, session: Session) -> None:
-        access = self._settings.now.access
+        access = self._daemon.settings.access
         if session.peer.is_unknown and access.socket_mode != 0o600:
             raise errors.AccessDeniedError(
                 "this kernel does not tell the daemon who its clients are, as older releases of "
@@ -108,9 +108,9 @@ class Server:
             )
 
     def _check_room(self, session: Session) -> None:
-        most, spare_fds = self._settings.now.max_clients, open_files.spare()
+        most, spare_fds = self._daemon.settings.limits.clients, open_files.spare()
         spare_sessions = 0
-        if self._settings.now.access.is_owner(session.peer):
+        if self._daemon.settings.access.is_owner(session.peer):
             spare_sessions, spare_fds = SPARE_SESSIONS, spare_fds // 2
         if len(self._sessions) > most + spare_sessions:
             raise errors.LimitError(
@@ -125,7 +125,7 @@ class Server:
             )
 
     def _note(self, who: str, error: errors.WeightHostError, *, refusal: bool = False) -> None:
-        self._service.metrics.errors.labels(error.code).inc()
+        self._daemon.metrics.errors.labels(error.code).inc()
         if refusal or isinstance(error, errors.AccessDeniedError | errors.LimitError):
             self._refusals.log(who, error)
 
