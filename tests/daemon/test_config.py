@@ -51,7 +51,8 @@ def test_flags_override_the_file_and_groups_add_up(tmp_path, monkeypatch):
     monkeypatch.setenv("CONFIGURATION_DIRECTORY", str(tmp_path))
     assert read_settings(Flags()).linger == 5
     settings = read_settings(Flags(linger=0, load_group=("9",)))
-    assert (settings.linger, settings.access.default.load.groups) == (0, {0, 7, 9})
+    assert settings.linger == 0
+    assert settings.access.default.load == {("group", gid) for gid in (0, 7, 9)}
 
 
 @pytest.mark.parametrize(
@@ -69,7 +70,7 @@ def test_flags_override_the_file_and_groups_add_up(tmp_path, monkeypatch):
         ("models.a = {source = 'x', dtype = 'int8'}", "models.a.dtype: weights cannot"),
         ("models.'a@1'.source = 'x'", 'models."a@1": '),
         ("metrics = 9464", "metrics: expected HOST:PORT"),
-        ("\ndevice = cpu", "line 2, column 10): device = cpu"),
+        ("\ndevice = cpu", "line 2, column 10)"),
     ],
 )
 def test_a_mistake_names_its_key(tmp_path, text, phrase):

@@ -57,7 +57,7 @@ def test_repeating_a_promotion_does_not_go_back(daemon):
     for number in (1, 2):
         weighthost.publish("net", weights(number), stage=True, socket=daemon.socket)
     assert daemon.client.promote("net").version == 2
-    assert_fails(daemon.ctl("promote", "net"), "newer than 2, which is promoted already")
+    assert_fails(daemon.ctl("promote", "net"), "no staged version newer than its current one")
     assert daemon.client.promote("net@1").version == 1
 
 

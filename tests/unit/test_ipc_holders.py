@@ -19,8 +19,7 @@ from weighthostd.core.history import Version
 from weighthostd.core.replicas import Replica, Source
 from weighthostd.state.daemon_state import DaemonState
 from weighthostd.state.notify import Notifier
-from weighthostd.workers.ipc_holders import IpcHolders
-from weighthostd.workers.subprocesses import Subprocess
+from weighthostd.workers.subprocesses import IpcHolders, Subprocess
 
 
 async def use_holders(state):

@@ -1,11 +1,13 @@
 """The messages between a client and the daemon."""
 
+from typing import ClassVar, Literal, dataclass_transform
+
 from weighthost._protocol.codec import Codec
-from weighthost._protocol.loading import Load as Load
+from weighthost._protocol.loading import CONFIGURATION
 from weighthost._protocol.loading import Origin as Origin
 from weighthost._protocol.manifest import Kind, Part
-from weighthost._protocol.names import check_metadata, check_name
-from weighthost._protocol.record import message, record
+from weighthost._protocol.names import check_device, check_dtype, check_metadata, check_name
+from weighthost._protocol.record import record
 from weighthost._protocol.reports import (
     DaemonStatus,
     ModelDetails,
@@ -16,18 +18,82 @@ from weighthost._protocol.reports import (
 from weighthost._protocol.shards import GATHER_SECONDS, WHOLE, Shard
 from weighthost.errors import ModelNotFoundError, UsageError, WeightHostError
 
+
+@dataclass_transform(frozen_default=True)
+class Tagged:
+    """A record that is sent with its class's name as its `type`, so a released name must stay."""
+
+    TAG: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        cls.TAG = cls.__name__
+        record(cls)
+
+
 # Requests, over ZeroMQ.
 
 
-@record
-class _Named:
+class _Named(Tagged):
     name: str
 
     def __post_init__(self) -> None:
         check_name(self.name)
 
 
-@message("Find")
+class Load(_Named):
+    """`naming` says where `name` came from: the person's "explicit" choice may replace another
+    source, a "default" may not, and a "transient" one is a prefix for the daemon to complete.
+
+    `small_files` are the paths, in the model's folder, of its tokenizer and the like. Their file
+    descriptors follow those of the origins. The first release's client has not `looked` for any.
+    """
+
+    source: Origin
+    naming: Literal["explicit", "default", "transient"] = "default"
+    devices: tuple[str, ...] = ()
+    handles: Literal["vmm", "ipc"] | None = None
+    weights: Origin | None = None
+    dtype: str | None = None
+    pin: bool | None = None
+    key: str | None = None
+    stage: bool = False
+    metadata: str = "{}"
+    small_files: tuple[str, ...] = ()
+    looked: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_metadata(self.metadata)
+        for device in self.devices:
+            check_device(device)
+        if self.dtype is not None:
+            object.__setattr__(self, "dtype", check_dtype(self.dtype))
+
+    @property
+    def transient(self) -> bool:
+        return self.naming == "transient"
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether any of it comes through the client, and so cannot be read once that has gone."""
+        return bool(self.source.sizes or (self.weights and self.weights.sizes))
+
+    @property
+    def brings_no_files(self) -> bool:
+        """Whether it is weights alone, which keep the configuration of the version before."""
+        names = (self.weights or self.source).files
+        return not self.small_files and set(names).isdisjoint(CONFIGURATION)
+
+    @property
+    def origin_descriptors(self) -> int:
+        """Only these belong to a source's identity."""
+        return self.source.count + (self.weights.count if self.weights else 0)
+
+    @property
+    def descriptors(self) -> int:
+        return self.origin_descriptors + len(self.small_files)
+
+
 class Find(_Named):
     """The replicas to attach. Waits for a running load and, with `wait`, for a load to begin.
 
@@ -40,7 +106,6 @@ class Find(_Named):
     retired: bool = False
 
 
-@message("Attach")
 class Attach(_Named):
     """With no `version`: the current one, if that is on the device now."""
 
@@ -55,7 +120,6 @@ class Attach(_Named):
     describe: bool = False
 
 
-@message("Resume")
 class Resume(_Named):
     """Take a lease again on what this process still holds. Its parts were sent ahead."""
 
@@ -66,7 +130,6 @@ class Resume(_Named):
     version: int = 0
 
 
-@message("Sleep")
 class Sleep(_Named):
     """Hold a lease that keeps the version, but not its memory on the device.
 
@@ -82,8 +145,7 @@ class Sleep(_Named):
     shard: Shard = WHOLE
 
 
-@message("MakeRoom")
-class MakeRoom:
+class MakeRoom(Tagged):
     """Set `size` bytes of a GPU that has `free` aside for a CUDA context, until the session ends.
 
     Idle models are parked, and idle clients asked to sleep, for what is lacking.
@@ -94,7 +156,6 @@ class MakeRoom:
     free: int
 
 
-@message("Build")
 class Build(_Named):
     """Wait until `name` is hosted, or until this session is the one that is to publish `rank`."""
 
@@ -104,7 +165,6 @@ class Build(_Named):
     again: bool = False
 
 
-@message("Borrow")
 class Borrow(_Named):
     """What a new version may reuse. With `update`, it is weights alone, for any code there is."""
 
@@ -115,7 +175,6 @@ class Borrow(_Named):
     shard: Shard = WHOLE
 
 
-@message("Reserve")
 class Reserve(_Named):
     """Room for `size` more bytes on a device that has `total`. The `kept` parts are reused."""
 
@@ -125,7 +184,6 @@ class Reserve(_Named):
     kept: tuple[bytes, ...] = ()
 
 
-@message("Publish")
 class Publish(_Named):
     """Host segments that the client has filled. The last descriptor holds a Publication."""
 
@@ -150,58 +208,49 @@ class Publish(_Named):
             raise UsageError(f"a timeout must be 0 seconds or more, not {self.timeout}")
 
 
-@message("Promote")
 class Promote(_Named):
     """With no `version`: the newest staged one."""
 
     version: int | None = None
 
 
-@message("History")
 class History(_Named):
     """With `wait`, the digests that are being taken are waited for."""
 
     wait: bool = True
 
 
-@message("Rollback")
 class Rollback(_Named):
     """With no `version`: to the one that the current version replaced."""
 
     version: int | None = None
 
 
-@message("Park")
 class Park(_Named):
     pass
 
 
-@message("Show")
 class Show(_Named):
     version: int | None = None
     # Leaves out the other versions, of which clients may hold hundreds.
     current: bool = False
 
 
-@message("Unload")
 class Unload(_Named):
     force: bool = False
     # A staged version, to be discarded alone.
     version: int | None = None
 
 
-@message("List")
-class List:
+class List(Tagged):
     pass
 
 
-@message("Status")
-class Status:
+class Status(Tagged):
     pass
 
 
-@message("Metrics")
-class Metrics:
+class Metrics(Tagged):
     pass
 
 
@@ -228,21 +277,18 @@ class Request(Header):
 # Replies, over ZeroMQ.
 
 
-@message("Progress")
-class Progress:
+class Progress(Tagged):
     """The request is still pending. `total` is 0 when there is nothing to count."""
 
     done: int = 0
     total: int = 0
 
 
-@message("Models")
-class Models:
+class Models(Tagged):
     models: tuple[ModelInfo, ...]
 
 
-@message("Loaded")
-class Loaded:
+class Loaded(Tagged):
     models: tuple[ModelInfo, ...]
     changed: bool
 
@@ -251,8 +297,7 @@ class Loaded:
 LINEAGE_BYTES = 8
 
 
-@message("Attached")
-class Attached:
+class Attached(Tagged):
     """`manifest` is a packed Manifest, which the daemon passes on as its loader wrote it.
 
     A descriptor comes for each of `parts`. One more is the liveness lock.
@@ -267,8 +312,7 @@ class Attached:
     publication: bytes = b""
 
 
-@message("Resumed")
-class Resumed:
+class Resumed(Tagged):
     """May carry a new liveness lock. The client keeps it, and closes the one from `Attached`."""
 
     descriptors: int
@@ -280,8 +324,7 @@ class ConfigurationFile:
     contents: bytes
 
 
-@message("Lent")
-class Lent:
+class Lent(Tagged):
     """A descriptor comes for each part. They begin with those of the `current` manifest.
 
     Weights alone say nothing of a configuration, so they keep this one.
@@ -292,23 +335,19 @@ class Lent:
     configuration: tuple[ConfigurationFile, ...] = ()
 
 
-@message("Reserved")
-class Reserved:
+class Reserved(Tagged):
     pass
 
 
-@message("Versions")
-class Versions:
+class Versions(Tagged):
     versions: tuple[VersionInfo, ...]
 
 
-@message("Exposition")
-class Exposition:
+class Exposition(Tagged):
     text: str
 
 
-@message("Failure")
-class Failure:
+class Failure(Tagged):
     code: str
     message: str
     # With the code "not_found": the name has a current version, which is lost.
@@ -340,53 +379,45 @@ class Reply:
 # Frames, on the plain socket.
 
 
-@message("Hello")
-class Hello:
+class Hello(Tagged):
     session: bytes
     protocols: tuple[int, ...]
     version: str
     features: tuple[str, ...] = ()
 
 
-@message("Descriptors")
-class Descriptors:
+class Descriptors(Tagged):
     """Carries descriptors that belong to the request or reply with this `id`."""
 
     id: int
 
 
-@message("Replaced")
-class Replaced:
+class Replaced(Tagged):
     """To a lease that follows: new clients now get another version."""
 
 
-@message("PleaseSleep")
-class PleaseSleep:
+class PleaseSleep(Tagged):
     """To a lease that has sent MaySleep: another request needs the memory."""
 
 
-@message("Behind")
-class Behind:
+class Behind(Tagged):
     """From a follower: why it has not updated to the current version."""
 
     reason: str
 
 
-@message("Usage")
-class Usage:
+class Usage(Tagged):
     """From a client: how much of the model it really shares, and what it keeps private."""
 
     shared_bytes: int
     unshared: tuple[Unshared, ...] = ()
 
 
-@message("MaySleep")
-class MaySleep:
+class MaySleep(Tagged):
     """From a client that sleeps when asked. It is sent again to say that the model was used."""
 
 
-@message("Woke")
-class Woke:
+class Woke(Tagged):
     """From a client: how long it took to wake."""
 
     seconds: float

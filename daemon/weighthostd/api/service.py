@@ -19,7 +19,7 @@ from weighthostd.api.session import Session
 from weighthostd.config.access import Access
 from weighthostd.core.catalog import Visible
 from weighthostd.core.replicas import Replica
-from weighthostd.lifecycle import loads, versions
+from weighthostd.lifecycle import versions
 from weighthostd.lifecycle.daemon import Daemon
 from weighthostd.lifecycle.preloads import Preloads
 from weighthostd.lifecycle.publications import Publications
@@ -183,7 +183,7 @@ class Service:
         # Finding a file that is hosted already takes no more right than attaching it does.
         if not request.transient:
             check_may_start()
-        replicas, changed = await loads.load(
+        replicas, changed = await versions.load(
             self._daemon, request, files, session.peer.user, check_may_start, report, visible
         )
         self._leases.expect_client(replicas[0].name)
@@ -262,7 +262,8 @@ class Service:
         # Memory that only these replicas share counts as the last one's own.
         infos = tuple(queries.info(daemon, r, gone=replicas[:at]) for at, r in enumerate(replicas))
         self._catalog.unload(replicas, what, force=request.force)
-        if request.version is None and daemon.fell_back.pop(name, None):
+        if request.version is None and name in daemon.fell_back:
+            del daemon.fell_back[name]
             daemon.write(name)
         log.info("uid %d unloaded %s", session.peer.uid, name)
         return messages.Models(infos)

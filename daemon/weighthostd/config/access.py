@@ -19,6 +19,9 @@ _SO_PEERGROUPS = 59
 # Python's getsockopt takes at most 1,024 bytes, and a directory's user can be in more groups.
 _libc = ctypes.CDLL(None, use_errno=True)
 
+# Who has one right: pairs of "user" or "group", and an id.
+Rights = frozenset[tuple[str, int]]
+
 
 @dataclass(frozen=True)
 class Peer:
@@ -51,6 +54,9 @@ class Peer:
             return pwd.getpwuid(self.uid).pw_name
         return str(self.uid)
 
+    def is_among(self, rights: Rights) -> bool:
+        return ("user", self.uid) in rights or any(("group", gid) in rights for gid in self.groups)
+
     def watch(self) -> int | None:
         """A descriptor that becomes readable when the process ends, if one is to be had."""
         with contextlib.suppress(OSError):
@@ -70,28 +76,11 @@ def _supplementary_groups(sock: socket.socket) -> list[int] | None:
 
 
 @dataclass(frozen=True)
-class Rights:
-    """Who has one right."""
-
-    users: frozenset[int] = frozenset()
-    groups: frozenset[int] = frozenset()
-
-    def __or__(self, other: "Rights") -> "Rights":
-        return Rights(self.users | other.users, self.groups | other.groups)
-
-    def __bool__(self) -> bool:
-        return bool(self.users or self.groups)
-
-    def __contains__(self, peer: Peer) -> bool:
-        return peer.uid in self.users or bool(peer.groups & self.groups)
-
-
-@dataclass(frozen=True)
 class Rule:
     """Loading includes attaching."""
 
-    attach: Rights = Rights()
-    load: Rights = Rights()
+    attach: Rights = frozenset()
+    load: Rights = frozenset()
 
     @property
     def audience(self) -> Rights:
@@ -120,8 +109,7 @@ class Access:
 
     @functools.cached_property
     def _anybody(self) -> Rights:
-        audiences = (rule.audience for rule in self.models.values())
-        return functools.reduce(Rights.__or__, audiences, self.default.audience)
+        return self.default.audience.union(*(rule.audience for rule in self.models.values()))
 
     @functools.cached_property
     def has_mere_attachers(self) -> bool:
@@ -131,13 +119,13 @@ class Access:
         return peer.uid in (0, self.owner)
 
     def may_connect(self, peer: Peer) -> bool:
-        return self.is_owner(peer) or peer in self._anybody
+        return self.is_owner(peer) or peer.is_among(self._anybody)
 
     def may_load(self, peer: Peer, name: str) -> bool:
-        return self.is_owner(peer) or peer in self.rule(name).load
+        return self.is_owner(peer) or peer.is_among(self.rule(name).load)
 
     def may_attach(self, peer: Peer, name: str) -> bool:
-        return self.may_load(peer, name) or peer in self.rule(name).attach
+        return self.is_owner(peer) or peer.is_among(self.rule(name).audience)
 
     def need_attach(self, peer: Peer, name: str) -> None:
         if not self.may_attach(peer, name):

@@ -79,14 +79,11 @@ def _naming(place: str) -> Iterator[None]:
         raise UsageError(render.plain(f"{place}: {error}")) from None
 
 
-def _without_secrets(text: str) -> str:
-    """Up to where a URL's password or query may begin."""
-    return re.sub(r"(?<=://)(?:[^/]*@.*|([^?]*)\?.*)", r"\1...", text)
-
-
 def _need(is_right: bool, what: str, value: Any) -> Any:
     if not is_right:
-        raise UsageError(f"expected {what}, got {_without_secrets(repr(value)):.60}")
+        # Only up to where a URL's password or query may begin.
+        shown = re.sub(r"(?<=://)(?:[^/]*@.*|([^?]*)\?.*)", r"\1...", repr(value))
+        raise UsageError(f"expected {what}, got {shown:.60}")
     return value
 
 
@@ -117,12 +114,12 @@ def _endpoint(value: Any) -> tuple[str, int]:
     return match[1], int(match[2])
 
 
-def _identity(what: str, look_up: Callable[[str], int], value: Any) -> int:
+def _identity(what: str, look_up: Callable[[str], int], value: Any) -> tuple[str, int]:
     if str(value).isdecimal():
-        return int(value)
+        return what, int(value)
     _need(type(value) is str, f"a {what}'s name or number", value)
     try:
-        return look_up(value)
+        return what, look_up(value)
     except (KeyError, ValueError):
         raise UsageError(f"there is no {what} called {value}; create it first") from None
 
@@ -135,7 +132,7 @@ def _take_rights(table: dict[str, Any], right: str, default: Rights) -> Rights:
     users, groups = table.pop(f"{right}_users", None), table.pop(f"{right}_groups", None)
     if users is None and groups is None:
         return default
-    return Rights(frozenset(users or ()), frozenset(groups or ()))
+    return frozenset(users or ()).union(groups or ())
 
 
 def _path(file: str, value: Any) -> str:
@@ -188,13 +185,8 @@ def _parse(path: str) -> dict[str, Any]:
         return tomllib.loads(data.decode(json.detect_encoding(data)))  # PowerShell saves UTF-16.
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}; check --config") from None
-    except UnicodeError as error:
-        raise UsageError(f"{path} is not UTF-8 text ({error}); save it as that") from None
-    except tomllib.TOMLDecodeError as error:
-        number = re.search(r"at line (\d+)", str(error))
-        line = data.split(b"\n")[int(number[1]) - 1].replace(b"\0", b"") if number else b""
-        shown = _without_secrets(line.decode(errors="replace").strip())
-        raise UsageError(render.plain(f"{path} is not valid TOML: {error}: {shown:.100}")) from None
+    except (UnicodeError, tomllib.TOMLDecodeError) as error:
+        raise UsageError(render.plain(f"{path} is not valid TOML in UTF-8: {error}")) from None
 
 
 def file_of(flags: Flags) -> str | None:
@@ -214,9 +206,8 @@ def read_settings(flags: Flags) -> Settings:
     socket = top.pop("socket", None)
 
     access = top.pop("access", {})
-    attach, load = _take_rights(access, "attach", Rights()), _take_rights(access, "load", Rights())
-    attach |= Rights(groups=frozenset(map(_group, flags.attach_group)))
-    load |= Rights(groups=frozenset(map(_group, flags.load_group)))
+    attach = _take_rights(access, "attach", frozenset()).union(map(_group, flags.attach_group))
+    load = _take_rights(access, "load", frozenset()).union(map(_group, flags.load_group))
     rules, preloads = {}, {}
     for name, model in top.pop("models", {}).items():
         rules[name] = Rule(_take_rights(model, "attach", attach), _take_rights(model, "load", load))

@@ -8,7 +8,7 @@ from weighthost._protocol.messages import Load
 from weighthost._protocol.shards import WHOLE, Shard
 from weighthost.errors import ModelInUseError, ModelNotFoundError, NameConflictError
 from weighthostd.core.history import MAX_REMEMBERED, Version
-from weighthostd.core.replicas import TRANSITIONS, Event, Lease, Replica, Residency, Source, State
+from weighthostd.core.replicas import TRANSITIONS, Lease, Replica, Residency, Source, State
 
 Visible = Callable[[str], bool]
 OnChange = Callable[[str, Sequence[Replica], Sequence[Replica], bool], None]
@@ -140,8 +140,8 @@ class Catalog:
         for replica, old in itertools.product(replicas, current):
             replica.before = old.before if old.version == version else old.version
             self.version(replica).replaced = replica.before
-        _apply(Event.UNLOADED, [r for r in current if r.lost])
-        _apply(Event.REPLACED, [r for r in current if r.version != version])
+        _become(State.DRAINING, [r for r in current if r.version != version])
+        _become(State.UNLOADED, [r for r in current if r.lost])
 
     def restore(self, name: str, history: Sequence[Version], replicas: Sequence[Replica]) -> None:
         """Take over what an earlier daemon had. Format 1 stored no history."""
@@ -155,29 +155,23 @@ class Catalog:
     def staged(self, name: str, version: int | None) -> list[Replica]:
         """The staged version with this number or, without one, the newest, even if it is lost."""
         staged, current = self.of(name, State.STAGED), self.of(name, State.CURRENT)
-        newest = staged[0].version if staged else 0
-        found = [r for r in staged if r.version == (newest if version is None else version)]
-        if version is not None:
-            if not found:
-                those = render.some([*dict.fromkeys(str(r.version) for r in staged)]) or "none"
-                raise ModelNotFoundError(f"{name}@{version} is not staged (staged: {those})")
+        if version is None:
+            version = staged[0].version if staged else 0
+            # Repeating a promotion must not go on to an older version.
+            last = self.version(current[0]) if current else Version(source="")
+            if not staged or (last.was_staged and last.number > version):
+                raise ModelNotFoundError(
+                    f"{name} has no staged version newer than its current one; make one with "
+                    f"`weightctl load FILE --stage`, or name a version as {name}@N"
+                )
+        if found := [r for r in staged if r.version == version]:
             return found
-        # Repeating a promotion must not go on to an older version.
-        last = self.version(current[0]) if current else Version(source="")
-        if last.was_staged and last.number > newest:
-            raise ModelNotFoundError(
-                f"{name} has no staged version newer than {last.number}, which is promoted "
-                f"already; to wait for its followers, or to promote an older one, write {name}@N"
-            )
-        if not found:
-            raise ModelNotFoundError(
-                f"{name} has no staged version; make one with `weightctl load FILE --stage`"
-            )
-        return found
+        those = render.some([*dict.fromkeys(str(r.version) for r in staged)]) or "none"
+        raise ModelNotFoundError(f"{name}@{version} is not staged (staged: {those})")
 
     def promote(self, replicas: Sequence[Replica]) -> None:
         self._replace_current(replicas)
-        _apply(Event.PROMOTED, replicas)
+        _become(State.CURRENT, replicas)
         self.changed(replicas[0].name)
 
     def previous(self, name: str, version: int | None = None) -> list[Replica]:
@@ -188,16 +182,14 @@ class Catalog:
         wanted = current[0].before if version is None else version
         if found := [r for r in self.earlier(name) if r.version == wanted]:
             return found
-        if version == current[0].version:
-            why = f"{name}@{version} is the current version"
-        elif version is None and not wanted:
+        if version is None and not wanted:
             why = f"{name}@{current[0].version} replaced no other version, so there is no way back"
         elif wanted and wanted == current[0].before:
             lost = (r.why_lost for r in self.of(name) if r.version == wanted and r.lost)
             why = f"{name}@{wanted} is no longer held and cannot be read again: "
             why += next(lost, current[0].before_is_gone)
         else:
-            why = f"{name}@{wanted} is not held, and its files are not open"
+            why = f"{name}@{wanted} is the current version, or is not held"
         remedy = self._way_back(name) or "load or publish the weights that you want"
         raise ModelNotFoundError(f"{why}; {remedy}")
 
@@ -215,8 +207,8 @@ class Catalog:
         current = self.of(replicas[0].name, State.CURRENT)
         for replica in replicas:
             replica.pinned = any(each.pinned for each in current)
-        _apply(Event.REPLACED, current)
-        _apply(Event.RESTORED, replicas)
+        _become(State.DRAINING, current)
+        _become(State.CURRENT, replicas)
         self.changed(replicas[0].name)
 
     def find(
@@ -288,7 +280,7 @@ class Catalog:
 
     def withdraw(self, replicas: Sequence[Replica]) -> None:
         """Take these replicas of a name out of the catalog, whoever is using them."""
-        _apply(Event.UNLOADED, replicas)
+        _become(State.UNLOADED, replicas)
         self.changed(replicas[0].name)
 
     def changed(self, name: str) -> None:
@@ -303,14 +295,15 @@ class Catalog:
                 continue
             can_return = replica.reload and replica.state != State.UNLOADED and not replica.lost
             if can_return and any(r.before == replica.version for r in current):
-                _apply(Event.DESERTED, [replica])
+                _become(State.RETIRED, [replica])
                 replica.move_to(Residency.DROPPED)
             else:
                 del self._replicas[name][replica]
                 gone.append(replica)
                 for later in current + self.of(name, State.RETIRED):
-                    if later.before == replica.version:
-                        later.before_is_gone = _why_gone(replica)
+                    if later.before == replica.version and not replica.reload:
+                        why = replica.why_lost if replica.lost else replica.why_no_reload
+                        later.before_is_gone = why
         if not self._replicas.get(name):
             self._replicas.pop(name, None)
         self._on_change(name, [r for r in replicas if r in self], gone, urgent)
@@ -330,15 +323,11 @@ def clients_of(replicas: Sequence[Replica]) -> str:
     return render.some(clients) or "clients that are connecting"
 
 
-def _apply(event: Event, replicas: Sequence[Replica]) -> None:
+def _become(state: State, replicas: Sequence[Replica]) -> None:
     for replica in replicas:
-        replica.state = TRANSITIONS[replica.state, event]
-
-
-def _why_gone(replica: Replica) -> str:
-    if replica.reload:
-        return "files are kept open for only one version back"
-    return replica.why_lost if replica.lost else replica.why_no_reload
+        if state != replica.state and state not in TRANSITIONS[replica.state]:
+            raise ValueError(f"{replica} cannot go from {replica.state} to {state}")
+        replica.state = state
 
 
 def _lacking(devices: Sequence[str], replicas: Sequence[Replica]) -> tuple[str, ...]:

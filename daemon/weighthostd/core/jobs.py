@@ -10,7 +10,7 @@ from typing import Literal
 
 from weighthost._protocol import messages
 from weighthost._protocol.manifest import Part
-from weighthost._protocol.record import message
+from weighthost._protocol.messages import Tagged
 from weighthost._protocol.reports import RunnerInfo, Unshared
 from weighthost._protocol.shards import WHOLE, Shard
 
@@ -18,8 +18,7 @@ from weighthost._protocol.shards import WHOLE, Shard
 PartId = bytes
 
 
-@message("Job")
-class Job:
+class Job(Tagged):
     """A load. Every job's descriptors are sent ahead.
 
     If it names no device, it goes where the name's `current` version is, or else to `default`.
@@ -52,16 +51,14 @@ class Preload:
         return hashlib.blake2b(repr(given).encode(), digest_size=16).digest()
 
 
-@message("Fetch")
-class Fetch:
+class Fetch(Tagged):
     """Open or download a configured model. `Done` has a Load, whose files were sent ahead."""
 
     name: str
     preload: Preload
 
 
-@message("Exchange")
-class Exchange:
+class Exchange(Tagged):
     """Park the segments `out`, and meanwhile unpark `back`. Their descriptors come in that order.
 
     Unparking may take `room` bytes of the GPU, and whatever parking has freed. `Done` carries the
@@ -76,14 +73,12 @@ class Exchange:
     unpin: tuple[bytes, ...] = ()
 
 
-@message("Digest")
-class Digest:
+class Digest(Tagged):
     gpu_uuid: str | None
     parts: tuple[Part, ...]
 
 
-@message("DigestContent")
-class DigestContent:
+class DigestContent(Tagged):
     """Take two digests from a version's parts: of its tensors and code, and of its files."""
 
     manifest: bytes
@@ -91,8 +86,7 @@ class DigestContent:
     background: bool
 
 
-@message("DigestSource")
-class DigestSource:
+class DigestSource(Tagged):
     """Take the two digests that a version made of these files would have."""
 
     request: messages.Load
@@ -139,44 +133,38 @@ class LoadResult:
         return not set(self.file_ids).isdisjoint(other.file_ids)
 
 
-@message("Parked")
-class Parked:
+class Parked(Tagged):
     """The memfd of `out[index]` was sent ahead. `Reserved` answers once the segment is freed."""
 
     index: int
 
 
-@message("Done")
-class Done:
+class Done(Tagged):
     """The end of any job, with a digest job's `digests` or a Fetch's `request`."""
 
     digests: tuple[bytes, ...] = ()
     request: messages.Load | None = None
 
 
-@message("Idle")
-class Idle:
+class Idle(Tagged):
     """The loader stays for another job. Its CUDA contexts take `context_bytes` of these GPUs."""
 
-    gpu_uuids: tuple[str, ...] = ()
-    context_bytes: tuple[int, ...] = ()
+    gpu_uuids: tuple[str, ...]
+    context_bytes: tuple[int, ...]
 
 
-@message("Ping")
-class Ping:
+class Ping(Tagged):
     """An idle loader sends this back, so that no job goes to a loader that is dying."""
 
 
-@message("Allocate")
-class Allocate:
+class Allocate(Tagged):
     """A loader wants an ipc segment from this GPU's holder."""
 
     gpu_uuid: str
     size: int
 
 
-@message("Allocated")
-class Allocated:
+class Allocated(Tagged):
     token: bytes
 
 

@@ -37,21 +37,14 @@ class PoolEntry:
         return PARKED if self.parked else self.home
 
 
-class Pool:
-    """`on_free` is told of each part that has lost its last user, and closes its descriptor."""
+class Pool(dict[bytes, PoolEntry]):
+    """The parts by id. `on_free` closes the descriptor of each that has lost its last user."""
 
     def __init__(self, on_free: Callable[[PoolEntry], None]) -> None:
         self._on_free = on_free
-        self._entries: dict[bytes, PoolEntry] = {}
         self._by_user: dict[object, dict[bytes, PoolEntry]] = {}
         self._by_hash: dict[bytes, list[PoolEntry]] = {}
         self.usage: Counter[str | None] = Counter()
-
-    def get(self, id: bytes) -> PoolEntry | None:
-        return self._entries.get(id)
-
-    def __getitem__(self, id: bytes) -> PoolEntry:
-        return self._entries[id]
 
     def of(self, user: object) -> list[PoolEntry]:
         return list(self._by_user.get(user, {}).values())
@@ -63,14 +56,14 @@ class Pool:
 
     def add(self, entry: PoolEntry) -> None:
         """Take over a new part. The caller goes on to `hold` it."""
-        self._entries[entry.part.id] = entry
+        self[entry.part.id] = entry
         self.usage[entry.tier] += entry.part.size
         for prefix_hash in entry.hashes:
             self._by_hash.setdefault(prefix_hash, []).append(entry)
 
     def hold(self, user: object, ids: Iterable[bytes]) -> None:
         """Add `user` to each of these parts that is in the pool."""
-        for entry in filter(None, map(self._entries.get, ids)):
+        for entry in filter(None, map(self.get, ids)):
             entry.users.add(user)
             self._by_user.setdefault(user, {})[entry.part.id] = entry
 
@@ -80,7 +73,7 @@ class Pool:
             entry = mine.pop(id)
             entry.users.remove(user)
             if not entry.users:
-                del self._entries[id]
+                del self[id]
                 self.usage[entry.tier] -= entry.part.size
                 for prefix_hash in entry.hashes:
                     self._by_hash[prefix_hash].remove(entry)

@@ -26,27 +26,13 @@ class State(enum.StrEnum):
     UNLOADED = "unloaded"  # out of the catalog; its memory goes with its last lease
 
 
-class Event(enum.Enum):
-    REPLACED = enum.auto()
-    DESERTED = enum.auto()
-    RESTORED = enum.auto()
-    PROMOTED = enum.auto()
-    UNLOADED = enum.auto()
-
-
+# The states that may come next.
 TRANSITIONS = {
-    (State.STAGED, Event.PROMOTED): State.CURRENT,
-    (State.STAGED, Event.UNLOADED): State.UNLOADED,
-    (State.CURRENT, Event.REPLACED): State.DRAINING,
-    (State.DRAINING, Event.DESERTED): State.RETIRED,
-    (State.DRAINING, Event.RESTORED): State.CURRENT,
-    (State.RETIRED, Event.RESTORED): State.CURRENT,
-    (State.CURRENT, Event.UNLOADED): State.UNLOADED,
-    (State.DRAINING, Event.UNLOADED): State.UNLOADED,
-    (State.RETIRED, Event.UNLOADED): State.UNLOADED,
-    (State.RETIRED, Event.DESERTED): State.RETIRED,
-    (State.UNLOADED, Event.REPLACED): State.UNLOADED,
-    (State.UNLOADED, Event.UNLOADED): State.UNLOADED,
+    State.STAGED: {State.CURRENT, State.UNLOADED},
+    State.CURRENT: {State.DRAINING, State.UNLOADED},
+    State.DRAINING: {State.CURRENT, State.RETIRED, State.UNLOADED},
+    State.RETIRED: {State.CURRENT, State.UNLOADED},
+    State.UNLOADED: set(),
 }
 
 

@@ -8,7 +8,7 @@ from weighthostd.common.async_io import cancel_all
 from weighthostd.core.history import CONFIGURATION
 from weighthostd.core.jobs import Fetch, Preload
 from weighthostd.core.replicas import Residency, State
-from weighthostd.lifecycle import loads
+from weighthostd.lifecycle import versions
 from weighthostd.lifecycle.daemon import Daemon
 from weighthostd.lifecycle.unparking import unpark
 from weighthostd.state.records import Configured
@@ -146,7 +146,7 @@ class _Keeper:
                 assert fetched.done.request is not None
                 check_unchanged()
                 request, files = fetched.done.request, fetched.received
-                replicas, _ = await loads.load(
+                replicas, _ = await versions.load(
                     self._daemon, request, files, CONFIGURATION, check_unchanged
                 )
                 version = replicas[0].version

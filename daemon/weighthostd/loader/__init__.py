@@ -2,6 +2,6 @@
 
 A loader (`__main__`) takes one job of `core/jobs` at a time. For a load, `formats/` says where each
 tensor's bytes lie, `placement` chooses the devices, and `fill` makes the segments and hands them to
-the daemon. `moves` parks and unparks segments, `digests` hashes them, and `warmth` keeps the loader
-ready between two jobs. `holder` and `inspection` are programs of their own.
+the daemon. `moves` parks and unparks segments, and `digests` hashes them. `holder` and
+`inspection` are programs of their own.
 """

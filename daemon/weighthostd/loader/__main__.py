@@ -6,13 +6,16 @@ After any other job, and after a failure, it exits. The only argument is the dae
 
 import contextlib
 import ctypes
+import functools
 import gc
 import os
 import signal
 import sys
+import tempfile
 import threading
 import traceback
 
+from weighthost._common import heap
 from weighthost._protocol.messages import Failure
 from weighthost._segments import cuda, mps
 from weighthost._transport.channel import Channel, close_all
@@ -20,10 +23,14 @@ from weighthost._version import __version__
 from weighthost.errors import SourceError, WeightHostError
 from weighthostd.common import job_channel
 from weighthostd.core import jobs
-from weighthostd.loader import placement, warmth
+from weighthostd.loader import placement
 from weighthostd.loader.daemon_channel import DaemonChannel
 
-_PR_SET_PDEATHSIG = 1
+# For a context that NVML cannot measure. A loader's takes 254 MiB of an H100.
+_ASSUMED_CONTEXT_BYTES = 512 << 20
+
+_PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
+_libc = ctypes.CDLL(None)
 
 
 def load(daemon: DaemonChannel, job: jobs.Job, files: list[int]) -> None:
@@ -71,7 +78,7 @@ def work(daemon: DaemonChannel, job: jobs.Message, fds: list[int]) -> bool:
                 # That takes as long as importing the parsers and reading the source, and no memory.
                 threading.Thread(target=start_driver, daemon=True).start()
             load(daemon, job, fds)
-            return warmth.may_stay()
+            return may_stay()
         case jobs.Exchange():
             from weighthostd.loader.moves import exchange
 
@@ -101,6 +108,42 @@ def work_or_report(daemon: DaemonChannel, job: jobs.Message, fds: list[int]) -> 
     return False
 
 
+def may_stay() -> bool:
+    """Whether the last job left nothing behind that only an exit frees."""
+    # The readers that need torch cache tensors by file descriptor, and the numbers recur.
+    if "torch" in sys.modules:
+        return False
+    # A compressed archive is unpacked into a temporary file.
+    for fd in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            directory = os.path.dirname(os.readlink(f"/proc/self/fd/{fd}"))
+            unlinked = int(fd) > 2 and os.fstat(int(fd)).st_nlink == 0
+            if unlinked and directory == os.path.realpath(tempfile.gettempdir()):
+                return False
+    return True
+
+
+@functools.cache
+def _context_bytes(gpu: cuda.Gpu) -> int:
+    from weighthost._segments import nvml
+
+    return nvml.used_bytes(gpu.uuid, os.getpid()) or _ASSUMED_CONTEXT_BYTES
+
+
+def next_job(daemon: DaemonChannel) -> tuple[jobs.Message, list[int]]:
+    gpus = placement.started
+    daemon.send(jobs.Idle(tuple(gpu.uuid for gpu in gpus), tuple(map(_context_bytes, gpus))))
+    gc.collect()
+    heap.trim()
+    _libc.prctl(_PR_SET_NAME, b"idle-loader")  # What `ps` shows.
+    while True:
+        message, fds = daemon.receive()
+        if not isinstance(message, jobs.Ping):
+            return message, fds
+        _libc.prctl(_PR_SET_NAME, b"loader")
+        daemon.send(message)
+
+
 def refuse(channel: Channel[jobs.Message]) -> None:
     """Fail the job of a daemon that has been running since before this release was installed.
 
@@ -118,7 +161,7 @@ def refuse(channel: Channel[jobs.Message]) -> None:
 
 
 def main() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     # With many tensors, scanning them would outgrow the work. The collector runs between jobs.
     gc.disable()
     # Each further queue makes a context slower to start and end, and copies no faster.
@@ -131,7 +174,7 @@ def main() -> None:
         daemon = DaemonChannel(channel)
         received = daemon.receive()
         while work_or_report(daemon, *received):
-            received = warmth.next_job(daemon)
+            received = next_job(daemon)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,12 @@ def choose(job: Job, contents: Contents, holder: Allocate | None) -> list[Segmen
         return _anywhere(job, holder)
     targets.check_machine(request.name, target)
     if target.device == CPU:
-        _check_cpu(request, target)
+        if request.handles or set(request.devices) - {CPU}:
+            raise IncompatibleError(
+                f"{request.name} was compiled for the CPU; leave --device and --handles out, or "
+                "compile it again on the GPU"
+            )
+        targets.check_processor(request.name, target)
         return [HugeMemfd()]
     if target.device != "cuda":
         raise IncompatibleError(
@@ -97,20 +102,6 @@ def _kind_on(gpu: cuda.Gpu, request: Load, target: Target, holder: Allocate | No
     if request.handles == "vmm" and not gpu.has_vmm:
         raise IncompatibleError(f"the driver has no vmm handles on {gpu}; pass --handles ipc")
     return Vmm(gpu) if request.handles != "ipc" and gpu.has_vmm else Ipc(gpu, holder)
-
-
-def _check_cpu(request: Load, target: Target) -> None:
-    if others := [device for device in request.devices if device != CPU]:
-        raise IncompatibleError(
-            f"{request.name} was compiled for the CPU, so it cannot go on {others[0]}; leave "
-            "--device out, or compile it again on the GPU"
-        )
-    if request.handles:
-        raise IncompatibleError(
-            f"{request.name} was compiled for the CPU, and {request.handles} handles are for GPUs; "
-            "leave --handles out"
-        )
-    targets.check_processor(request.name, target)
 
 
 if __name__ == "__main__":

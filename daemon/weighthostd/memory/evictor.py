@@ -17,8 +17,7 @@ from weighthostd.core.eviction import size_of
 from weighthostd.core.pool import PARKED, PoolEntry
 from weighthostd.core.replicas import Lease, Replica, Residency, State
 from weighthostd.memory.budgets import Budgets
-from weighthostd.memory.departures import Departures, update_residency
-from weighthostd.memory.mover import Mover
+from weighthostd.memory.parking import Departures, Mover, update_residency
 from weighthostd.state.daemon_state import OTHER_LOAD_SECONDS, DaemonState
 from weighthostd.state.sources import why_not_readable
 from weighthostd.workers.digests import Digests

@@ -29,12 +29,6 @@ from weighthostd.state.records import (
 log = logging.getLogger(__name__)
 
 
-# Before a failed write is tried again, and between looks at whether the directory is still there.
-_REWRITE_SECONDS = 2.0
-
-# A record that still names a released version does no harm, so many releases share one write.
-_UNHURRIED_SECONDS = 0.5
-
 # How long a load waits for another: enough for a large model, and an end if that one is stuck.
 OTHER_LOAD_SECONDS = 120.0
 
@@ -153,9 +147,10 @@ class DaemonState:
             listener(name)
         self.notify_change(name)
 
-    def write_soon(self, name: str, seconds: float = _UNHURRIED_SECONDS) -> None:
+    def write_soon(self, name: str) -> None:
+        """A record that still names a released version does no harm, so releases share a write."""
         if name not in self._unwritten:
-            self._unwritten[name] = asyncio.get_running_loop().call_later(seconds, self.write, name)
+            self._unwritten[name] = asyncio.get_running_loop().call_later(0.5, self.write, name)
 
     def write(self, name: str) -> None:
         if timer := self._unwritten.pop(name, None):
@@ -179,7 +174,7 @@ class DaemonState:
             if name not in self._failing:
                 log.error("cannot record %s, so it would not survive a restart: %s", name, error)
             self._failing.add(name)
-            self.write_soon(name, _REWRITE_SECONDS)
+            self.write_soon(name)
 
     def flush(self) -> None:
         for name in list(self._unwritten):
@@ -188,14 +183,11 @@ class DaemonState:
     async def keep_directory(self) -> None:
         """Write the records again after something, such as a cleaner of /tmp, has removed them."""
         while True:
-            await asyncio.sleep(_REWRITE_SECONDS)
-            if missing := self.records.missing():
-                if gone := set(missing) - self._failing:
-                    log.warning("%d record(s) have gone from %s", len(gone), self._directory)
-                with contextlib.suppress(WeightHostError):  # Each write says what is wrong.
+            await asyncio.sleep(2)
+            for name in self.records.missing():
+                with contextlib.suppress(WeightHostError):  # The write says what is wrong.
                     state_directory(str(self._directory))
-                for name in missing:
-                    self.write(name)
+                self.write(name)
 
     def _kept(self, entry: PoolEntry) -> None:
         if entry.part.kind != "ipc":

@@ -20,7 +20,6 @@ from weighthost._transport.channel import close_all, duplicate_all
 from weighthost.errors import MismatchError, SourceError, UsageError, WeightHostError
 from weighthostd.common.async_io import cancel_all
 from weighthostd.core import jobs
-from weighthostd.core.eviction import users_of
 from weighthostd.core.pool import PoolEntry
 from weighthostd.core.replicas import Replica, State
 from weighthostd.state import sources
@@ -135,7 +134,7 @@ class Digests:
             if self._state.settings.access.has_mere_attachers:
                 begun = {due.replica for due in self._tasks if due.of == "parts"}
                 lacking = [r for r in self._catalog if r not in begun and self._lacks_parts(r)]
-                for replica in sorted(lacking, key=lambda each: each.last_used):
+                for replica in lacking:
                     due = _Due(replica, "parts", set(replica.part_ids))
                     task = self._schedule(due, functools.partial(self._record_parts, replica))
                     task.add_done_callback(lambda _: self._state.notify_change())
@@ -215,16 +214,10 @@ class Digests:
     async def _record_parts(self, replica: Replica) -> None:
         if replica not in self._catalog or not self._lacks_parts(replica):
             return
-        pool, loaded = self._state.pool, replica.loaded
-        known: dict[bytes, bytes] = {}
-        for other in users_of(pool.of(replica)):
-            known.update(zip(other.part_ids, other.digests, strict=False))
-        if parts := tuple(part for part in loaded.parts if part.id not in known):
-            job, fds = jobs.Digest(loaded.gpu_uuid, parts), [pool[part.id].fd for part in parts]
-            digests = await self.take(job, fds, replica.name)
-            known.update(zip((part.id for part in parts), digests, strict=True))
+        loaded, fds = replica.loaded, [self._state.pool[id].fd for id in replica.part_ids]
+        digests = await self.take(jobs.Digest(loaded.gpu_uuid, loaded.parts), fds, replica.name)
         if replica.loaded is loaded and replica in self._catalog:
-            replica.digests = tuple(known[id] for id in replica.part_ids)
+            replica.digests = digests
             self._catalog.changed(replica.name)
             log.info("recorded the digests of %s", replica)
 

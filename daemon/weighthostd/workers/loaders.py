@@ -17,8 +17,7 @@ from weighthost.errors import ProtocolError, WeightHostError
 from weighthostd.common.async_io import cancel_all, receive
 from weighthostd.core import jobs
 from weighthostd.state.daemon_state import DaemonState
-from weighthostd.workers.ipc_holders import IpcHolders, Reply
-from weighthostd.workers.subprocesses import Subprocess
+from weighthostd.workers.subprocesses import IpcHolders, Reply, Subprocess
 
 T = TypeVar("T")
 
