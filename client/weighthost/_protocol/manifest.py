@@ -11,7 +11,7 @@ from weighthost._protocol.codec import Codec
 from weighthost._protocol.record import record
 from weighthost._protocol.reports import Unshared
 
-# How a runner comes to use shared weights; docs/how-it-works.md compares them.
+# How a runner comes to use shared weights; docs/design.md compares them.
 Route = Literal["weightless", "patched", "constructor", "swapped", "private", "exported"]
 Kind = Literal["vmm", "ipc", "memfd"]
 

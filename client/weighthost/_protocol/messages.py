@@ -118,6 +118,8 @@ class Attach(_Named):
     retired: bool = False
     # Also send what it takes to publish the replica to another daemon.
     describe: bool = False
+    # The daemon may send `Attached` by the plain socket, which is quicker.
+    direct: bool = False
 
 
 class Resume(_Named):
@@ -424,7 +426,7 @@ class Woke(Tagged):
 
 
 Notice = Behind | Usage | MaySleep | Woke
-Frame = Hello | Descriptors | Replaced | PleaseSleep | Notice | Failure
+Frame = Hello | Descriptors | Attached | Replaced | PleaseSleep | Notice | Failure
 
 HEADER: Codec[Header] = Codec(Header)
 REQUEST: Codec[Request] = Codec(Request)
