@@ -92,7 +92,7 @@ class SegmentKind(Closing):
 
     @abc.abstractmethod
     def map(self, handle: Handle) -> int:
-        """Map a segment, read-only if the kind allows, and return its address."""
+        """Map a segment and return its address. Except with ipc, no write reaches the segment."""
 
     @abc.abstractmethod
     def read(self, address: int, buffer: memoryview) -> None:
