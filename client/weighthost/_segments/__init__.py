@@ -16,8 +16,6 @@ from weighthost._segments.memfd import Memfd
 from weighthost._segments.vmm import Vmm
 from weighthost.errors import ProtocolError
 
-KINDS: dict[Kind, type[SegmentKind]] = {"vmm": Vmm, "ipc": Ipc, "memfd": Memfd}
-
 
 def kind_named(name: str, gpu: Gpu | None) -> SegmentKind:
     """What maps a segment or a file of this kind, for a model on `gpu`."""

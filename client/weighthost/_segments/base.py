@@ -4,7 +4,7 @@ import abc
 import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import ClassVar, Self
+from typing import ClassVar
 
 from weighthost._common import render
 from weighthost._common.closing import Closing
@@ -13,7 +13,7 @@ from weighthost._protocol.names import CPU
 from weighthost._protocol.record import record
 from weighthost._segments import cuda
 from weighthost._segments.cuda import Gpu
-from weighthost.errors import OutOfMemoryError, ProtocolError, UsageError, WeightHostError
+from weighthost.errors import OutOfMemoryError, UsageError, WeightHostError
 
 # Writes the source's bytes into the buffer that it is given, all of it.
 Read = Callable[[memoryview], None]
@@ -68,11 +68,6 @@ class SegmentKind(Closing):
 
     def __init__(self) -> None:
         self._owned = ExitStack()
-
-    @classmethod
-    @abc.abstractmethod
-    def on(cls, gpu: Gpu | None) -> Self:
-        """This kind, for a model that lives on `gpu` or, with None, on the CPU."""
 
     @abc.abstractmethod
     def free_bytes(self) -> int:
@@ -153,12 +148,6 @@ class GpuKind(SegmentKind):
     def __init__(self, gpu: Gpu) -> None:
         super().__init__()
         self.gpu = gpu
-
-    @classmethod
-    def on(cls, gpu: Gpu | None) -> Self:
-        if gpu is None:
-            raise ProtocolError(f"a {cls.name} segment cannot belong to a model on the CPU")
-        return cls(gpu)
 
     def free_bytes(self) -> int:
         try:

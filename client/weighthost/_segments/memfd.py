@@ -6,13 +6,12 @@ import fcntl
 import mmap
 import os
 from ctypes import c_int, c_long, c_size_t, c_void_p
-from typing import Any, Self
+from typing import Any
 
 from weighthost._common import host_memory
 from weighthost._common.closing import Closing
 from weighthost._segments import pages
 from weighthost._segments.base import Handle, HostSegment, Read, SegmentKind, address_of, round_up
-from weighthost._segments.cuda import Gpu
 
 FIXED_SIZE = fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL
 _MAP_FIXED = 0x10
@@ -50,10 +49,6 @@ class Memfd(SegmentKind):
     name = "memfd"
     gpu = None
     unit = mmap.PAGESIZE
-
-    @classmethod
-    def on(cls, gpu: Gpu | None) -> Self:
-        return cls()
 
     def free_bytes(self) -> int:
         return host_memory.available_bytes()
@@ -102,9 +97,6 @@ class Memfd(SegmentKind):
 
     def read(self, address: int, buffer: memoryview) -> None:
         ctypes.memmove(address_of(buffer), address, len(buffer))
-
-
-CopyOnWrite = Memfd
 
 
 class HugeMemfd(Memfd):

@@ -1,3 +1,0 @@
-from weighthost._segments.layout import lay_out
-
-__all__ = ["lay_out"]
