@@ -8,7 +8,6 @@ segments, and `hashing` reads the same spans. `cuda`, `nvml` and `pages` ask the
 kernel.
 """
 
-from weighthost._protocol.manifest import Kind
 from weighthost._segments.base import SegmentKind
 from weighthost._segments.cuda import Gpu
 from weighthost._segments.ipc import Ipc
