@@ -13,8 +13,7 @@ import stock
 import weighthost
 import zoo
 from processes import eventually
-from weighthost._runner import native
-from weighthost._runner.program import Signature
+from weighthost._runner.program import Signature, _turn
 
 
 def test_nested_arguments_keywords_and_dynamic_shapes(daemon, host, kind):
@@ -139,12 +138,11 @@ def test_an_unknown_class_in_a_call_is_named():
         Signature([spec, spec.replace("builtins.tuple", "shop.Scores")])
 
 
-def test_a_process_that_keeps_its_turn_does_not_hold_up_the_others(tmp_path, monkeypatch):
-    monkeypatch.setattr(native, "_TURN_SECONDS", 0.05)
+def test_a_process_that_keeps_its_turn_does_not_hold_up_the_others(tmp_path):
     (library := tmp_path / "runner.so").touch()
     files = types.SimpleNamespace(library=library)
-    with native._turn(files), library.open() as other:
+    with _turn(files), library.open() as other:
         with pytest.raises(BlockingIOError):
             fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        with native._turn(files):
+        with _turn(files, 0.05):
             pass

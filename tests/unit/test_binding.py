@@ -130,9 +130,9 @@ def test_written_pages_outlast_a_sleep_but_not_a_new_version():
     view += 1
     copy += 2
     for number, expected in ((1, [2, 3, 1]), (2, [2, 2, 2])):
-        weights.sleep()
-        assert weights.asleep
-        weights.wake(version(number))
+        weights.mapping.sleep()
+        assert weights.mapping.asleep
+        weights.mapping.wake(version(number))
         assert firsts(view, copy, weights.view(names["count"])) == expected
 
 
@@ -143,7 +143,7 @@ def test_tensors_keep_their_identity_at_new_addresses():
     move = binding.prepare(weights, names)
     assert firsts(weight, count, table) == [1, 1, 0]
     move()
-    binding.catch_up(weights)
+    binding.catch_up()
     assert module.weight is module.tied is weight and module.count is count
     assert firsts(weight, count, table) == [2, 2, 2]
     assert old.closed

@@ -314,13 +314,13 @@ class Binding:
                 values.append((link, found[0], copies.view(found[0]) if link.own else offered[0]))
         return values, misfits
 
-    def catch_up(self, weights: Weights) -> None:
+    def catch_up(self) -> None:
         """After an update: give the new values to the tensors that are not in shared memory."""
         for link in self._links:
             if link.index is not None and link.is_written():
                 link.put(self.copies.view(link.index))
-        for index, _, buffer in self._brought(weights.manifest):
-            _overwrite(buffer, weights, index)
+        for index, _, buffer in self._brought(self.weights.manifest):
+            _overwrite(buffer, self.weights, index)
         self.set_extra_states()
         self.report()
 

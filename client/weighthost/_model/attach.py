@@ -24,7 +24,7 @@ from weighthost._rpc.current import use_current
 from weighthost._rpc.deadline import Deadline
 from weighthost._rpc.lease import Lease, Target
 from weighthost._rpc.pieces import Piece
-from weighthost._runner.options import Options
+from weighthost._runner.program import Options
 from weighthost._segments.cuda import Gpu
 from weighthost._source import Source, open_source
 from weighthost._transport.address import StrPath

@@ -90,7 +90,7 @@ class AttachedModel:
         self.lock.enter(entry)
         mapped = self.mapped
         if self._gpu is not None:
-            mapped.weights.check()
+            mapped.weights.mapping.check()
             if self._is_capturing():
                 for kept in self._memory():
                     release.keep_for_graph(kept, self._gpu)
@@ -320,7 +320,7 @@ class AttachedModel:
         fetch.take()
         self._follow_from_here()
         for binding in self._bindings:
-            binding.catch_up(self.mapped.weights)
+            binding.catch_up()
         if self._bindings:
             self.mapped.weights.synchronize()  # The next call may come on another stream.
         if added := [name for each in self._bindings for name in each.take_added()]:

@@ -9,8 +9,7 @@ from weighthost._common.torch import torch
 from weighthost._protocol.manifest import Runner
 from weighthost._rpc.lease import Lease
 from weighthost._runner.exported import Exported
-from weighthost._runner.options import Options
-from weighthost._runner.program import Program
+from weighthost._runner.program import Options, Program
 from weighthost._segments.cuda import Gpu
 from weighthost._weights.views import Weights
 from weighthost.errors import IncompatibleError, MismatchError, ModelNotFoundError, UsageError
@@ -27,9 +26,9 @@ class MappedVersion:
         self._copies = weights.copies()
         self._program: Program | Exported | None = None
         if runner and runner.route == "exported":
-            self._program = Exported(name, runner, lease.fds, weights)
+            self._program = Exported(runner, weights)
         elif runner:
-            self._program = Program(name, runner, lease.fds, weights, gpu, options)
+            self._program = Program(runner, weights, options)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._program is None:
@@ -44,11 +43,11 @@ class MappedVersion:
         old, ours = self.weights.lease, self._runner
         theirs = _pick(self._name, new.manifest.runners, self._options.model_name)
         if ours is None or theirs is None:
-            return ours is theirs and self.weights.fits(new.manifest)
+            return ours is theirs and self.weights.mapping.fits(new.manifest)
         same_code = old.parts[ours.descriptor] == new.parts[theirs.descriptor] or (
             ours.code == theirs.code != b"" and ours.constants == theirs.constants
         )
-        return same_code and not ours.folded and self.weights.fits(new.manifest)
+        return same_code and not ours.folded and self.weights.mapping.fits(new.manifest)
 
     def rebuilt_on(self, new: Lease) -> MappedVersion:
         """The version of `new`, at new addresses and with the same options."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Sequence
 from typing import Any
 
 from weighthost._common import torch_private
@@ -15,14 +14,14 @@ from weighthost.errors import IncompatibleError
 
 
 class Exported:
-    def __init__(self, name: str, runner: Runner, fds: Sequence[int], weights: Weights) -> None:
+    def __init__(self, runner: Runner, weights: Weights) -> None:
         # A key is the archive's folder, "weights" or "constants", and then the tensor's name.
         indices = {each.key.partition("/")[2]: each.tensor for each in runner.constants}
         tables: dict[str, dict[str, Any]] = {"weights": {}, "constants": {}}
         for constant in runner.constants:
             table, _, key = constant.key.partition("/")
             tables[table][key] = weights.view(constant.tensor)
-        graph = fds[runner.descriptor]
+        name, graph = weights.lease.model.name, weights.lease.fds[runner.descriptor]
         text = os.pread(graph, os.fstat(graph).st_size, 0)
         try:
             program = torch_private.exported_program(text, tables["weights"], tables["constants"])

@@ -62,10 +62,6 @@ class Weights:
     def manifest(self) -> Manifest:
         return self.mapping.lease.manifest
 
-    @property
-    def asleep(self) -> bool:
-        return self.mapping.asleep
-
     def _wrap_rest(self) -> None:
         for region in self.mapping.regions[len(self._mapped) :]:
             segment = self.manifest.segments[region.segment]
@@ -73,16 +69,10 @@ class Weights:
             whole = bytes_at(region.address, segment.size, gpu, self._anchor)
             self._mapped.append(whole.untyped_storage())
 
-    def check(self) -> None:
-        self.mapping.check()
-
-    def fits(self, new: Manifest) -> bool:
-        return self.mapping.fits(new)
-
     def swap(
         self, new: Lease, together: Callable[[Callable[[], None]], object] = operator.call
     ) -> None:
-        """Move to a version that `fits`, at the same addresses, and close the old lease.
+        """Move to a version that fits the mapping, at the same addresses, and close the old lease.
 
         Private copies get the new values too. No other thread may use the weights meanwhile.
         `together` runs a step on all ranks, and raises if it has failed on any. After a failure
@@ -109,14 +99,6 @@ class Weights:
             clone.copy_(self.storage(index))
         if clones:
             self.synchronize()  # The next call may come on another stream.
-
-    def sleep(self) -> None:
-        """Give the memory back, and keep the addresses. Nothing may be using the weights."""
-        self.mapping.sleep()
-
-    def wake(self, new: Lease) -> None:
-        """Map the weights again from `new`, which `fits`. Private copies keep their values."""
-        self.mapping.wake(new)
 
     def synchronize(self) -> None:
         for gpu in self.gpus:

@@ -106,15 +106,15 @@ class HeldShard:
         self.source, self._next = source, None
 
     def sleep(self) -> None:
-        if all(self._ranks.gather(self._weights.asleep)):
+        if all(self._ranks.gather(self._weights.mapping.asleep)):
             return
-        self._ranks.each(self._weights.sleep)
+        self._ranks.each(self._weights.mapping.sleep)
         self._ranks.once(lambda: park(self.options, self._weights.lease.model.name))
 
     def wake(self) -> None:
         """If the daemon has lost the build meanwhile, it is made again."""
         began = time.monotonic()
-        if not any(self._ranks.gather(self._weights.asleep)):
+        if not any(self._ranks.gather(self._weights.mapping.asleep)):
             return
         new = self._builds.lease(self.source)
 
@@ -122,7 +122,7 @@ class HeldShard:
             with contextlib.ExitStack() as undo:
                 undo.push(new)
                 self._check_fits(self.source, new)
-                self._weights.wake(new)
+                self._weights.mapping.wake(new)
                 undo.pop_all()
             new.notify(messages.Woke(time.monotonic() - began))
 
