@@ -101,6 +101,20 @@ def test_a_client_in_another_language_loads_attaches_and_reads_a_tensor(daemon, 
     assert daemon.pids("net") == []
 
 
+def test_a_direct_attach_is_answered_by_the_plain_socket_if_the_answer_fits(daemon, raw):
+    many = {f"{'long' * 50}{number}": torch.ones(1) for number in range(400)}
+    weighthost.publish("large", many, socket=daemon.socket)
+    weighthost.publish("small", {"w": torch.ones(4)}, socket=daemon.socket)
+    raw.dealer.send(raw.pack({"type": "Attach", "name": "small", "direct": True}))
+    (_, descriptors), (attached, _) = raw.frame(), raw.frame()
+    assert attached["descriptors"] == len(descriptors)
+    for descriptor in descriptors:
+        os.close(descriptor)
+    assert raw.ask({"type": "Attach", "name": "absent", "direct": True})["code"] == "not_found"
+    assert len(raw.ask({"type": "Attach", "name": "large", "direct": True})["manifest"]) > 1 << 16
+    assert daemon.attach("large").state_dict().keys() == many.keys()
+
+
 def test_malformed_requests_are_answered_and_harm_nothing(daemon, raw):
     for body, header, phrase in [
         ({"type": "Explode"}, {}, "expected one of Load"),

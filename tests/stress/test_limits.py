@@ -127,6 +127,16 @@ def test_the_daemon_outlives_an_abort_of_its_router_which_ends_with_it(daemon):
     eventually(lambda: not router.is_running() or router.status() == psutil.STATUS_ZOMBIE)
 
 
+@pytest.mark.slow
+def test_a_stopped_router_is_replaced_and_an_idle_one_is_not(daemon, new_daemon):
+    idle = new_daemon().start()
+    kept = router_of(idle)
+    router_of(daemon).suspend()
+    eventually(lambda: "router ended with status -9" in daemon.log, 60)
+    assert daemon.client.list() == []
+    assert router_of(idle) == kept and "router" not in idle.log
+
+
 def test_a_message_of_endless_frames_takes_bounded_memory(daemon):
     router = router_of(daemon)
     assert router.rlimit(psutil.RLIMIT_DATA)[0] == 1024 * MiB

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 R = TypeVar("R")
 OnProgress = Callable[[int, int], None]
+OnFrame = Callable[[messages.Frame], None]
 
 # Five missed heartbeats: the daemon is stopped or stuck, not merely busy.
 SILENCE_SECONDS = 5 * _protocol.HEARTBEAT_SECONDS
@@ -42,6 +43,7 @@ class Connection(Closing):
         self.address, sock = _connect(candidates(socket_path))
         self._channel = Channel(sock, messages.FRAME, _protocol.MAX_REQUEST_BYTES)
         self._last_id = 0
+        self._fds: list[int] = []
         _open.add(self)
         try:
             limit = (deadline or Deadline()).at_least(_GRACE_SECONDS)
@@ -54,8 +56,7 @@ class Connection(Closing):
         with self._explained():
             # A new dealer's handshake then goes on during the greeting.
             self._borrow_dealer().give_back()
-            self._await(self.fileno(), lambda: self._is_ready(select.POLLIN), Deadline(), seconds)
-            hello, _ = self._receive_frame()
+            hello = self._await({self.fileno()}, self._next_frame, Deadline(), seconds)
         if not isinstance(hello, messages.Hello):
             raise errors.ProtocolError(f"{self.address.path} does not speak weighthost's protocol")
         if hello.version in _protocol.OUTDATED_DAEMONS:
@@ -86,8 +87,12 @@ class Connection(Closing):
         deadline: Deadline | None = None,
         on_progress: OnProgress | None = None,
         meanwhile: Callable[[], None] | None = None,
+        on_frame: OnFrame | None = None,
     ) -> R:
-        """Send a request and wait for its answer. A Failure is raised as its error."""
+        """Send a request and wait for its answer. A Failure is raised as its error.
+
+        With `on_frame`, the answer may come by the plain socket, whose other frames go there.
+        """
         self._last_id += 1
         request = messages.Request(self._version, self._session, self._last_id, body)
         packed = messages.REQUEST.pack(request)
@@ -108,7 +113,9 @@ class Connection(Closing):
                 dealer.send(packed)
             if meanwhile:
                 meanwhile()
-            while isinstance(reply := self._await_reply(dealer, limit), messages.Progress):
+            while isinstance(
+                reply := self._await_reply(dealer, limit, on_frame), messages.Progress
+            ):
                 limit = deadline
                 if on_progress and reply.total:
                     on_progress(reply.done, reply.total)
@@ -126,14 +133,10 @@ class Connection(Closing):
 
     def take_fds(self, count: int) -> list[int]:
         """The file descriptors that came with the last reply."""
-        fds: list[int] = []
-        try:
-            with self._explained():
-                while len(fds) < count:
-                    fds += self._receive_frame()[1]
-        except BaseException:
-            close_all(fds)
-            raise
+        with self._explained():
+            while len(self._fds) < count:
+                self._receive_frame()
+        fds, self._fds = self._fds, []
         return fds
 
     def _borrow_dealer(self) -> "Dealer":
@@ -142,28 +145,39 @@ class Connection(Closing):
 
         return Dealer.borrow(self.address)
 
-    def _await_reply(self, dealer: "Dealer", limit: Deadline) -> messages.ReplyBody:
+    def _await_reply(
+        self, dealer: "Dealer", limit: Deadline, on_frame: OnFrame | None
+    ) -> messages.ReplyBody:
+        def take() -> messages.ReplyBody | None:
+            while on_frame and (frame := self._next_frame()):
+                if isinstance(frame, messages.Attached):
+                    return frame
+                on_frame(frame)
+            packed = dealer.receive()
+            return messages.REPLY.unpack(packed).body if packed else None
+
         with self._explained():
-            return messages.REPLY.unpack(self._await(dealer.fileno(), dealer.receive, limit)).body
+            return self._await({dealer.fd, self.fileno()} if on_frame else {dealer.fd}, take, limit)
 
     def _await(
         self,
-        fd: int,
+        fds: set[int],
         take: Callable[[], R | None],
         limit: Deadline,
         silence: float = SILENCE_SECONDS,
     ) -> R:
-        """Call `take` whenever `fd` is readable, until it has something or the session ends."""
+        """Call `take` whenever one of `fds` is readable, until it has something."""
         # Python's poll and not ZeroMQ's, so that gevent's other greenlets can run meanwhile.
         poller = select.poll()
         poller.register(self.fileno(), select.POLLRDHUP)
-        poller.register(fd, select.POLLIN)
+        for fd in fds:
+            poller.register(fd, select.POLLIN)
         while not (taken := take()):
             if silence <= 0:
                 raise TimeoutError
             step = min(_STEP_SECONDS, silence, limit.left())
             if ready := dict(poller.poll(math.ceil(1000 * step))):
-                if fd not in ready:
+                if fds.isdisjoint(ready):
                     raise EOFError
             elif step:
                 silence -= step
@@ -171,11 +185,15 @@ class Connection(Closing):
                 raise errors.WaitTimeoutError(f"gave up after {limit.seconds:g} s")
         return taken
 
-    def _receive_frame(self) -> tuple[messages.Frame, list[int]]:
+    def _next_frame(self) -> messages.Frame | None:
+        return self._receive_frame() if self._is_ready(select.POLLIN) else None
+
+    def _receive_frame(self) -> messages.Frame:
         frame, fds = self._channel.receive()
+        self._fds += fds
         if isinstance(frame, messages.Failure):
             raise frame.error()
-        return frame, fds
+        return frame
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -195,7 +213,7 @@ class Connection(Closing):
         except OSError as error:
             raise errors.WeightHostError(f"cannot talk to {daemon}: {explain(error)}") from None
 
-    def poll(self, handle: Callable[[messages.Frame], None]) -> None:
+    def poll(self, handle: OnFrame) -> None:
         """Handle the frames that have come, without waiting. Raises once the daemon has gone.
 
         A frame is consumed after `handle` has returned, so an interrupt cannot lose one.
@@ -229,6 +247,8 @@ class Connection(Closing):
         return self.fileno() < 0
 
     def close(self) -> None:
+        fds, self._fds = self._fds, []
+        close_all(fds)
         self._channel.close()
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 import socket
@@ -107,7 +108,7 @@ class Lease(Closing):
             if known and (known.packed, len(known.parts)) == (self.packed, len(self.parts)):
                 self.manifest = known.manifest
             else:
-                manifests = [MANIFEST.unpack(reply.manifest) for reply in replies]
+                manifests = [_parse(reply.manifest) for reply in replies]
                 self.manifest = joined(manifests, [count for _, count in self._copies])
             self._listen()
         except BaseException:
@@ -143,10 +144,14 @@ class Lease(Closing):
         try:
             for gpu_uuid, shard in self.pieces:
                 request = messages.Attach(
-                    model.name, version, gpu_uuid, self.label, self.follow, shard=shard
+                    model.name, version, gpu_uuid, self.label, self.follow, shard, direct=True
                 )
                 reply = connection.request(
-                    request, messages.Attached, deadline=deadline, meanwhile=lease_monitor.start
+                    request,
+                    messages.Attached,
+                    deadline=deadline,
+                    meanwhile=lease_monitor.start,
+                    on_frame=self._on_frame,
                 )
                 received = connection.take_fds(reply.descriptors)
                 self.fds += received[: len(reply.parts)]
@@ -332,6 +337,14 @@ class Lease(Closing):
             self._hang_up()
             if self._resuming:
                 self._resuming.abort()
+
+
+_parse_and_keep = functools.lru_cache(maxsize=4)(MANIFEST.unpack)
+
+
+def _parse(packed: bytes) -> Manifest:
+    """A process often attaches the same model again. A large manifest must not outlive it."""
+    return _parse_and_keep(packed) if len(packed) < 256 << 10 else MANIFEST.unpack(packed)
 
 
 def _within_limit(notice: messages.Notice) -> messages.Notice:

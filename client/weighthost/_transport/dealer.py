@@ -51,7 +51,8 @@ class Dealer(Closing):
             # Without reconnecting, a socket whose peer has gone can no longer be written to.
             self._socket.set(zmq.RECONNECT_IVL, -1)
             self._socket.connect(address.endpoint)
-            self._fd = self._socket.fileno()
+            # Becomes readable when something may have happened since `receive` returned None.
+            self.fd = self._socket.fileno()
 
     @classmethod
     def borrow(cls, address: Address) -> "Dealer":
@@ -75,10 +76,6 @@ class Dealer(Closing):
         with contextlib.suppress(IndexError):  # Another thread has borrowed it meanwhile.
             if len(_idle) > 1:
                 _idle.popleft().close()
-
-    def fileno(self) -> int:
-        """Becomes readable when something may have happened since `receive` returned None."""
-        return self._fd
 
     def send(self, message: bytes) -> None:
         with _as_os_error():

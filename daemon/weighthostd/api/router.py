@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import socket
 import sys
 from collections.abc import AsyncIterator, Callable
@@ -9,12 +10,17 @@ from typing import NamedTuple
 
 import msgpack
 
-from weighthost._protocol import MAX_REQUEST_BYTES, messages
+from weighthost._protocol import HEARTBEAT_SECONDS, MAX_REQUEST_BYTES, messages
 from weighthost.errors import WeightHostError
 from weighthostd.common.async_io import readable
 from weighthostd.config.access import Peer
 
+log = logging.getLogger(__name__)
+
 _PROGRAM = "weighthostd.api.router_process"
+
+# By then the library's clients have given up on their requests anyway.
+_MOST_UNANSWERED_PINGS = 4
 
 
 class Incoming(NamedTuple):
@@ -30,15 +36,19 @@ class Router:
 
     def __init__(self, listener: socket.socket) -> None:
         self._listener = listener
+        self._unanswered_pings = 0
 
     async def __aenter__(self) -> "Router":
         await self.start()
         return self
 
     async def __aexit__(self, *exception: object) -> None:
+        self._kill()
+        await self.wait()
+
+    def _kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):
             self._process.kill()
-        await self.wait()
 
     async def start(self) -> None:
         """Start a subprocess, and return once it serves."""
@@ -57,6 +67,7 @@ class Router:
             raise WeightHostError(f"cannot start {_PROGRAM}: {error.strerror}") from None
         assert self._process.stdin is not None
         self._replies = self._process.stdin
+        self._unanswered_pings = 0
         self._link.setblocking(False)
         if not await asyncio.get_running_loop().sock_recv(self._link, 1):
             status = await self.wait()
@@ -68,6 +79,16 @@ class Router:
         self._replies.close()
         return await self._process.wait()
 
+    async def watch(self) -> None:
+        """Kill a subprocess that is stopped or stuck, so that it is replaced as if it had ended."""
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            if self._unanswered_pings >= _MOST_UNANSWERED_PINGS:
+                log.error("the ZeroMQ router does not answer")
+                self._kill()
+            self._unanswered_pings += 1
+            self._send(None)
+
     async def requests(self, is_welcome: Callable[[Peer], bool]) -> AsyncIterator[Incoming]:
         """The peers' requests, until the subprocess ends. A peer who is not welcome is cut off."""
         unpacker = msgpack.Unpacker()
@@ -77,6 +98,7 @@ class Router:
                 data, peers, _, _ = socket.recv_fds(self._link, MAX_REQUEST_BYTES, 1)
                 if not data:
                     return
+                self._unanswered_pings = 0
                 for fd in peers:
                     with contextlib.suppress(OSError), socket.socket(fileno=fd) as peer:
                         if not is_welcome(Peer.of(peer)):
@@ -89,7 +111,9 @@ class Router:
                     await self._replies.drain()
 
     def reply(self, to: Incoming, request_id: int, body: messages.ReplyBody) -> None:
+        packed = messages.REPLY.pack(messages.Reply(request_id, body))
+        self._send((to.way_back, packed, not isinstance(body, messages.Progress)))
+
+    def _send(self, message: object) -> None:
         if not self._replies.is_closing():
-            packed = messages.REPLY.pack(messages.Reply(request_id, body))
-            last = not isinstance(body, messages.Progress)
-            self._replies.write(msgpack.packb((to.way_back, packed, last)))
+            self._replies.write(msgpack.packb(message))

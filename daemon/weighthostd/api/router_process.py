@@ -5,6 +5,7 @@ frame but not their number. So it runs here, where its end costs only the reques
 This program imports nothing of weighthost's, so that it starts quickly and stays small.
 
 Both ways are streams of msgpack. Replies come on the standard input, whose end ends the program.
+A nil from the daemon is a ping, and a nil to the daemon only shows that this program is running.
 """
 
 import contextlib
@@ -59,7 +60,10 @@ def main(listener: int, daemon: socket.socket, max_request_bytes: int) -> None:
                 raise EOFError
             replies.feed(data)
             for reply in replies:
-                _send_reply(router, *reply)
+                if reply:
+                    _send_reply(router, *reply)
+                elif has_room:
+                    daemon.sendall(msgpack.packb(None))
         if has_room and accepted in ready:
             _, fd = struct.unpack("=HI", accepted.recv_multipart()[0])
             _screen(fd, daemon)

@@ -43,6 +43,7 @@ class Server:
     async def run(self, plain: socket.socket) -> None:
         async with self._tasks:
             self._tasks.create_task(self._accept(plain))
+            self._tasks.create_task(self._router.watch())
             while True:
                 async for incoming in self._router.requests(self._is_welcome):
                     self._dispatch(incoming)
@@ -168,10 +169,11 @@ class Server:
         self, incoming: Incoming, session: Session, request: messages.Request
     ) -> None:
         reply = functools.partial(self._router.reply, incoming, request.id)
-        heartbeat: asyncio.TimerHandle
+        direct = isinstance(request.body, messages.Attach) and request.body.direct
 
         def beat() -> None:
-            nonlocal heartbeat
+            nonlocal heartbeat, direct
+            direct = False  # The answer must not overtake a Progress.
             reply(messages.Progress())
             heartbeat = loop.call_later(_protocol.HEARTBEAT_SECONDS, beat)
 
@@ -194,4 +196,5 @@ class Server:
         finally:
             heartbeat.cancel()
             session.requests.discard(asyncio.current_task())
-        reply(body)
+        if not (direct and isinstance(body, messages.Attached) and session.send_if_small(body)):
+            reply(body)

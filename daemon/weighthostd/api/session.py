@@ -103,6 +103,17 @@ class Session:
             self.hang_up()
             raise
 
+    def send_if_small(self, answer: messages.Attached) -> bool:
+        """Whether the answer fits a frame, and so needs no way through ZeroMQ and the router."""
+        frame = self.channel.frame(answer)
+        if len(frame) > _protocol.MAX_REQUEST_BYTES:
+            return False
+        try:
+            self.channel.socket.sendall(frame)
+        except OSError:
+            self.hang_up()
+        return True
+
     def hang_up(self) -> None:
         with contextlib.suppress(OSError):
             self.channel.socket.shutdown(socket.SHUT_RDWR)
