@@ -16,8 +16,8 @@ from weighthost._client import Client
 from weighthost._common import render
 from weighthost._common.patches import Library
 from weighthost._protocol.reports import ModelInfo
-from weighthost._run import adapters, following
-from weighthost._run.adapters import TORCH
+from weighthost._run import following
+from weighthost._run.install import ADAPTERS, TORCH
 from weighthost._segments import cuda, ipc, mps
 from weighthost._segments.base import Handle, SegmentKind
 from weighthost._segments.memfd import Memfd
@@ -229,7 +229,7 @@ def _torch(*, gpu_present: bool, gpu_needed: bool) -> Finding:
 def _patches() -> Iterator[Finding]:
     """What the adapters patch in each installed library. None of those is imported."""
     patched: dict[Library, list[str]] = {}
-    for adapter in (*adapters.ADAPTERS, *following.ADAPTERS, engine.ADAPTER):
+    for adapter in (*ADAPTERS, *following.ADAPTERS, engine.ADAPTER):
         patched.setdefault(adapter.library, []).extend(adapter.wrappers)
     for library, names in patched.items():
         try:

@@ -18,7 +18,7 @@ from weighthost._cli.options import json_option, print_json, socket, socket_opti
 from weighthost._client import Client
 from weighthost._protocol import messages
 from weighthost._rpc.connection import Connection
-from weighthost._run import launch
+from weighthost._run import site
 from weighthost._source.request import load_request
 from weighthost._version import __version__
 from weighthost.errors import DaemonUnavailableError, SourceError, WeightHostError
@@ -152,7 +152,7 @@ def inspect(source: str, as_json: bool, **options: Any) -> None:
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(command: tuple[str, ...], mps: bool, **options: object) -> None:
     """Run COMMAND, whose Python processes then share the weights that they load."""
-    launch.pass_on(options, with_mps=mps)
+    site.pass_on(options, with_mps=mps)
     if named := socket():
         os.environ["WEIGHTHOST_SOCKET"] = os.path.abspath(named)
     # Python ignores these two, and the command would inherit that.

@@ -9,11 +9,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from weighthost._common import torch_private
 from weighthost._common.patches import patch
 from weighthost._common.torch import torch
 
@@ -66,20 +66,19 @@ def translator_for(module: torch.nn.Module) -> Translator | None:
     if not any(base.__module__ == "transformers.modeling_utils" for base in type(module).__mro__):
         return None
     # The module's binding keeps the result for later versions, and must not keep the module.
-    return functools.partial(_translate_like, weakref.ref(module))
+    reference: weakref.ref[Any] = weakref.ref(module)
 
+    def translate_like(checkpoint: Mapping[str, torch.Tensor]) -> Translation | None:
+        if (model := reference()) is None:
+            return None
+        try:
+            return translate(type(model), copy.deepcopy(model.config), checkpoint, model.dtype)
+        except torch.OutOfMemoryError:
+            raise
+        except (TypeError, ValueError, RuntimeError):
+            return None  # The class needs further arguments, or shapes differ.
 
-def _translate_like(
-    reference: weakref.ref[Any], checkpoint: Mapping[str, torch.Tensor]
-) -> Translation | None:
-    if (module := reference()) is None:
-        return None
-    try:
-        return translate(type(module), copy.deepcopy(module.config), checkpoint, module.dtype)
-    except torch.OutOfMemoryError:
-        raise
-    except (TypeError, ValueError, RuntimeError):
-        return None  # The class needs further arguments, or shapes differ.
+    return translate_like
 
 
 def wanted_dtypes(
@@ -116,18 +115,13 @@ def _load(cls: Any, config: Any, given: dict[str, Any], dtype: torch.dtype) -> A
 
 
 def _staying(checkpoint: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-    return {key: tensor.as_subclass(_staying_class()) for key, tensor in checkpoint.items()}
-
-
-@functools.cache
-def _staying_class() -> Any:
     class Staying(torch.Tensor):
         """A tensor that stays as it is, and notes in `wanted` which dtype was asked for.
 
         Relies on transformers taking each tensor with `tensor[...].to(device=, dtype=)`.
         """
 
-        __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+        __torch_function__ = torch_private.plain_torch_function()
         wanted = None
 
         def __getitem__(self, index: Any) -> Any:
@@ -137,4 +131,4 @@ def _staying_class() -> Any:
             self.wanted = dtype
             return self.as_subclass(torch.Tensor)
 
-    return Staying
+    return {key: tensor.as_subclass(Staying) for key, tensor in checkpoint.items()}

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, TypeVar
 from weakref import WeakKeyDictionary, WeakSet, ref
 
-from weighthost._common import render
+from weighthost._common import render, torch_private
 from weighthost._common.torch import torch
 from weighthost._eager import hooks
 from weighthost._eager.figures import mark_of
@@ -139,7 +139,7 @@ def _size(slots: Mapping[str, Slot]) -> int:
     return sum(slot.tensor.nbytes for slot in slots.values())
 
 
-class _AtFirstUse(hooks._Hook):
+class _AtFirstUse(hooks.Hook):
     """Shares a module once the program uses it. By then it is not on its way to a GPU."""
 
     def __init__(self, module: Module, share: Callable[[Module], None]) -> None:
@@ -152,8 +152,7 @@ class _AtFirstUse(hooks._Hook):
 
     def before_deriving(self) -> None:
         module = self._module()
-        is_traced = torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
-        if module is None or is_traced or not self._handles:
+        if module is None or torch_private.is_transforming() or not self._handles:
             return
         # `functional_call` gives a module other tensors, for the call alone.
         if all(isinstance(each, torch.nn.Parameter) for each in module.parameters()):

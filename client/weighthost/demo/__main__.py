@@ -10,6 +10,7 @@ import click
 import torch
 
 import weighthost
+from weighthost._common import torch_private
 
 # The widths of the reference model's layers: 1,824 MiB of weights on a GPU, 114 on the CPU.
 WIDTHS = {"cuda": (16384, 16384, 12800), "cpu": (4096, 4096, 3200)}
@@ -57,12 +58,12 @@ def worker(model: str, device: str, stock: bool) -> None:
     runner: Any
     if stock:
         # Without the seconds that aoti_load_package adds by importing the compiler.
-        runner = torch._C._aoti.AOTIModelPackageLoader(model, "model", False, 1, -1)
+        runner = torch_private.aoti().AOTIModelPackageLoader(model, "model", False, 1, -1)
     else:
         runner = weighthost.attach(model)
     seconds = time.perf_counter() - began
     output = runner.run([x])[0] if stock else runner(x)
-    digest = hashlib.sha256(bytes(output.cpu().view(torch.uint8).flatten().tolist()))
+    digest = hashlib.sha256(str(output.tolist()).encode())
     click.echo(json.dumps({"seconds": seconds, "output": digest.hexdigest()}))
     sys.stdin.readline()
 

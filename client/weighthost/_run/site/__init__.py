@@ -1,1 +1,18 @@
 """The folder that `weightctl run` puts on PYTHONPATH, for its sitecustomize."""
+
+import json
+import os
+from collections.abc import Mapping
+
+_SITE = os.path.dirname(os.path.abspath(__file__))
+
+
+def pass_on(options: Mapping[str, object], *, with_mps: bool) -> None:
+    """Have every Python that this process starts call `install` with these options."""
+    if with_mps:
+        from weighthost._run import mps  # It would slow the start of every verb of weightctl.
+
+        os.environ.update(mps.environment())
+    others = [each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each != _SITE]
+    os.environ["PYTHONPATH"] = os.pathsep.join([_SITE] if others == [""] else [_SITE, *others])
+    os.environ["WEIGHTHOST_RUN"] = json.dumps(options)

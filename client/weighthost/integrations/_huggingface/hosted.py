@@ -37,8 +37,7 @@ _stand_ins: dict[str, Perform] = {}
 
 def _perform(step: Step) -> Any:
     if step.files and (on_hosted := _stand_ins.get(str(step.files[0]))):
-        with busy():
-            return on_hosted(step)
+        return on_hosted(step)
     return step.run()
 
 
