@@ -5,7 +5,7 @@ import datetime
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import click
@@ -17,45 +17,37 @@ from weighthost._rpc.connection import OnProgress
 if TYPE_CHECKING:
     from weighthost._protocol.inspection import Inspection
 
-# By name, a line or several. A field without a line is left out.
-_Fields = dict[str, str | Sequence[str] | None]
 
-_ROUTES = {
-    "weightless": "the library holds no weights",
-    "patched": "the library is kept from loading its own weights",
-    "constructor": "torch's constructor is given the shared weights",
-    "swapped": "each client has a private copy for a moment, so attaches take turns",
-    "private": "each client keeps a private copy",
-    "exported": "the graph runs in eager PyTorch",
-}
-
-
-def _tabulate(rows: Sequence[Iterable[str]]) -> str:
+def _tabulate(rows: Sequence[Sequence[str]]) -> str:
     """Never wrapped or cut, so that it can be piped."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def _columns(rows: Sequence[Mapping[str, str]]) -> str:
-    """Each row has the same keys, which head the columns."""
-    return _tabulate([rows[0].keys(), *(row.values() for row in rows)])
+def _columns(rows: Sequence[Mapping[str, object]]) -> str:
+    """Each row has the same keys, which head the columns. A column of None alone is left out."""
+    heads = [head for head in rows[0] if any(row[head] is not None for row in rows)]
+    return _tabulate([heads, *([_cell(row[head]) for head in heads] for row in rows)])
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return "-" if value is None else render.plain(str(value))
 
 
 def table(rows: Sequence[Sequence[str]]) -> None:
     click.echo(_tabulate(rows))
 
 
-def _fields(values: _Fields) -> str:
+def _fields(values: Mapping[str, object]) -> str:
+    """By name, a line or several. A field without a line is left out."""
     rows = []
     for name, value in values.items():
-        if value:
-            lines = [value] if isinstance(value, str) else value
-            rows += [("" if number else name, line) for number, line in enumerate(lines)]
+        if value not in (None, ""):
+            lines = value if isinstance(value, list | tuple) else [value]
+            rows += [("" if number else name, str(line)) for number, line in enumerate(lines)]
     return _tabulate(rows)
-
-
-def _yes_or_no(fact: bool) -> str:
-    return "yes" if fact else "no"
 
 
 @contextlib.contextmanager
@@ -99,7 +91,7 @@ def loaded(replicas: Sequence[reports.ModelInfo], *, changed: bool) -> None:
     for note in replicas[0].notes:
         click.echo(f"note: {note}")
     if any(runner.route == "swapped" for runner in replicas[0].runners):
-        click.echo(f"note: {_ROUTES['swapped']}")
+        click.echo("note: each client has a private copy for a moment, so attaches take turns")
 
 
 def unloaded(replicas: Sequence[reports.ModelInfo]) -> None:
@@ -115,32 +107,25 @@ def unloaded(replicas: Sequence[reports.ModelInfo]) -> None:
 def listing(replicas: Sequence[reports.ModelInfo]) -> str:
     if not replicas:
         return "No models are loaded. Load one with `weightctl load model.pt2`."
-    has_private = any(each.private_bytes for each in replicas)
-    has_shards = not all(each.shard.is_whole for each in replicas)
-    has_sleepers = any(client.asleep for each in replicas for client in each.clients)
-    rows = []
-    for replica in replicas:
-        is_parked = replica.state == "staged" and replica.reason
-        row = {
-            "NAME": replica.name,
-            "VERSION": str(replica.version),
-            "STATE": "staged,parked" if is_parked else replica.state,
-            "DEVICE": replica.device,
-            "HANDLES": replica.handles or "-",
-            "SIZE": render.size(replica.bytes),
-            "CLIENTS": str(len(replica.clients)),
-            "SAVED": render.size(replica.saved_bytes),
-            "COMMON": render.size(replica.common_bytes),
-            "PINNED": _yes_or_no(replica.pinned),
+    rows = [
+        {
+            "NAME": each.name,
+            "VERSION": each.version,
+            "STATE": "staged,parked" if each.state == "staged" and each.reason else each.state,
+            "DEVICE": each.device,
+            "HANDLES": each.handles or "-",
+            "SIZE": render.size(each.bytes),
+            "CLIENTS": len(each.clients),
+            "SAVED": render.size(each.saved_bytes),
+            "COMMON": render.size(each.common_bytes),
+            "PINNED": each.pinned,
+            # Only where there is something to say, since the table is wide already.
+            "PRIVATE": render.size(each.private_bytes) if each.private_bytes else None,
+            "SHARD": None if each.shard.is_whole else each.shard,
+            "ASLEEP": sum(client.asleep for client in each.clients) or None,
         }
-        # Only where there is something to say, since the table is wide already.
-        if has_private:
-            row["PRIVATE"] = render.size(replica.private_bytes)
-        if has_shards:
-            row["SHARD"] = str(replica.shard)
-        if has_sleepers:
-            row["ASLEEP"] = str(sum(client.asleep for client in replica.clients))
-        rows.append(row)
+        for each in replicas
+    ]
     notes = [f"{r.name}@{r.version} is lost: {r.reason}" for r in replicas if r.state == "lost"]
     notes += [f"{r.name} has fallen back: {r.fell_back}" for r in replicas if r.fell_back]
     return "\n".join([_columns(rows), *dict.fromkeys(notes)])
@@ -195,9 +180,9 @@ def status(daemon: reports.DaemonStatus) -> str:
             "daemon": f"weighthostd {daemon.version}, pid {daemon.pid}",
             "socket": daemon.socket,
             "device": daemon.device,
-            "uptime": str(datetime.timedelta(seconds=round(daemon.uptime_seconds))),
-            "models": str(daemon.models),
-            "clients": str(daemon.clients),
+            "uptime": datetime.timedelta(seconds=round(daemon.uptime_seconds)),
+            "models": daemon.models,
+            "clients": daemon.clients,
             "resident": [render.size(daemon.resident_bytes), *map(_usage, daemon.devices)],
             "host copies": render.size(daemon.host_copy_bytes),
             "saved": [
@@ -214,12 +199,12 @@ def top(daemon: reports.DaemonStatus, replicas: Sequence[reports.ModelInfo]) -> 
         {
             "MODEL": f"{replica.name}@{replica.version}",
             "DEVICE": replica.device,
-            "PID": str(client.pid or "-"),
-            "UID": str(client.uid),
-            "ASLEEP": _yes_or_no(client.asleep),
+            "PID": client.pid or "-",
+            "UID": client.uid,
+            "ASLEEP": client.asleep,
             "WOKE IN": "-" if client.wake_seconds is None else f"{client.wake_seconds:.2f} s",
             "PRIVATE": render.size(sum(part.bytes for part in client.unshared)),
-            "FOLLOWS": "behind" if client.behind else _yes_or_no(client.follow),
+            "FOLLOWS": "behind" if client.behind else client.follow,
             "CLIENT": client.label,
         }
         for replica in replicas
@@ -228,16 +213,16 @@ def top(daemon: reports.DaemonStatus, replicas: Sequence[reports.ModelInfo]) -> 
     return "\n\n".join([status(daemon), listing(replicas), _columns(rows) if rows else ""])
 
 
-def _about(replica: reports.ModelInfo) -> _Fields:
+def _about(replica: reports.ModelInfo) -> dict[str, object]:
     state = [f"{replica.state}: {replica.reason}" if replica.reason else replica.state]
     if replica.transient:
         state.append("goes a while after its last client")
     if replica.pinned:
         state.append("pinned")
-    about: _Fields = {
+    about: dict[str, object] = {
         "name": replica.name,
-        "version": str(replica.version),
-        "shard": None if replica.shard.is_whole else str(replica.shard),
+        "version": replica.version,
+        "shard": None if replica.shard.is_whole else replica.shard,
         "state": state,
         "fell back": replica.fell_back,
         "source": replica.source,
@@ -281,11 +266,11 @@ def inspection(found: "Inspection") -> str:
     )
     rows = [
         {
-            "TENSOR": render.plain(tensor.name),
+            "TENSOR": tensor.name,
             "DTYPE": tensor.dtype,
-            "SHAPE": str(list(tensor.shape)),
+            "SHAPE": list(tensor.shape),
             "SIZE": render.size(tensor.bytes),
-            "SHARED": _yes_or_no(tensor.shared),
+            "SHARED": tensor.shared,
         }
         for tensor in found.tensors[:40]
     ]
@@ -297,18 +282,13 @@ def inspection(found: "Inspection") -> str:
 
 
 def _runners(infos: Sequence[reports.RunnerInfo]) -> list[str]:
-    return [
-        f"{runner.model_name}: {runner.route} route ({_ROUTES.get(runner.route, 'unknown')})"
-        for runner in infos
-    ]
+    return [f"{runner.model_name}: {runner.route} route" for runner in infos]
 
 
 def _unshared(parts: Sequence[reports.Unshared], each: str = " per client") -> list[str]:
-    return [
-        render.plain(
-            f"{'' if part.certain else 'up to '}{render.size(part.bytes)}{each}"
-            + (f" ({render.some(part.tensors, 4)})" if part.tensors else "")
-            + f": {part.reason}"
-        )
-        for part in parts
-    ]
+    lines = []
+    for part in parts:
+        size = render.size(part.bytes) if part.certain else f"up to {render.size(part.bytes)}"
+        tensors = f" ({render.some(part.tensors, 4)})" if part.tensors else ""
+        lines.append(render.plain(f"{size}{each}{tensors}: {part.reason}"))
+    return lines

@@ -1,4 +1,8 @@
-"""Having a library load a hosted version. Its own code renames, ties and converts the tensors."""
+"""Having a library load a hosted version. Its own code renames, ties and converts the tensors.
+
+The library gets a temporary folder of the small files, with a stand-in for each weights file. When
+it comes to the step that would read a stand-in, we perform that step on the hosted tensors.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +10,18 @@ import collections
 import contextlib
 import functools
 import hashlib
+import json
 import math
 import os
+import re
+import struct
 import sys
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path, PurePosixPath
 from typing import Any
 
+from weighthost._common import render
 from weighthost._common.patches import release_of
 from weighthost._common.torch import torch
 from weighthost._eager.slots import settle_wrappers, slots_of
@@ -19,10 +29,11 @@ from weighthost._model.model import Model, attached_of
 from weighthost._protocol.names import FLOAT_DTYPES
 from weighthost._share import loads
 from weighthost._share.options import Options, busy
+from weighthost._source.folders import PIPELINE_INDEX, is_inside
 from weighthost._source.small_files import ADAPTER, ADAPTER_REMEDY
 from weighthost._weights.views import Weights
-from weighthost.errors import UsageError
-from weighthost.integrations._huggingface import folder, placement
+from weighthost.errors import ProtocolError, SourceError, UsageError, WeightHostError
+from weighthost.integrations._huggingface import placement
 from weighthost.integrations._huggingface.reloading import Loaded, bind_loaded, deciding_files
 from weighthost.integrations._huggingface.steps import Perform, Step, loading_adapters
 
@@ -30,6 +41,8 @@ from weighthost.integrations._huggingface.steps import Perform, Step, loading_ad
 _ABOUT_FILES = ("revision", "use_safetensors", "cache_dir", "force_download", "token")
 
 _REFUSED = ("state_dict", "gguf_file", "tp_plan", "distributed_config", "device_mesh")
+
+_VOCABULARY = re.compile(r"tokenizer(?!_config)|vocab|spiece|sentencepiece|tekken|tiktoken")
 
 # By the path of a stand-in for a weights file: what does the step that would read it.
 _stand_ins: dict[str, Perform] = {}
@@ -64,8 +77,6 @@ class Loader:
             )
         self._library, self._load, self._sharing = library_of(cls), load, sharing
         self._options = {key: each for key, each in options.items() if key not in _ABOUT_FILES}
-        # The device is None where the map names several.
-        self._device: torch.device | None = None
         self._device_map: dict[str, Any] = {}
 
     def bind(self, model: Model, *, updates: bool, is_part: bool = False) -> Any:
@@ -99,18 +110,18 @@ class Loader:
         is_sentence = self._library == "sentence_transformers"
         if is_sentence:
             for_model = options["model_kwargs"] = dict(model_kwargs or {})
-        settings = folder.settings_in(weights.lease.files(), options.get("subfolder") or "")
+        settings = _settings_in(weights.lease.files(), options.get("subfolder") or "")
         is_quantised = "quantization_config" in settings
 
         asked = for_model.pop("device_map", None)
         if is_sentence:
             asked = options.pop("device", None) or asked
         self._device_map = placement.device_map_for(asked, weights, hosted)
-        self._device = placement.device_of(self._device_map)
-        if is_sentence and self._device is not None:
-            options["device"] = str(self._device)
+        device = placement.device_of(self._device_map)
+        if is_sentence and device is not None:
+            options["device"] = str(device)
         # Among several devices, the library moves the activations. A quantiser would choose itself.
-        if self._device is None or is_quantised or for_model.get("quantization_config") is not None:
+        if device is None or is_quantised or for_model.get("quantization_config") is not None:
             for_model["device_map"] = dict(self._device_map)
 
         given = for_model.pop("dtype", None), for_model.pop("torch_dtype", None)
@@ -122,7 +133,7 @@ class Loader:
 
     def _run(self, weights: Weights, hosted: dict[str, int]) -> tuple[Any, list[Loaded]]:
         name, files = weights.lease.model.name, weights.lease.files()
-        components = folder.components(files, hosted)
+        components = _components(files, hosted)
         is_bare = not files.keys() & {"config.json", "model_index.json", "modules.json"}
         has_adapter = any(os.path.join(subfolder, ADAPTER) in files for subfolder in components)
         # PEFT saves every key under this prefix.
@@ -143,8 +154,8 @@ class Loader:
                 )
             files["config.json"] = self._options["config"].to_json_string().encode()
         if self._library == "sentence_transformers":
-            folder.check_modules(files, name)
-        stand_ins = {subfolder: folder.add_stand_in(files, subfolder) for subfolder in components}
+            _check_modules(files, name)
+        stand_ins = {subfolder: _add_stand_in(files, subfolder) for subfolder in components}
         loaded: list[Loaded] = []
 
         def perform(subfolder: str, step: Step) -> Any:
@@ -162,11 +173,11 @@ class Loader:
                     registered.callback(_stand_ins.pop, f"{path}/{file}")
                 return self._load(path, **self._options)
 
-        built = folder.load_from(files, name, load)
+        built = load_from(files, name, load)
         if not loaded:
             raise UsageError(f"this class has loaded no weights of {name}; use a model's class")
         for each in loaded:
-            _finish(each.module, self._device, name)
+            _finish(each.module, placement.device_of(self._device_map), name)
         return built, loaded
 
     def _step(self, step: Step, weights: Weights, subfolder: str, tensors: dict[str, int]) -> Any:
@@ -212,3 +223,108 @@ def _finish(module: Any, device: torch.device | None, name: str) -> None:
     module.requires_grad_(False)
     if hasattr(module, "name_or_path"):
         module.name_or_path = module.config.name_or_path = name
+
+
+def load_from(files: Mapping[str, bytes], name: str, load: Callable[[str], Any]) -> Any:
+    """What a library's `load` makes of a temporary folder with the files of the model `name`."""
+    with tempfile.TemporaryDirectory(prefix="weighthost-") as temporary:
+        # transformers names a repository's own code after its folder.
+        folder = Path(temporary, "hosted")
+        folder.mkdir()
+        for file, data in files.items():
+            if not is_inside(file):
+                raise ProtocolError(f"the hosted model has a file outside its folder: {file!r:.80}")
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            (folder / file).write_bytes(data)
+        try:
+            built = load(str(folder))
+        except (OSError, ValueError) as error:
+            if isinstance(error, WeightHostError) or str(folder) not in str(error):
+                raise
+            # The library speaks of the temporary folder, which means nothing to the caller.
+            why = " ".join(str(error).replace(str(folder), name).split())[:600]
+            raise SourceError(render.plain(f"the library cannot load {name}: {why}")) from None
+        _check_tokenizers(built, folder, name)
+    return built
+
+
+def check_tokenizer_files(files: Iterable[str], name: str) -> None:
+    """Some tokenizers would fail obscurely without any of their files."""
+    if not any("tokenizer" in file or _VOCABULARY.search(file) for file in files):
+        raise _no_tokenizer(name)
+
+
+def _no_tokenizer(name: str) -> UsageError:
+    return UsageError(f"{name} was hosted without a tokenizer; load a folder that has one")
+
+
+def _check_tokenizers(built: object, folder: Path, name: str) -> None:
+    """Without its files, transformers 5 makes a tokenizer that knows no words."""
+    holders = built.modules() if isinstance(built, torch.nn.Module) else [built]
+    parts = [built, *(each for at in holders for each in getattr(at, "__dict__", {}).values())]
+    for each in (*parts, *(getattr(part, "__dict__", {}).get("tokenizer") for part in parts)):
+        # A tokenizer of bytes has no files, and one that the caller gave is from elsewhere.
+        own = getattr(type(each), "vocab_files_names", None)
+        if own and (place := Path(getattr(each, "name_or_path", ""))).is_relative_to(folder):
+            names = (file.name for file in place.rglob("*") if file.is_file())
+            if not any(n in own.values() or _VOCABULARY.search(n) for n in names):
+                raise _no_tokenizer(name)
+
+
+def _check_modules(files: Mapping[str, bytes], name: str) -> None:
+    """Refuse a sentence-transformers model that lacks the files of one of its modules."""
+    try:
+        listed = json.loads(files["modules.json"])
+        kinds = {PurePosixPath(each["path"]): each["type"].rpartition(".")[2] for each in listed}
+    except (LookupError, ValueError, TypeError, AttributeError):
+        return  # The library reports a list that is damaged.
+    missing = []
+    for path, kind in kinds.items():
+        hosted = [file for file in files if PurePosixPath(file).is_relative_to(path)]
+        if kind == "Dense":
+            hosted = [file for file in hosted if file.endswith((".safetensors", ".bin"))]
+        if not hosted and kind != "Normalize":  # That module needs no files.
+            missing.append(str(path))
+    if missing:
+        raise SourceError(
+            render.plain(
+                f"{name} was hosted without the files of {render.some(missing, 4)}, which its "
+                f"modules.json names. `weightctl show {name}` says what was left out. If the "
+                "folder could not be listed, as on a web server, download it and load the copy; "
+                "if the files are too large, load the model as usual under `weightctl run`"
+            )
+        )
+
+
+def _settings_in(files: Mapping[str, bytes], subfolder: str = "") -> dict[str, Any]:
+    """A config.json's settings. The library reports one that is damaged."""
+    try:
+        stated = json.loads(files[str(PurePosixPath(subfolder, "config.json"))])
+    except (KeyError, ValueError):
+        return {}
+    return stated if isinstance(stated, dict) else {}
+
+
+def _components(files: Mapping[str, bytes], hosted: Mapping[str, int]) -> dict[str, dict[str, int]]:
+    """By subfolder, or "" for the folder itself: its tensors, under the names in its own file."""
+    subfolders = {name.partition("/")[0] for name in files if "/" in name}
+    found: dict[str, dict[str, int]] = collections.defaultdict(dict)
+    for name, index in hosted.items():
+        first, _, rest = name.partition(".")
+        if PIPELINE_INDEX in files and first in subfolders:
+            found[first][rest] = index
+        else:
+            found[""][name] = index
+    return found
+
+
+def _add_stand_in(files: dict[str, bytes], subfolder: str) -> str:
+    """Add a weights file without tensors, and return its name."""
+    settings = _settings_in(files, subfolder)
+    stem = "diffusion_pytorch_model" if "_class_name" in settings else "model"
+    file = os.path.join(subfolder, f"{stem}.safetensors")
+    header = b'{"__metadata__":{"format":"pt"}}'
+    files[file] = struct.pack("<Q", len(header)) + header
+    if settings.pop("transformers_weights", None):
+        files[os.path.join(subfolder, "config.json")] = json.dumps(settings).encode()
+    return file

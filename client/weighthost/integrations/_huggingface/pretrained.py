@@ -27,7 +27,7 @@ from weighthost._source.request import load_request
 from weighthost._transport.address import StrPath
 from weighthost._weights.devices import wanted_gpu
 from weighthost.errors import UsageError
-from weighthost.integrations._huggingface import folder, hosted
+from weighthost.integrations._huggingface import hosted
 from weighthost.integrations._huggingface.placement import AUTOMATIC, device_of
 
 
@@ -128,8 +128,8 @@ def _from_small_files(
                 options["revision"] = revision
         return cls.from_pretrained(given, **options)
     if "Tokenizer" in cls.__name__:
-        folder.check_tokenizer_files(files, name)
-    return folder.load_from(files, name, functools.partial(cls.from_pretrained, **options))
+        hosted.check_tokenizer_files(files, name)
+    return hosted.load_from(files, name, functools.partial(cls.from_pretrained, **options))
 
 
 def _small_files(name: str, contact: Contact) -> tuple[str, dict[str, bytes]]:
