@@ -37,11 +37,9 @@ from weighthostd.lifecycle.versions import NewVersion
 from weighthostd.state.sources import sealed_size
 
 log = logging.getLogger(__name__)
+
 # A larger manifest is read on a thread, so as not to hold up other requests.
 _SMALL_BYTES = 256 << 10
-
-# A model's configuration, that of its generation, and its small files.
-_MOST_CONFIGURED = 2 * MAX_CONFIGURATION_BYTES + MAX_SMALL_BYTES
 
 
 @dataclass(eq=False)
@@ -86,7 +84,11 @@ class Publications:
             self._abandon(session)
             await self._wait_for_load(name)
             self._abandon(session)
-            gathering = self._gathering(name, request.shard.world_size)
+            gathering = self._open.get(name)
+            if request.shard.world_size == 1:
+                gathering = Gathering(name, 1)
+            elif gathering is None or gathering.has_ended:
+                gathering = self._open[name] = Gathering(name, request.shard.world_size)
             publisher = _Publisher(NewVersion(self._daemon, name, None), gathering, request.shard)
             self._by_session[session] = publisher
         publisher.shard = request.shard
@@ -140,13 +142,6 @@ class Publications:
             raise ProtocolError("Borrow, Reserve and Publish come in that order, for one name")
         return publisher
 
-    def _gathering(self, name: str, world_size: int) -> Gathering:
-        if world_size == 1:
-            return Gathering(name, world_size)
-        if name not in self._open or self._open[name].has_ended:
-            self._open[name] = Gathering(name, world_size)
-        return self._open[name]
-
     def _close(self, publisher: _Publisher) -> None:
         gathering = publisher.gathering
         gathering.leave(publisher)
@@ -180,7 +175,10 @@ class Publications:
     ) -> list[Replica]:
         name, pool, results = request.name, self._daemon.pool, publisher.gathering.results
         current = self._daemon.catalog.ready(name)
-        keeps = (_has_the_code_of(r.loaded, results[0]) for r in current)
+        if results[0].runners:
+            keeps = [r.loaded.runners and results[0].shares_code_with(r.loaded) for r in current]
+        else:
+            keeps = [not r.loaded.runners for r in current]
         if current and not request.own_code and not any(keeps):
             raise NameConflictError(
                 f"{name} got other code while these weights were being published; publish again"
@@ -195,12 +193,6 @@ class Publications:
         for each in replicas[0].shards:
             log.info("%s was %s: %s", each, source.path, render.size(each.loaded.bytes))
         return replicas
-
-
-def _has_the_code_of(current: LoadResult, published: LoadResult) -> bool:
-    if current.runners and published.runners:
-        return published.shares_code_with(current)
-    return not (current.runners or published.runners)
 
 
 async def _describe(
@@ -298,7 +290,7 @@ def _check_manifest(manifest: Manifest, parts: Sequence[Part]) -> None:
         known = (0 <= each.tensor < len(manifest.tensors) for each in runner.constants)
         if library is None or library.kind != "file" or not all(known):
             raise ProtocolError("a runner's library or one of its constants is not in the manifest")
-    if sum(file.size for file in manifest.files) > _MOST_CONFIGURED:
+    if sum(file.size for file in manifest.files) > MAX_SMALL_BYTES + 2 * MAX_CONFIGURATION_BYTES:
         raise ProtocolError("a publication's configuration is over the limit")
     sizes = dict(enumerate(segment.size for segment in manifest.segments))
     for tensor in manifest.tensors:

@@ -65,16 +65,26 @@ class Evictor:
 
     async def reserve_context(self, client: object, request: messages.MakeRoom) -> None:
         """Free enough of a GPU for a waking client, whatever the budget, until `end(client)`."""
-        self.end(client)
-        others = (each for each in self._contexts.values() if each.gpu_uuid == request.gpu_uuid)
-        lacking = request.size + sum(each.size for each in others) - request.free
+        tier, usage, loaders = request.gpu_uuid, self._pool.usage, self._loaders
         self._contexts[client] = request
-        if lacking > 0 and not await self._free_up(request.gpu_uuid, lacking):
-            self.end(client)
-            raise OutOfMemoryError(
-                f"waking needs {render.size(lacking)} more than is free on the GPU, and no idle "
-                "model can be parked for that; stop what else is using the GPU"
-            )
+        needed = sum(each.size for each in self._contexts.values() if each.gpu_uuid == tier)
+        if needed <= request.free:
+            return
+        departures = self._departures(tier)
+        goal = departures.goal = usage[tier] + loaders.context_bytes(tier) + request.free - needed
+        while departures.excess():
+            async with self._turn():
+                lacking = await departures.make_room()
+            if lacking and not await self._ask_to_sleep(tier, lacking):
+                break
+        while usage[tier] + loaders.context_bytes(tier) > goal:
+            if not loaders.dismiss_one(tier):
+                self.end(client)
+                raise OutOfMemoryError(
+                    f"waking needs {render.size(needed - request.free)} more than is free on the "
+                    "GPU, and no idle model can be parked for that; stop what else is using the GPU"
+                )
+            await loaders.settle()
 
     def end(self, client: object) -> None:
         self._contexts.pop(client, None)
@@ -119,20 +129,6 @@ class Evictor:
             if lacking:
                 await self._wait_for_room(replica.name, replica.tier, size, lacking)
 
-    async def _free_up(self, tier: str, size: int) -> bool:
-        """Whether `size` more bytes of the device are free now."""
-        usage, contexts = self._pool.usage, self._loaders.context_bytes
-        departures = self._departures(tier)
-        goal = departures.goal = usage[tier] + contexts(tier) - size
-        while departures.excess():
-            async with self._turn():
-                lacking = await departures.make_room()
-            if lacking and not await self._ask_to_sleep(tier, lacking):
-                break
-        while usage[tier] + contexts(tier) > goal and self._loaders.dismiss_one(tier):
-            await self._loaders.settle()
-        return usage[tier] + contexts(tier) <= goal
-
     async def _park(self, name: str) -> list[Replica]:
         async with self._turn():
             replicas = self._catalog.ready(name)
@@ -164,13 +160,9 @@ class Evictor:
             )
         while segments := own():
             if replica.busy or not departures.can_go(segments):
-                why = "its weights are in host memory already"
-                if replica.loaded.gpu_uuid:
-                    why = "it is on ipc, or the host's budget for parked models has no room"
-                if departures.failed:
-                    why = "the copy to host memory failed (the daemon's log says why)"
                 raise OutOfMemoryError(
-                    f"cannot park {replica.name}: {why}, and it cannot be read again: "
+                    f"cannot park {replica.name}: it is on the CPU or ipc, budget.parked is full, "
+                    "or the copy failed (see the daemon's log); and it cannot be read again: "
                     f"{departures.why_not_dropped(segments) or 'it is being attached'}"
                 )
             departures.send_away(segments)
