@@ -11,11 +11,13 @@ from typing import Any
 
 from weighthost._common import render
 from weighthost._protocol import messages
-from weighthost._protocol.reports import ClientInfo
-from weighthost.errors import LimitError
+from weighthost._protocol.manifest import PUBLICATION, Publication
+from weighthost.errors import LimitError, ModelNotFoundError
 from weighthostd.api.session import Session
 from weighthostd.core.replicas import Lease, Replica, State
-from weighthostd.state.daemon_state import DaemonState
+from weighthostd.lifecycle.daemon import Daemon
+from weighthostd.lifecycle.recovery import Recovery
+from weighthostd.lifecycle.unparking import unpark
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +26,7 @@ log = logging.getLogger(__name__)
 _FIRST_CLIENT_SECONDS = 5.0
 
 # Of what a client says about itself, for a line of `weightctl show`.
-MAX_REASON_LENGTH = 1000
+_MAX_REASON_LENGTH = 1000
 
 
 def _describe(lease: Lease, **facts: Any) -> None:
@@ -32,56 +34,77 @@ def _describe(lease: Lease, **facts: Any) -> None:
 
 
 class Leases:
-    def __init__(self, state: DaemonState) -> None:
-        self._state, self._catalog = state, state.catalog
+    def __init__(self, daemon: Daemon, recovery: Recovery) -> None:
+        self._daemon, self._catalog, self._recovery = daemon, daemon.catalog, recovery
         self._by_session: dict[Session, list[Lease]] = {}
         self._by_user: Counter[int] = Counter()
         self._expiries: dict[str, asyncio.TimerHandle] = {}
         self._newest: dict[str, int] = {}
-        state.on_change.append(self._changed)
+        daemon.on_change.append(self._changed)
 
-    def check_limit(self, session: Session) -> None:
-        uid, most = session.peer.uid, self._state.settings.limits.leases_per_user
-        if self._by_user[uid] >= most:
-            raise LimitError(
-                f"uid {uid} has {most} leases, which is the limit; close some models, or raise "
-                "limits.leases_per_user in the daemon's configuration"
+    async def attach(
+        self, session: Session, request: messages.Attach, request_id: int
+    ) -> messages.Attached:
+        began = time.monotonic()
+        self._check_limit(session)
+        replica = self._catalog.find(
+            request.name, request.version, request.gpu_uuid, request.shard, retired=request.retired
+        )
+        with self._daemon.in_use(replica):
+            await unpark(self._daemon, replica)
+            fds = [self._daemon.pool[id].fd for id in replica.part_ids]
+            count = self._send(session, self._grant(session, replica, request), request_id, fds)
+        self._daemon.metrics.attach_seconds.observe(time.monotonic() - began)
+        loaded, parts = replica.loaded, (*replica.part_ids,)
+        described = b""
+        if request.describe:  # What another daemon needs beside the manifest, to host the replica.
+            about = Publication(
+                b"", loaded.parts, loaded.unshared, loaded.notes, loaded.private_bytes
             )
+            described = PUBLICATION.pack(about)
+        return messages.Attached(
+            loaded.manifest, count, replica.id, parts, replica.version, described
+        )
 
-    def grant(self, session: Session, replica: Replica, client: ClientInfo) -> Lease:
-        self.check_limit(session)
+    async def resume(
+        self, session: Session, request: messages.Resume, request_id: int, fds: list[int]
+    ) -> messages.Resumed:
+        trusted = self._daemon.settings.access.may_load(session.peer, request.name)
+        try:
+            replica = await self._recovery.resume(request, fds, trusted=trusted)
+        except ModelNotFoundError:
+            client = session.client(request.label)
+            text = f"{client} runs version {request.version}, which this daemon does not hold"
+            if request.version:
+                log.warning("%s: %s", request.name, text)
+            if request.follow:
+                self._daemon.orphans[session] = request.name, text
+            raise
+        lease = self._grant(session, replica, request)
+        return messages.Resumed(self._send(session, lease, request_id, []))
 
-        def tell(frame: messages.Frame) -> None:
-            # A client whose socket is full has many such frames still to read.
-            with contextlib.suppress(OSError):
-                session.channel.send(frame)
-
-        lease = Lease(replica, client, tell)
-        self._by_session.setdefault(session, []).append(lease)
-        self._by_user[session.peer.uid] += 1
+    def put_to_sleep(self, session: Session, request: messages.Sleep) -> None:
+        name, version, shard = request.name, request.version, request.shard
+        for lease in self._by_session.get(session, ()):
+            replica = lease.replica
+            if (replica.name, replica.version, replica.shard) == (name, version, shard):
+                break
+        else:
+            replica = self._catalog.find(name, version, request.gpu_uuid, shard)
+            lease = self._grant(session, replica, request)
+        note = render.plain(request.note[:_MAX_REASON_LENGTH])
+        _describe(lease, asleep=True, sleep_note=note or None)
         self._catalog.attach(lease)
-        self._catalog.touch(replica)
-        replica.used_at = time.time()
-        after_the_reply = asyncio.get_running_loop().call_soon
-        after_the_reply(log.info, "%s attached %s", client, replica)
-        return lease
-
-    def put_to_sleep(self, session: Session, replica: Replica, client: ClientInfo) -> None:
-        held = (each for each in self._by_session.get(session, ()) if each.replica is replica)
-        lease = next(held, None) or self.grant(session, replica, client)
-        _describe(lease, asleep=True, sleep_note=client.sleep_note)
-        self._catalog.attach(lease)
-        log.info("%s sleeps on %s", client, replica)
-        self._catalog.changed(replica.name)
-
-    def replicas_of(self, session: Session) -> list[Replica]:
-        return [lease.replica for lease in self._by_session.get(session, ())]
+        log.info("%s sleeps on %s", lease.client, replica)
+        self._catalog.changed(name)
 
     def notice(self, session: Session, notice: messages.Notice) -> None:
+        if isinstance(notice, messages.Woke) and 0 <= notice.seconds < math.inf:
+            self._daemon.metrics.wake_seconds.observe(notice.seconds)
         for lease in self._by_session.get(session, ()):
             match notice:
                 case messages.Behind(reason):
-                    _describe(lease, behind=render.plain(reason[:MAX_REASON_LENGTH]))
+                    _describe(lease, behind=render.plain(reason[:_MAX_REASON_LENGTH]))
                 case messages.Usage(shared_bytes, unshared):
                     shared_bytes = max(0, min(shared_bytes, lease.replica.loaded.bytes))
                     _describe(lease, shared_bytes=shared_bytes, unshared=unshared)
@@ -92,16 +115,57 @@ class Leases:
                     self._catalog.touch(lease.replica)
 
     def end(self, session: Session) -> None:
+        self._daemon.orphans.pop(session, None)
         for lease in self._by_session.pop(session, ()):
             log.info("%s left %s", lease.client, lease.replica)
             self._by_user[session.peer.uid] -= 1
             if lease.client.asleep:
-                self._state.write_soon(lease.replica.name)
+                self._daemon.write_soon(lease.replica.name)
             else:
                 lease.replica.used_at = time.time()
             self._catalog.release(lease)
-            self._state.notify_change(lease.replica.name)
-            self._expire_later(lease.replica.name, self._state.settings.linger)
+            self._daemon.notify_change(lease.replica.name)
+            self._expire_later(lease.replica.name, self._daemon.settings.linger)
+            # A replica that the session handed back is idle now, and not only at the next poll.
+            self._recovery.look([lease.replica])
+
+    def _check_limit(self, session: Session) -> None:
+        uid, most = session.peer.uid, self._daemon.settings.limits.leases_per_user
+        if self._by_user[uid] >= most:
+            raise LimitError(
+                f"uid {uid} has {most} leases, which is the limit; close some models, or raise "
+                "limits.leases_per_user in the daemon's configuration"
+            )
+
+    def _grant(
+        self,
+        session: Session,
+        replica: Replica,
+        request: messages.Attach | messages.Resume | messages.Sleep,
+    ) -> Lease:
+        self._check_limit(session)
+
+        def tell(frame: messages.Frame) -> None:
+            # A client whose socket is full has many such frames still to read.
+            with contextlib.suppress(OSError):
+                session.channel.send(frame)
+
+        lease = Lease(replica, session.client(request.label, follow=request.follow), tell)
+        self._by_session.setdefault(session, []).append(lease)
+        self._by_user[session.peer.uid] += 1
+        self._catalog.attach(lease)
+        self._catalog.touch(replica)
+        replica.used_at = time.time()
+        after_the_reply = asyncio.get_running_loop().call_soon
+        after_the_reply(log.info, "%s attached %s", lease.client, replica)
+        return lease
+
+    def _send(self, session: Session, lease: Lease, request_id: int, fds: list[int]) -> int:
+        """Send the parts and the liveness lock. Returns the number of descriptors."""
+        fds = fds + self._daemon.locks.for_client(lease.replica)
+        session.send_fds(request_id, fds)
+        self._tell_if_behind(lease)
+        return len(fds)
 
     def _changed(self, name: str) -> None:
         self.expect_client(name)
@@ -111,9 +175,9 @@ class Leases:
             if ready[0].version != before:
                 for replica in self._catalog.of(name):
                     for lease in replica.leases:
-                        self.tell_if_behind(lease)
+                        self._tell_if_behind(lease)
 
-    def tell_if_behind(self, lease: Lease) -> None:
+    def _tell_if_behind(self, lease: Lease) -> None:
         newest = self._newest.get(lease.replica.name)
         if lease.client.behind:  # The reason was about another version.
             _describe(lease, behind=None)
@@ -124,7 +188,7 @@ class Leases:
             lease.tell(messages.Replaced())
 
     def expect_client(self, name: str) -> None:
-        self._expire_later(name, max(self._state.settings.linger, _FIRST_CLIENT_SECONDS))
+        self._expire_later(name, max(self._daemon.settings.linger, _FIRST_CLIENT_SECONDS))
 
     def _expire_later(self, name: str, seconds: float) -> None:
         def idle() -> list[Replica]:

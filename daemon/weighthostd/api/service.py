@@ -5,26 +5,20 @@ import contextlib
 import dataclasses
 import functools
 import logging
-import math
-import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 
-from weighthost._common import render
 from weighthost._protocol import messages
-from weighthost._protocol.manifest import PUBLICATION, Publication
-from weighthost.errors import ModelNotFoundError, ProtocolError
+from weighthost.errors import ProtocolError
 from weighthostd.api import queries
-from weighthostd.api.leases import MAX_REASON_LENGTH, Leases
+from weighthostd.api.leases import Leases
 from weighthostd.api.session import Session
 from weighthostd.config.access import Access
 from weighthostd.core.catalog import Visible
-from weighthostd.core.replicas import Replica
 from weighthostd.lifecycle import versions
 from weighthostd.lifecycle.daemon import Daemon
 from weighthostd.lifecycle.preloads import Preloads
 from weighthostd.lifecycle.publications import Publications
 from weighthostd.lifecycle.recovery import Recovery
-from weighthostd.lifecycle.unparking import unpark
 from weighthostd.state.sources import identify
 from weighthostd.workers.loaders import Report
 
@@ -34,9 +28,10 @@ log = logging.getLogger(__name__)
 class Service:
     def __init__(self, daemon: Daemon) -> None:
         self._daemon, self._catalog = daemon, daemon.catalog
-        self._leases = Leases(daemon)
         self._publications = Publications(daemon)
         self._recovery = Recovery(daemon, daemon.digests)
+        self._leases = Leases(daemon, self._recovery)
+        self.notice = self._leases.notice
         self.preloads = Preloads(daemon)
 
     @contextlib.asynccontextmanager
@@ -100,9 +95,11 @@ class Service:
         self._check(session, body)
         match body:
             case messages.Attach():
-                return await self._attach(session, body, request.id)
+                if body.retired:
+                    self._need_publish(session, body.name)
+                return await self._leases.attach(session, body, request.id)
             case messages.Resume():
-                return await self._resume(session, body, request.id, fds)
+                return await self._leases.resume(session, body, request.id, fds)
             case messages.Load():
                 return await self._load(session, body, fds, report)
             case messages.Borrow():
@@ -136,7 +133,8 @@ class Service:
                 self._leases.expect_client(name)
                 return messages.Models(queries.infos(daemon, replicas, clients=False))
             case messages.Sleep():
-                return self._sleep(session, body)
+                self._leases.put_to_sleep(session, body)
+                return messages.Reserved()
             case messages.MakeRoom():
                 await daemon.evictor.reserve_context(session, body)
                 return messages.Reserved()
@@ -152,21 +150,6 @@ class Service:
                 return queries.status(daemon, visible)
             case messages.Metrics():
                 return messages.Exposition(queries.exposition(daemon, visible))
-
-    def notice(self, session: Session, notice: messages.Notice) -> None:
-        if isinstance(notice, messages.Woke) and 0 <= notice.seconds < math.inf:
-            self._daemon.metrics.wake_seconds.observe(notice.seconds)
-        self._leases.notice(session, notice)
-
-    def _sleep(self, session: Session, request: messages.Sleep) -> messages.Reserved:
-        name, version, shard = wanted = request.name, request.version, request.shard
-        held = self._leases.replicas_of(session)
-        replica = next((r for r in held if (r.name, r.version, r.shard) == wanted), None)
-        replica = replica or self._catalog.find(name, version, request.gpu_uuid, shard)
-        client = session.client(request.label, follow=request.follow)
-        note = render.plain(request.note[:MAX_REASON_LENGTH]) or None
-        self._leases.put_to_sleep(session, replica, dataclasses.replace(client, sleep_note=note))
-        return messages.Reserved()
 
     async def _load(
         self, session: Session, request: messages.Load, files: list[int], report: Report
@@ -194,63 +177,6 @@ class Service:
     def _need_publish(self, session: Session, name: str) -> None:
         self._access.need_load(session.peer, name, "load", "FILE", f"--name={name}")
 
-    async def _attach(
-        self, session: Session, request: messages.Attach, request_id: int
-    ) -> messages.Attached:
-        began = time.monotonic()
-        if request.retired:
-            self._need_publish(session, request.name)
-        self._leases.check_limit(session)
-        replica = self._catalog.find(
-            request.name, request.version, request.gpu_uuid, request.shard, retired=request.retired
-        )
-        with self._daemon.in_use(replica):
-            await unpark(self._daemon, replica)
-            fds = [self._daemon.pool[id].fd for id in replica.part_ids]
-            count = self._grant(session, replica, request, request_id, fds)
-        self._daemon.metrics.attach_seconds.observe(time.monotonic() - began)
-        loaded, parts = replica.loaded, (*replica.part_ids,)
-        described = b""
-        if request.describe:  # What another daemon needs beside the manifest, to host the replica.
-            about = Publication(
-                b"", loaded.parts, loaded.unshared, loaded.notes, loaded.private_bytes
-            )
-            described = PUBLICATION.pack(about)
-        return messages.Attached(
-            loaded.manifest, count, replica.id, parts, replica.version, described
-        )
-
-    async def _resume(
-        self, session: Session, request: messages.Resume, request_id: int, fds: list[int]
-    ) -> messages.Resumed:
-        trusted = self._access.may_load(session.peer, request.name)
-        try:
-            replica = await self._recovery.resume(request, fds, trusted=trusted)
-        except ModelNotFoundError:
-            client = session.client(request.label)
-            text = f"{client} runs version {request.version}, which this daemon does not hold"
-            if request.version:
-                log.warning("%s: %s", request.name, text)
-            if request.follow:
-                self._daemon.orphans[session] = request.name, text
-            raise
-        return messages.Resumed(self._grant(session, replica, request, request_id, []))
-
-    def _grant(
-        self,
-        session: Session,
-        replica: Replica,
-        request: messages.Attach | messages.Resume,
-        request_id: int,
-        fds: Sequence[int],
-    ) -> int:
-        client = session.client(request.label, follow=request.follow)
-        lease = self._leases.grant(session, replica, client)
-        fds = [*fds, *self._daemon.locks.for_client(replica)]
-        session.send_fds(request_id, fds)
-        self._leases.tell_if_behind(lease)
-        return len(fds)
-
     def _unload(self, session: Session, request: messages.Unload) -> messages.Models:
         name, daemon = request.name, self._daemon
         if request.version is None:
@@ -271,8 +197,4 @@ class Service:
     def end(self, session: Session) -> None:
         self._publications.end(session)
         self._daemon.evictor.end(session)
-        self._daemon.orphans.pop(session, None)
-        replicas = self._leases.replicas_of(session)
         self._leases.end(session)
-        # A replica that the session handed back is idle now, and not only at the next poll.
-        self._recovery.look(replicas)
