@@ -228,7 +228,7 @@ async def test_an_idle_loader_goes_if_its_context_passes_the_budget(host):
     watching = asyncio.create_task(host.evictor.watch_loaders())
     for _ in range(3000):
         await asyncio.sleep(0.01)
-        if not host.state.loaders.movers:
+        if not host.state.loaders.live:
             break
     watching.cancel()
     assert host.state.loaders.context_bytes(GPU) == 0 and host.places()["b"] == DEVICE

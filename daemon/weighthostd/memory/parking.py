@@ -25,6 +25,7 @@ from weighthostd.workers.loaders import Loaders, Run
 from weighthostd.workers.subprocesses import Reply
 
 log = logging.getLogger(__name__)
+
 Segments = Sequence[PoolEntry]
 
 
@@ -79,22 +80,22 @@ class Mover:
                 self._unpin(entry)
             return messages.Reserved(), []
 
-        tier, movers = [*out, *back][0].gpu_uuid, self._loaders.movers
+        tier, loaders = [*out, *back][0].gpu_uuid, self._loaders
         assert tier is not None
         job = jobs.Exchange(
             name,
             tier,
             tuple(dataclasses.replace(entry.part, samples=b"") for entry in out),
             tuple(dataclasses.replace(entry.part, samples=b"") for entry in back),
-            room=size_of(back) - self._budgets.excess(tier, self._loaders.context_bytes(tier)),
+            room=size_of(back) - self._budgets.excess(tier, loaders.context_bytes(tier)),
         )
         with Run(job, [entry.fd for entry in (*out, *back)], name) as run:
-            async with movers.turns.take():
-                await movers.settle()
+            async with loaders.turns[jobs.Exchange].take():
+                await loaders.settle([jobs.Exchange])
                 run.job = dataclasses.replace(job, unpin=self._take_closed())
-                movers.release(await movers.run(run, on_parked))
+                loaders.release(await loaders.do(run, on_parked))
                 if not back:  # A client that gets its model back need not wait for a loader's exit.
-                    await movers.settle()
+                    await loaders.settle([jobs.Exchange])
             for entry, fd in zip(back, run.received, strict=True):
                 if entry.users:
                     self._copies[entry] = os.dup(entry.fd)
@@ -121,22 +122,25 @@ class Mover:
             self._unpin(entry)
 
     def _unpin(self, entry: PoolEntry) -> None:
-        if self._loaders.movers:
+        if self._has_loader():
             self._closed.add(entry.part.id)
             self.unpinning = self.unpinning or asyncio.create_task(self._tell_of_closed())
+
+    def _has_loader(self) -> bool:
+        return any(loader.kind is jobs.Exchange for loader in self._loaders.live)
 
     def _take_closed(self) -> tuple[bytes, ...]:
         closed, self._closed = self._closed, set()
         return tuple(closed)
 
     async def _tell_of_closed(self) -> None:
-        movers = self._loaders.movers
-        async with movers.turns.take():
+        loaders = self._loaders
+        async with loaders.turns[jobs.Exchange].take():
             try:
-                while self._closed and movers:
+                while self._closed and self._has_loader():
                     job = jobs.Exchange("", None, unpin=self._take_closed())
-                    movers.release(await movers.run(Run(job, [], "freed segments")))
-                    await movers.settle()
+                    loaders.release(await loaders.do(Run(job, [], "freed segments")))
+                    await loaders.settle([jobs.Exchange])
             except WeightHostError as error:
                 log.warning("%s", error)
             finally:

@@ -27,6 +27,9 @@ _PING_SECONDS = 5.0
 # A load that has waited so long gives its turn to the next load, and later starts again.
 _STEP_ASIDE_SECONDS = 2.0
 
+# In the order in which their loaders give up their contexts.
+_WARM = jobs.Job, jobs.Exchange
+
 Report = Callable[[messages.Progress], None]
 # Deals with a loader's request, and returns any reply.
 Answer = Callable[[jobs.Message], Awaitable[Reply | None]]
@@ -78,8 +81,10 @@ class Turns:
 
 
 class Loader(Subprocess):
-    def __init__(self) -> None:
+    def __init__(self, kind: type) -> None:
         super().__init__("weighthostd.loader", __version__)
+        # The type of its jobs.
+        self.kind = kind
         # The size of its CUDA contexts, by GPU.
         self.contexts: dict[str, int] = {}
 
@@ -115,49 +120,107 @@ def _close_and_clear(fds: list[int]) -> None:
         os.close(fds.pop())
 
 
-class LoaderPool:
-    """The loaders for one type of job. With `warm`, one of them stays for the next job."""
+class Supplier(Protocol):
+    """What a load borrows parts and room from, and hands its `finished` replicas to."""
 
-    def __init__(self, state: DaemonState, limit: Callable[[], int], *, warm: bool) -> None:
-        self.turns = Turns(limit)
-        self._state, self._warm = state, warm
-        self._busy: set[Loader] = set()
+    finished: list[jobs.LoadResult]
+
+    async def offer(self, request: messages.Borrow) -> tuple[messages.Lent, list[int]]: ...
+    async def reserve(self, request: messages.Reserve) -> None: ...
+    def take(self, loaded: jobs.LoadResult, fds: Sequence[int]) -> None: ...
+
+
+class _StepAside(Exception):
+    """A load has to wait for the task that is the argument, while others wait for its turn."""
+
+
+class Loaders:
+    """Each type of job has loaders of its own. For loads and exchanges, one of them stays warm."""
+
+    def __init__(self, state: DaemonState) -> None:
+        self._state, self._holders = state, IpcHolders(state)
+        self.turns: dict[type, Turns] = defaultdict(
+            lambda: Turns(lambda: state.settings.limits.loads)
+        )
+        self.turns[jobs.Exchange] = Turns(lambda: 1)
+        self.live: set[Loader] = set()
         self._idle: dict[Loader, asyncio.TimerHandle] = {}
-        self._stopping: set[asyncio.Task[str]] = set()
-
-    def __bool__(self) -> bool:
-        return bool(self._busy or self._idle)
+        self._stopping: dict[asyncio.Task[str], Loader] = {}
 
     def context_bytes(self, gpu_uuid: str) -> int:
-        return sum(each.contexts.get(gpu_uuid, 0) for each in (*self._busy, *self._idle))
+        return sum(each.contexts.get(gpu_uuid, 0) for each in self.live)
 
-    async def _take_warm(self) -> Loader | None:
-        while self._idle:
-            loader = next(iter(self._idle))
-            self._wake(loader)
-            self._busy.add(loader)
+    @contextlib.asynccontextmanager
+    async def run(
+        self,
+        job: jobs.Work,
+        fds: Sequence[int],
+        what: str,
+        supplier: Supplier | None = None,
+        report: Report | None = None,
+    ) -> AsyncIterator[Run]:
+        """The block runs once the job is done. After it, no loader holds anything of the job.
+
+        `fds` are duplicated before anything else can close them.
+        """
+        turns = self.turns[type(job)]
+        # Reading a dropped model again holds up an attach, or another load.
+        urgent = isinstance(job, jobs.Job) and not job.update
+
+        async def patiently(request: Coroutine[Any, Any, T]) -> T:
+            """A load that waits for room or for another load must not keep others from theirs."""
+            task = asyncio.create_task(request)
+            owned.push_async_callback(cancel_all, [task])
+            while not (await asyncio.wait([task], timeout=_STEP_ASIDE_SECONDS))[0]:
+                if supplier and supplier.finished:
+                    await turn.aclose()  # It cannot start again: one device's replica is made.
+                elif turns.wanted:
+                    raise _StepAside(task)
+            return task.result()
+
+        async def answer(message: jobs.Message) -> Reply | None:
+            assert supplier is not None
+            match message:
+                case messages.Borrow():
+                    return await patiently(supplier.offer(message))
+                case messages.Reserve():
+                    await patiently(supplier.reserve(message))
+                    return messages.Reserved(), []
+                case jobs.Allocate():
+                    reply, segment = await self._holders.allocate(run, message)
+                    run.received += segment  # So that it is closed once it has been passed on.
+                    return reply, segment
+                case jobs.LoadResult():
+                    supplier.take(message, run.received)
+            return None
+
+        async with contextlib.AsyncExitStack() as owned:
+            run = owned.enter_context(Run(job, fds, what, report))
+            owned.callback(self._holders.end, run)
+            turn = await owned.enter_async_context(contextlib.AsyncExitStack())
+            while True:
+                await turn.enter_async_context(turns.take(urgent=urgent))
+                try:
+                    loader = await self.do(run, answer)
+                    break
+                except _StepAside as aside:
+                    await turn.aclose()
+                    await aside.args[0]
+                    urgent = True  # Others may be waiting for the room that it has now.
             try:
-                async with asyncio.timeout(_PING_SECONDS):
-                    await loader.send(jobs.Ping())
-                    while True:
-                        message, _ = await receive(loader.channel)
-                        if not isinstance(message, jobs.Idle):
-                            return loader
-                        loader.note(message)
-            except (EOFError, OSError, ProtocolError):
-                await asyncio.shield(self._stop(loader))
-            except BaseException:
-                self._stop(loader)
-                raise
-        return None
+                self._holders.check(run)
+                yield run
+            finally:
+                if stopping := self.release(loader):
+                    await asyncio.shield(stopping)
 
-    async def run(self, run: Run, answer: Answer | None = None) -> Loader:
+    async def do(self, run: Run, answer: Answer | None = None) -> Loader:
         """Do a job that has its turn. `release` its loader, which after an error is gone."""
         try:
-            loader = await self._take_warm() or Loader()
+            loader = await self._take_warm(type(run.job)) or Loader(type(run.job))
         except OSError as error:
             raise WeightHostError(f"cannot start a loader for {run.what}: {error}") from None
-        self._busy.add(loader)
+        self.live.add(loader)
         try:
             await loader.send(run.job, run.given)
             # A segment that is being parked must be freed at once. A load may have to start again.
@@ -195,31 +258,54 @@ class LoaderPool:
 
     def release(self, loader: Loader) -> asyncio.Task[str] | None:
         """Keep the loader warm or, if it is not needed, return the task that stops it."""
-        seconds = self._state.settings.loader_idle if self._warm else 0
-        if not seconds or (self._idle and not self.turns.wanted):
+        seconds = self._state.settings.loader_idle if loader.kind in _WARM else 0
+        if not seconds or (self._idle_for(loader.kind) and not self.turns[loader.kind].wanted):
             return self._stop(loader)
         loop = asyncio.get_running_loop()
-        self._busy.remove(loader)
         self._idle[loader] = loop.call_later(seconds, self._stop, loader)
         loop.add_reader(loader.channel.socket, self._hear, loader)
         return None
 
-    def dismiss(self, gpu_uuid: str) -> bool:
-        """Stop the idle loaders that have a context on this GPU. Returns whether there were any."""
+    def dismiss_one(self, gpu_uuid: str) -> bool:
+        """Stop an idle loader that has a context on this GPU. Returns whether there was one."""
         found = [each for each in self._idle if gpu_uuid in each.contexts]
-        for loader in found:
-            self._stop(loader)
+        if found:
+            self._stop(min(found, key=lambda each: _WARM.index(each.kind)))
         return bool(found)
 
-    async def settle(self) -> None:
+    async def settle(self, kinds: Sequence[type] = _WARM) -> None:
         """Wait until the loaders that were stopped have freed their memory."""
-        if self._stopping:
-            await asyncio.wait(self._stopping)
+        tasks = [task for task, loader in self._stopping.items() if loader.kind in kinds]
+        if tasks:
+            await asyncio.wait(tasks)
 
     async def close(self) -> None:
+        self._holders.close()
         for loader in list(self._idle):
             self._stop(loader)
         await self.settle()
+
+    def _idle_for(self, kind: type) -> list[Loader]:
+        return [each for each in self._idle if each.kind is kind]
+
+    async def _take_warm(self, kind: type) -> Loader | None:
+        while self._idle_for(kind):
+            loader = self._idle_for(kind)[0]
+            self._wake(loader)
+            try:
+                async with asyncio.timeout(_PING_SECONDS):
+                    await loader.send(jobs.Ping())
+                    while True:
+                        message, _ = await receive(loader.channel)
+                        if not isinstance(message, jobs.Idle):
+                            return loader
+                        loader.note(message)
+            except (EOFError, OSError, ProtocolError):
+                await asyncio.shield(self._stop(loader))
+            except BaseException:
+                self._stop(loader)
+                raise
+        return None
 
     def _hear(self, loader: Loader) -> None:
         try:
@@ -242,121 +328,9 @@ class LoaderPool:
     def _stop(self, loader: Loader) -> asyncio.Task[str]:
         """The task ends once the loader's memory is free, and says how the loader ended."""
         self._wake(loader)
-        self._busy.discard(loader)
+        self.live.discard(loader)
         loader.process.kill()
         task = asyncio.create_task(loader.stop())
-        self._stopping.add(task)
-        task.add_done_callback(self._stopping.remove)
+        self._stopping[task] = loader
+        task.add_done_callback(self._stopping.pop)
         return task
-
-
-class Supplier(Protocol):
-    """What a load borrows parts and room from, and hands its `finished` replicas to."""
-
-    finished: list[jobs.LoadResult]
-
-    async def offer(self, request: messages.Borrow) -> tuple[messages.Lent, list[int]]: ...
-    async def reserve(self, request: messages.Reserve) -> None: ...
-    def take(self, loaded: jobs.LoadResult, fds: Sequence[int]) -> None: ...
-
-
-class _StepAside(Exception):
-    """A load has to wait for the task that is the argument, while others wait for its turn."""
-
-
-class Loaders:
-    def __init__(self, state: DaemonState) -> None:
-        def most() -> int:
-            return state.settings.limits.loads
-
-        self._holders = IpcHolders(state)
-        # Every type of job but loads and exchanges has loaders of its own, which do one job each.
-        self._pools: dict[type, LoaderPool] = defaultdict(
-            lambda: LoaderPool(state, most, warm=False)
-        )
-        self._pools[jobs.Job] = LoaderPool(state, most, warm=True)
-        self.movers = LoaderPool(state, lambda: 1, warm=True)
-        # In the order in which they give up their contexts.
-        self._warm = self._pools[jobs.Job], self.movers
-
-    def context_bytes(self, tier: str) -> int:
-        """What the warm loaders' CUDA contexts take of a GPU."""
-        return sum(pool.context_bytes(tier) for pool in self._warm)
-
-    def dismiss_one(self, tier: str) -> bool:
-        """Stop an idle loader that has a context on this GPU. Returns whether there was one."""
-        return any(pool.dismiss(tier) for pool in self._warm)
-
-    async def settle(self) -> None:
-        """Wait until the dismissed loaders' contexts are free."""
-        for pool in self._warm:
-            await pool.settle()
-
-    @contextlib.asynccontextmanager
-    async def run(
-        self,
-        job: jobs.Work,
-        fds: Sequence[int],
-        what: str,
-        supplier: Supplier | None = None,
-        report: Report | None = None,
-    ) -> AsyncIterator[Run]:
-        """The block runs once the job is done. After it, no loader holds anything of the job.
-
-        `fds` are duplicated before anything else can close them.
-        """
-        pool = self._pools[type(job)]
-        # Reading a dropped model again holds up an attach, or another load.
-        urgent = isinstance(job, jobs.Job) and not job.update
-
-        async def patiently(request: Coroutine[Any, Any, T]) -> T:
-            """A load that waits for room or for another load must not keep others from theirs."""
-            task = asyncio.create_task(request)
-            owned.push_async_callback(cancel_all, [task])
-            while not (await asyncio.wait([task], timeout=_STEP_ASIDE_SECONDS))[0]:
-                if supplier and supplier.finished:
-                    await turn.aclose()  # It cannot start again: one device's replica is made.
-                elif pool.turns.wanted:
-                    raise _StepAside(task)
-            return task.result()
-
-        async def answer(message: jobs.Message) -> Reply | None:
-            assert supplier is not None
-            match message:
-                case messages.Borrow():
-                    return await patiently(supplier.offer(message))
-                case messages.Reserve():
-                    await patiently(supplier.reserve(message))
-                    return messages.Reserved(), []
-                case jobs.Allocate():
-                    reply, segment = await self._holders.allocate(run, message)
-                    run.received += segment  # So that it is closed once it has been passed on.
-                    return reply, segment
-                case jobs.LoadResult():
-                    supplier.take(message, run.received)
-            return None
-
-        async with contextlib.AsyncExitStack() as owned:
-            run = owned.enter_context(Run(job, fds, what, report))
-            owned.callback(self._holders.end, run)
-            turn = await owned.enter_async_context(contextlib.AsyncExitStack())
-            while True:
-                await turn.enter_async_context(pool.turns.take(urgent=urgent))
-                try:
-                    loader = await pool.run(run, answer)
-                    break
-                except _StepAside as aside:
-                    await turn.aclose()
-                    await aside.args[0]
-                    urgent = True  # Others may be waiting for the room that it has now.
-            try:
-                self._holders.check(run)
-                yield run
-            finally:
-                if stopping := pool.release(loader):
-                    await asyncio.shield(stopping)
-
-    async def close(self) -> None:
-        self._holders.close()
-        for pool in self._warm:
-            await pool.close()
