@@ -16,7 +16,8 @@ from processes import assert_fails, weightctl
 from weighthost._segments.spans import read
 from weighthost._source.request import load_request
 from weighthostd.loader import formats
-from weighthostd.loader.formats.pt2 import ExternalWeights, exported
+from weighthostd.loader.formats.pt2 import exported
+from weighthostd.loader.formats.pt2.external_weights import ExternalWeights
 from weighthostd.loader.formats.pt2.table import Entry
 
 

@@ -3,8 +3,7 @@
 `read` tells each file's format by its first bytes, never by its name, and hands it to a module of
 `checkpoints/` or to `pt2/`. Both read zip files through `zips`. Nothing here copies weights or runs
 what a file names. Where a tensor's bytes are not in the file as they will be hosted, `rewritten`
-and `chunked` describe bytes that are computed as the loader reads them. `precision` applies
-`--dtype`, and asks the model's own library through `libraries`.
+computes them as the loader reads. For `--dtype`, it asks the model's library through `libraries`.
 """
 
 import contextlib
@@ -18,12 +17,21 @@ from weighthost._segments.spans import Span
 from weighthost._source.folders import DISTRIBUTED_INDEX, PIPELINE_INDEX
 from weighthost.errors import MismatchError, SourceError, UsageError
 from weighthostd.loader.contents import Contents, View
-from weighthostd.loader.formats import precision, pt2, small_files
+from weighthostd.loader.formats import rewritten, small_files
 from weighthostd.loader.formats.checkpoints import distributed, pickled, safetensors, shards
+from weighthostd.loader.formats.pt2 import exported, package
+from weighthostd.loader.formats.pt2.external_weights import ExternalWeights
 from weighthostd.loader.formats.zips import Archive
 from weighthostd.loader.streams import Report, spans_of
 
-_BLANK = b"\xef\xbb\xbf \t\r\n"
+# What is often mistaken for weights, by its first bytes.
+_OTHER_FILES = {
+    b"version https://git-lfs": "a Git LFS pointer, not the file; run `git lfs pull`",
+    b"<": "an HTML or XML page, probably a server's error; download it again",
+    b"gguf": "a GGUF file, which torch cannot run; load the model's safetensors instead",
+    b"\x80": "a plain pickle; save the weights with torch.save or safetensors",
+    b"{": "JSON, but no index of shards with a weight_map; give the model's folder",
+}
 
 Files = Mapping[str, Span]
 
@@ -47,7 +55,7 @@ def read(request: Load, fds: Sequence[int], report: Report = lambda done, total:
         raise UsageError(
             f"{source.path} was compiled or exported for the dtypes that it has; leave --dtype out"
         )
-    return precision.convert(contents, dtype)
+    return rewritten.convert(contents, dtype)
 
 
 def _read_package(
@@ -55,13 +63,16 @@ def _read_package(
 ) -> Contents:
     """A package that gets its weights, and their small files, from a checkpoint."""
     config = dict(weights.files).get("config.json")
-    external = pt2.ExternalWeights(weights.views, dtype, config.read() if config else None)
-    package = _read_source(origin, spans, {}, external=external)
-    if not package.codes:
-        raise UsageError(f"--weights is for a .pt2, and {origin.path} is a checkpoint")
-    notes = weights.notes + package.notes
+    external = ExternalWeights(weights.views, dtype, config.read() if config else None)
+    own = _read_source(origin, spans, {}, external=external)
+    if not own.codes or own.codes[0].route == "exported":
+        raise UsageError(
+            f"--weights is for a compiled .pt2, and {origin.path} is a checkpoint or an exported "
+            "program, which has its own weights; leave --weights out"
+        )
+    notes = weights.notes + own.notes
     return dataclasses.replace(
-        package, notes=notes, files=weights.files, small_files=weights.small_files
+        own, notes=notes, files=weights.files, small_files=weights.small_files
     )
 
 
@@ -87,7 +98,7 @@ def _read_pipeline(
         part = _read_source(inner, [*files.values()], {"config.json": config} if config else {})
         if part.codes:
             raise SourceError(f"cannot load {inner.path}: it is a .pt2, not a checkpoint")
-        part = precision.convert(part, dtype)
+        part = rewritten.convert(part, dtype)
         views += (dataclasses.replace(view, name=f"{folder}.{view.name}") for view in part.views)
         notes += (render.plain(f"{folder}: {note}") for note in part.notes)
     with _blaming(origin.path):
@@ -100,7 +111,7 @@ def _read_source(
     spans: Sequence[Span],
     small: Files,
     key: str | None = None,
-    external: pt2.ExternalWeights | None = None,
+    external: ExternalWeights | None = None,
 ) -> Contents:
     files = dict(zip(origin.files[1:], spans[1:], strict=True))
     small = {**small, **{name: files.pop(name) for name in CONFIGURATION if name in files}}
@@ -125,35 +136,23 @@ def _read_source(
         return small_files.added(dataclasses.replace(contents, notes=notes), small)
 
 
-def _read_file(file: Span, key: str | None, external: pt2.ExternalWeights | None) -> Contents:
+def _read_file(file: Span, key: str | None, external: ExternalWeights | None) -> Contents:
     start = file.part(0, min(file.size, 512)).read()
-    text = start.lstrip(_BLANK).lower()
     if not start:
         raise SourceError("the file is empty; copy it again")
-    if text.startswith(b"version https://git-lfs"):
-        raise SourceError("it is a Git LFS pointer, not the file; run `git lfs pull`")
-    if text.startswith(b"<") and b"\0" not in start:
-        raise SourceError("it is an HTML or XML page, probably a server's error; download it again")
     if start.startswith(b"PK\x03\x04"):
         archive = Archive(file.on_disk())
-        if "data.pkl" not in archive:
-            return pt2.read(archive, external)
-        return pickled.checkpoint(pickled.Pickle.in_archive(archive), key)
+        if "data.pkl" in archive:
+            return pickled.checkpoint(pickled.Pickle.in_archive(archive), key)
+        return package.read(archive, external) or exported.read(archive)
     if pickled.is_legacy(start):
         return pickled.checkpoint(pickled.Pickle.in_legacy_file(file.on_disk()), key)
     if start[8:9] == b"{" and b"\0" in start[:8]:
         return shards.under(safetensors.read(file), key)
-    raise SourceError(_what_else(text))
-
-
-def _what_else(text: bytes) -> str:
-    if text.startswith(b"gguf"):
-        return "it is a GGUF file, which torch cannot run; load the model's safetensors instead"
-    if text.startswith(b"\x80"):
-        return "it is a plain pickle; save the weights with torch.save or safetensors"
-    if text.startswith(b"{"):
-        return "it is JSON, but no index of shards with a weight_map; give the model's folder"
-    return "it is not a .pt2 package, a safetensors file or a torch.save file"
+    for sign, what in _OTHER_FILES.items():
+        if start.lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith(sign):
+            raise SourceError(f"it is {what}")
+    raise SourceError("it is not a .pt2 package, a safetensors file or a torch.save file")
 
 
 @contextlib.contextmanager

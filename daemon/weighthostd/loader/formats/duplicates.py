@@ -3,8 +3,7 @@
 import hashlib
 from collections import defaultdict
 
-from weighthost._segments.comparing import equal
-from weighthost._segments.spans import read
+from weighthost._segments.spans import equal, read
 from weighthostd.loader.contents import Storage
 
 # Enough to tell almost any two storages apart without reading them.

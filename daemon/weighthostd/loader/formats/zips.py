@@ -1,6 +1,7 @@
 """A zip archive, as both .pt2 and torch.save files are: where each member's bytes lie."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -17,7 +18,7 @@ from weighthost._segments.spans import Span
 from weighthost.errors import SourceError
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
-_ANY_DAMAGE = EOFError, ValueError, RuntimeError, OverflowError
+_DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OverflowError
 
 # Weights shrink by a tenth and code by a few times. Far beyond that, it is a zip bomb.
 UNPACKED_SLACK_BYTES = 1 << 30
@@ -28,7 +29,7 @@ MAX_UNPACKED_RATIO = 20
 def _damage_explained() -> Iterator[None]:
     try:
         yield
-    except (zipfile.BadZipFile, zlib.error, struct.error, *_ANY_DAMAGE) as error:
+    except (struct.error, *_DAMAGE) as error:
         raise SourceError(f"it is cut off or damaged ({error}); copy it again") from None
     except OSError as error:
         remedy = "" if error.errno is None else "; a compressed member needs room in TMPDIR"
@@ -41,7 +42,6 @@ class Archive:
     def __init__(self, file: Span) -> None:
         self._file = file
         self._spans: dict[str, Span] = {}
-        self._unpacked: Span | None = None
         with _damage_explained():
             self._zip = zipfile.ZipFile(file.open())
         members = [each for each in self._zip.infolist() if not each.filename.endswith("/")]
@@ -98,13 +98,14 @@ class Archive:
         start = member.header_offset + len(header) + name_size + extra_size
         return self._file.part(start, member.file_size)
 
+    @functools.cached_property
+    def _unpacked(self) -> int:
+        """One file for all compressed members, which lasts as long as the loader does."""
+        with tempfile.TemporaryFile() as file:
+            return os.dup(file.fileno())
+
     def _unpack(self, member: zipfile.ZipInfo) -> Span:
-        """Into one file for the whole archive, which lasts as long as the loader does."""
-        if self._unpacked is None:
-            with tempfile.TemporaryFile() as file:
-                self._unpacked = Span(os.dup(file.fileno()), 0, 0)
-        fd = self._unpacked.fd
-        with open(fd, "ab", closefd=False) as file, self._zip.open(member) as packed:
+        with open(self._unpacked, "ab", closefd=False) as file, self._zip.open(member) as packed:
             start = file.tell()
             shutil.copyfileobj(packed, file, 1 << 20)
-            return Span(fd, start, file.tell() - start)
+            return Span(self._unpacked, start, file.tell() - start)

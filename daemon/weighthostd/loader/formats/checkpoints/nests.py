@@ -145,8 +145,10 @@ def _split(leaves: Sequence[Leaf], depth: int) -> tuple[list[Leaf], dict[str | i
     own: list[Leaf] = []
     groups: dict[str | int, list[Leaf]] = defaultdict(list)
     for leaf in leaves:
-        if leaf.view:
-            (groups[leaf.path[depth]] if leaf.path[depth + 1 :] else own).append(leaf)
+        if leaf.view and leaf.path[depth + 1 :]:
+            groups[leaf.path[depth]].append(leaf)
+        elif leaf.view:
+            own.append(leaf)
     return own, {n: of for n, of in groups.items() if not _TRAINING_STATE.search(str(n).lower())}
 
 

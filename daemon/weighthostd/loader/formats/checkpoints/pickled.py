@@ -1,12 +1,14 @@
 """Files from `torch.save`, in the zip format and in the one before it.
 
-The pickle is read as data, without torch. That relies on the arguments of torch's `_rebuild_*`
-functions, which cannot change while torch reads its older files.
+The pickle is read as data: nothing that it names is imported or called. That relies on the
+arguments of torch's `_rebuild_*` functions, which cannot change while torch reads its older files.
 """
 
 import functools
+import io
 import math
 import pickle
+import pickletools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Self
@@ -18,7 +20,6 @@ from weighthost.errors import SourceError
 from weighthostd.loader import dtypes
 from weighthostd.loader.contents import Contents, Storage, View
 from weighthostd.loader.formats.checkpoints import nests
-from weighthostd.loader.formats.checkpoints.inert import Inert, first_pickle, name_of, unpickle
 from weighthostd.loader.formats.checkpoints.nests import Leaf, Path
 from weighthostd.loader.formats.zips import Archive
 
@@ -42,10 +43,86 @@ _PLAIN = {f"{_REBUILD}tensor{version}" for version in ("", "_v2", "_v3")}
 _PARAMETERS = (f"{_REBUILD}parameter", f"{_REBUILD}parameter_with_state")
 _PLAIN_CLASSES = ("torch.Tensor", "torch.nn.parameter.Parameter")
 _WITH_CLASS = "torch._tensor._rebuild_from_type"
+_TENSORS = _REBUILD, _WITH_CLASS, _PLAIN_CLASSES[1]
 # For what is refused, whose size is not known: large enough not to be passed over in silence.
 _UNKNOWN_COUNT = 1 << 48
 
 _SAVE_WEIGHTS_ONLY = "save the weights alone, with torch.save(model.state_dict(), path)"
+
+
+class Inert:
+    """What a pickle would have made. Each global that it names becomes a subclass with that `name`.
+
+    An instance records the call's `arguments`, its `state`, and the `entries` or `elements` that
+    the pickle put into it as into a dict or a list.
+    """
+
+    name = ""
+    arguments: tuple[Any, ...]
+    state: Any
+    entries: dict[Any, Any]
+    elements: list[Any]
+
+    def __new__(cls, /, *arguments: Any, **_: Any) -> Self:
+        self = super().__new__(cls)
+        self.arguments, self.state, self.entries, self.elements = arguments, None, {}, []
+        return self
+
+    def __call__(self, /, *arguments: Any) -> Self:
+        return type(self)(*arguments)
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.entries[key] = value
+
+    def extend(self, elements: Iterable[Any]) -> None:
+        self.elements.extend(elements)
+
+
+def name_of(value: object) -> str:
+    """The global's name, if `value` stands for a global itself."""
+    return value.name if isinstance(value, type) and issubclass(value, Inert) else ""
+
+
+def first_pickle(file: Span) -> bytes:
+    """The pickle at the start of `file`, checked so that no length or index in it is a lie."""
+    with file.part(0, min(file.size, MAX_HEADER_BYTES)).open() as stream:
+        try:
+            for opcode, argument, position in pickletools.genops(stream):
+                # The unpickler would allocate a table up to the index, or a frame's whole length.
+                most = file.size if opcode.name == "FRAME" else (position or 0) + 256
+                if opcode.name.endswith(("PUT", "FRAME")) and int(argument or 0) > most:
+                    raise ValueError(f"{opcode.name} is out of range")
+        except (ValueError, OverflowError, MemoryError) as error:
+            raise SourceError(
+                f"its pickle is cut off, damaged, or over the limit of "
+                f"{render.size(MAX_HEADER_BYTES)} ({error!s:.100}); copy it again"
+            ) from None
+        return file.part(0, stream.tell()).read()
+
+
+def unpickle(data: bytes, persistent: Callable[[Any], Any] = lambda saved: None) -> Any:
+    """`data` comes from `first_pickle`. `persistent` gives the object for a persistent id."""
+    named: dict[str, type[Inert]] = {}
+
+    class Reader(pickle.Unpickler):
+        def find_class(self, module: str, attribute: str) -> type[Inert]:
+            if (name := f"{module}.{attribute}") not in named:
+                named[name] = type("Inert", (Inert,), {"name": name})
+            return named[name]
+
+        def persistent_load(self, saved: Any) -> Any:
+            return persistent(saved)
+
+    try:
+        # Python 2 kept numpy's bytes in strings, which are not valid UTF-8.
+        return Reader(io.BytesIO(data), encoding="utf-8", errors="replace").load()
+    except SourceError:
+        raise
+    except Exception as error:
+        raise SourceError(f"its pickle is damaged ({error!s:.200}); copy it again") from None
 
 
 def is_legacy(start: bytes) -> bool:
@@ -65,46 +142,40 @@ class _Stored(NamedTuple):
 class Pickle:
     """What a file holds, as `value`, in which each object is an `Inert`."""
 
-    value: Any
-    length: int
-
-    def __init__(self) -> None:
+    def __init__(self, data: bytes, locate: Callable[[str], Span]) -> None:
+        """`locate` gives the bytes of the storage with a key."""
         self._stored: dict[str, _Stored] = {}
-        self._storages: dict[str, Storage] = {}
+        self._locate = locate
+        self.value, self.length = unpickle(data, self._storage), len(data)
 
     @classmethod
     def in_archive(cls, archive: Archive) -> Self:
-        self = cls()
         if "constants.pkl" in archive:
             raise SourceError(f"it is a TorchScript program; {_SAVE_WEIGHTS_ONLY}")
         if "byteorder" in archive and archive.span("byteorder").size != len(sys.byteorder):
             raise SourceError("it was saved in the other byte order; load and save it with torch")
-        if (span := archive.span("data.pkl")).size > MAX_HEADER_BYTES:
-            raise SourceError(f"its pickle is over the limit of {render.size(MAX_HEADER_BYTES)}")
-        self.value, self.length = unpickle(first_pickle(span), self._storage), span.size
-        self._place(lambda key: archive.span(f"data/{key}"))
-        return self
+        return cls(first_pickle(archive.span("data.pkl")), lambda key: archive.span(f"data/{key}"))
 
     @classmethod
     def in_legacy_file(cls, file: Span) -> Self:
-        self, pickles = cls(), []
+        pickles = []
         for _ in range(_LEGACY_PICKLES):
             data = first_pickle(file)
             pickles.append(data)
             file = file.part(len(data), file.size - len(data))
-        self.value, self.length = unpickle(pickles[-2], self._storage), len(pickles[-2])
+        spans: dict[str, Span] = {}
+        self = cls(pickles[-2], spans.__getitem__)
         keys = unpickle(pickles[-1])
         are_names = isinstance(keys, list) and all(isinstance(key, str | int) for key in keys)
         if not are_names or sorted(map(str, keys)) != sorted(self._stored):
             raise SourceError("its list of storages is damaged; copy it again")
-        spans, offset = {}, 0
+        offset = 0
         for key in map(str, keys):
             stored = self._stored[key]
             if int.from_bytes(file.part(offset, _COUNT_BYTES).read(), "little") != stored.elements:
                 raise SourceError("a storage is not where it should be; copy it again")
             spans[key] = file.part(offset + _COUNT_BYTES, stored.size)
             offset += _COUNT_BYTES + stored.size
-        self._place(spans.__getitem__)
         return self
 
     def _storage(self, saved: Any) -> Any:
@@ -120,10 +191,6 @@ class Pickle:
         self._stored.setdefault(stored.key, stored)
         return stored
 
-    def _place(self, locate: Callable[[str], Span]) -> None:
-        for key, stored in self._stored.items():
-            self._storages[key] = Storage(locate(key).part(0, stored.size))
-
     def view(self, name: str, saved: Any) -> View:
         """`saved` is a tensor in `value`."""
         try:
@@ -131,16 +198,24 @@ class Pickle:
             if kind not in _PLAIN:
                 raise SourceError(_why_not(name, kind))
             stored, offset, shape, strides, *rest = arguments
-            storage, dtype = self._storages[stored.key], stored.dtype
+            span = self._locate(stored.key).part(0, self._stored[stored.key].size)
+            dtype = stored.dtype
             if kind.endswith("_v3"):
                 dtype = name_of(rest.pop(2)).removeprefix("torch.")
             if rest[2:] and rest[2] and any(rest[2].values()):
                 raise SourceError(_why_not(name, "conjugated"))
-            if dtypes.reach(dtype, shape, strides, offset) > storage.size:
-                raise ValueError("it reaches outside its storage")
+            return checked_view(name, Storage(span), dtype, shape, strides, offset)
         except (ValueError, TypeError, LookupError, AttributeError) as error:
             raise SourceError(f"{name} cannot be loaded: {error!s:.200}") from None
-        return View(name, storage, dtype, tuple(shape), tuple(strides), offset)
+
+
+def checked_view(
+    name: str, storage: Storage, dtype: str, shape: Any, strides: Any, offset: int
+) -> View:
+    """Of numbers from a file. Raises ValueError if they are impossible."""
+    if dtypes.reach(dtype, shape, strides, offset) > storage.size:
+        raise ValueError("it reaches outside its storage")
+    return View(name, storage, dtype, tuple(shape), tuple(strides), offset)
 
 
 def _unwrapped(saved: Inert) -> tuple[str, tuple[Any, ...]]:
@@ -169,10 +244,6 @@ def _why_not(name: str, kind: str) -> str:
         f"{name} is a {kind:.100}, which only that class's code can rebuild; load the model in "
         "Python, and host it with weighthost.share"
     )
-
-
-def _is_tensor(value: Inert) -> bool:
-    return value.name.startswith((_REBUILD, _WITH_CLASS)) or value.name == _PLAIN_CLASSES[1]
 
 
 def _count(saved: Inert) -> int:
@@ -223,7 +294,7 @@ def _leaves(pickled: Pickle) -> Iterator[Leaf]:
         steps -= 1
         if steps < 0 or len(path) > MAX_DEPTH:
             raise SourceError(f"its containers are nested too deeply; {_SAVE_WEIGHTS_ONLY}")
-        if isinstance(value, Inert) and _is_tensor(value):
+        if isinstance(value, Inert) and value.name.startswith(_TENSORS):
             if module:
                 kind, at = module
                 yield Leaf(path, _count(value), functools.partial(_refuse_module, kind), at)

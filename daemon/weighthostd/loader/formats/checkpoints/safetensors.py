@@ -3,7 +3,6 @@
 Parsed here because the `safetensors` library does not tell where in the file a tensor lies.
 """
 
-import collections
 import dataclasses
 import json
 from typing import Any
@@ -69,9 +68,7 @@ def read_chunks(file: Span) -> tuple[dict[str, View], dict[str, tuple[int, ...]]
             raise SourceError(f"it is damaged: {view.name} {fault} {last}; copy it again")
         covered, last = end, view.name
     if covered != data.size:
-        raise SourceError(
-            f"it is damaged: {data.size - covered} bytes follow {last}; copy it again"
-        )
+        raise SourceError(f"it is damaged: stray bytes follow {last}; copy it again")
 
     views = {view.name: view for _, _, view in placed}
     metadata = metadata if isinstance(metadata, dict) else {}
@@ -87,9 +84,9 @@ def read_chunks(file: Span) -> tuple[dict[str, View], dict[str, tuple[int, ...]]
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) < len(pairs):
-        ((name, _),) = collections.Counter(name for name, _ in pairs).most_common(1)
-        raise ValueError(f"it has {name} twice")
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        raise ValueError("it has a name twice")
     return found
 
 

@@ -1,9 +1,7 @@
 """Archives from `torch.export.save`: a graph in JSON, and each storage as a member of its own."""
 
-import dataclasses
 import hashlib
 import re
-from collections.abc import Sequence
 from typing import Any
 
 from weighthost._common import render
@@ -12,8 +10,8 @@ from weighthost._protocol.manifest import Constant, Target
 from weighthost._protocol.names import CPU
 from weighthost._protocol.reports import Unshared
 from weighthost.errors import SourceError
-from weighthostd.loader import dtypes
 from weighthostd.loader.contents import Code, Contents, Image, Storage, View
+from weighthostd.loader.formats.checkpoints.pickled import checked_view
 from weighthostd.loader.formats.duplicates import Duplicates
 from weighthostd.loader.formats.zips import Archive
 
@@ -39,11 +37,13 @@ STRIDED = 7
 _MAYBE_WRITTEN = "buffers are private where the graph may write them"
 
 
-def model_names(archive: Archive) -> list[str]:
-    return [match[1] for name in archive if (match := re.fullmatch(r"models/([^/]+)\.json", name))]
-
-
-def read(archive: Archive, models: Sequence[str]) -> Contents:
+def read(archive: Archive) -> Contents:
+    models = [model for name in archive for model in re.findall(r"^models/([^/]+)\.json\Z", name)]
+    if not models:
+        raise SourceError(
+            "the archive holds no compiled model, exported program or checkpoint; make one with "
+            "torch._inductor.aoti_compile_and_package, torch.export.save or torch.save"
+        )
     views: list[View] = []
     codes, devices, buffers, duplicates = [], set(), {}, Duplicates()
     for model in models:
@@ -67,8 +67,8 @@ def read(archive: Archive, models: Sequence[str]) -> Contents:
         graph = archive.span(f"models/{model}.json")
         image = Image(graph.size, ((0, graph),))
         digest = hashlib.sha256(graph.read()).digest()
-        code = Code(render.plain(model), "exported", "graph.json", image, (), (*constants,))
-        codes.append(dataclasses.replace(code, digest=digest))
+        shown = render.plain(model)
+        codes.append(Code(shown, "exported", "graph.json", image, (), (*constants,), digest=digest))
     private = Unshared(_MAYBE_WRITTEN, sum(buffers.values()), tuple(buffers), certain=False)
     unshared = (private,) if buffers else ()
     target = Target(render.plain(min(devices - {CPU}, default=CPU)))
@@ -99,9 +99,5 @@ def _plain(name: str, entry: Any) -> Any:
 
 def _view(name: str, meta: Any, storage: Storage) -> View:
     shape, strides = (tuple(each["as_int"] for each in meta[key]) for key in ("sizes", "strides"))
-    view = View(
-        name, storage, DTYPES[meta["dtype"]], shape, strides, meta["storage_offset"]["as_int"]
-    )
-    if dtypes.reach(view.dtype, shape, strides, view.storage_offset) > storage.size:
-        raise ValueError("it reaches outside its storage")
-    return view
+    dtype, offset = DTYPES[meta["dtype"]], meta["storage_offset"]["as_int"]
+    return checked_view(name, storage, dtype, shape, strides, offset)

@@ -2,7 +2,8 @@
 
 import dataclasses
 import json
-from collections import defaultdict
+import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from weighthost._common import render
@@ -17,14 +18,15 @@ from weighthost.errors import MismatchError, SourceError
 from weighthostd.loader import dtypes
 from weighthostd.loader.contents import Contents, Storage, View
 from weighthostd.loader.formats import libraries
-from weighthostd.loader.formats.checkpoints.pickled import Pickle
-from weighthostd.loader.formats.pt2.inlined import Literals, Verdict, may_be_inlined
+from weighthostd.loader.formats.checkpoints.pickled import Pickle, checked_view
 from weighthostd.loader.formats.pt2.table import Entry
-from weighthostd.loader.formats.rewritten import converted, rearranged
+from weighthostd.loader.formats.rewritten import converted, rearranged, tensor_of
 from weighthostd.loader.formats.zips import Archive
 
 # Kernels are compiled to rely on this, for a constant that was so aligned at compile time.
 _KERNEL_ALIGNMENT = 16
+
+_NUMBER = re.compile(r"(?<![\w.])-?\d+(?:\.\d*)?(?:e[-+]?\d+)?")
 
 
 class ExternalWeights:
@@ -76,37 +78,65 @@ class ExternalWeights:
             raise MismatchError(f"the weights do not fit it: {'; and '.join(faults)}")
         return fitted
 
-    def notes(self, sources: Iterable[str]) -> list[str]:
+    def notes(self, sources: Sequence[str]) -> tuple[str, ...]:
         """What became of the tensors that no table lists. `sources` is the packages' code."""
         placed = {_identity(self._views[name]) for name in self._used}
         left = [view for view in self._views.values() if _identity(view) not in placed]
-        small = [converted(view, self._dtype) for view in left if may_be_inlined(view)]
-        literals = Literals(sources if small else ())
-        names: dict[Verdict, list[str]] = defaultdict(list)
-        for view in small:
-            names[literals.compare(view)].append(view.name)
-        if other := names[Verdict.OTHER]:
-            raise MismatchError(
-                f"{', '.join(other)} cannot come from --weights: tensors this small are inlined "
-                "into a package's code, and this one's has other values or none. Compile it with "
-                "always_keep_tensor_constants=True, or take them out of the weights to run with "
-                "the values that it was compiled with"
-            )
-        notes = []
-        if small:
-            notes.append(
-                f"the package has inlined {', '.join(view.name for view in small)}, and runs "
-                "with the values that it was compiled with; compile it with "
-                "always_keep_tensor_constants=True to take them from --weights"
-            )
-        if unknown := names[Verdict.UNKNOWN]:
-            notes.append(
-                f"the values of {', '.join(unknown)} in --weights are ignored, and are too round "
-                "to tell whether they are those in the code"
-            )
-        if unused := [view.name for view in left if not may_be_inlined(view)]:
+        small = [converted(view, self._dtype) for view in left if _may_be_inlined(view)]
+        notes = _check_inlined(small, sources) if small else []
+        if unused := [view.name for view in left if not _may_be_inlined(view)]:
             notes.append(f"the package does not use {render.some(unused)}")
-        return [render.plain(note) for note in notes]
+        return tuple(map(render.plain, notes))
+
+
+def _may_be_inlined(view: View) -> bool:
+    """Inductor writes a scalar or a short vector into the code, where nothing can replace it."""
+    # Only training reads a batch norm's count.
+    counter = view.name.rpartition(".")[2] == "num_batches_tracked"
+    small = len(view.shape) <= 1 and 0 < math.prod(view.shape) <= 8
+    return small and not counter and not view.dtype.startswith(("complex", "float8", "float4"))
+
+
+def _check_inlined(views: Sequence[View], sources: Sequence[str]) -> list[str]:
+    """Look for their values in the code, and return notes. A kernel spells each once, in order."""
+    numbers = [float(each) for text in sources for each in _NUMBER.findall(text)]
+    present, in_order = set(numbers), _spelt(filter(_is_telling, numbers))
+    other, unknown = [], []
+    for view in views:
+        values = [float(each) for each in tensor_of(view).flatten().tolist()]
+        telling = dict.fromkeys(filter(_is_telling, values))
+        absent = any(math.isfinite(value) and value not in present for value in values)
+        if absent or (telling and _spelt(telling) not in in_order):
+            other.append(view.name)
+        elif not all(map(_is_telling, values)):
+            unknown.append(view.name)
+    if other:
+        raise MismatchError(
+            f"{', '.join(other)} cannot come from --weights: tensors this small are inlined into a "
+            "package's code, and this one's has other values or none. Compile it with "
+            "always_keep_tensor_constants=True, or take them out of the weights to run with the "
+            "values that it was compiled with"
+        )
+    notes = [
+        f"the package has inlined {', '.join(view.name for view in views)}, and runs with the "
+        "values that it was compiled with; compile it with always_keep_tensor_constants=True to "
+        "take them from --weights"
+    ]
+    if unknown:
+        notes.append(
+            f"the values of {', '.join(unknown)} in --weights are ignored, and are too round to "
+            "tell whether they are those in the code"
+        )
+    return notes
+
+
+def _is_telling(value: float) -> bool:
+    """Numbers like 0, 64 and 0.5 stand in any code, so finding them says nothing."""
+    return math.isfinite(value) and not (16 * value).is_integer()
+
+
+def _spelt(values: Iterable[float]) -> str:
+    return f" {' '.join(map(repr, values))} "
 
 
 def _completed(
@@ -186,9 +216,7 @@ def from_pickles(archive: Archive, configuration: str) -> ExternalWeights:
         for name, (file, shape, strides, offset) in archive.json(configuration).items():
             pickled = Pickle.in_archive(Archive(archive.span(f"data/weights/{file}")))
             whole = pickled.view(name, pickled.value)
-            if dtypes.reach(whole.dtype, shape, strides, offset) > whole.storage.size:
-                raise ValueError(f"{name} reaches outside its storage")
-            views.append(View(name, whole.storage, whole.dtype, (*shape,), (*strides,), offset))
+            views.append(checked_view(name, whole.storage, whole.dtype, shape, strides, offset))
     except (ValueError, TypeError, AttributeError) as error:
         raise SourceError(f"its pickled weights are damaged ({error}); copy it again") from None
     return ExternalWeights(views)

@@ -2,14 +2,12 @@
 
 import struct
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from weighthost._protocol.manifest import Route
 from weighthost._segments.spans import Span
 from weighthost.errors import SourceError
 from weighthostd.loader.contents import Image
-
-if TYPE_CHECKING:
-    from elftools.elf.elffile import ELFFile
 
 _START, _END = "_binary_constants_bin_start", "_binary_constants_bin_end"
 _LOAD_CONSTANTS = "14load_constantsE"
@@ -39,7 +37,7 @@ class Library:
         except (ELFError, ConstructError, ValueError, OverflowError, OSError) as error:
             raise SourceError(f"its library is damaged ({error}); copy it again") from None
 
-    def _parse(self, elf: "ELFFile") -> None:
+    def _parse(self, elf: Any) -> None:
         self._is_x86 = elf["e_machine"] == "EM_X86_64"
         loaded = []
         for index, segment in enumerate(elf.iter_segments()):
@@ -71,11 +69,6 @@ class Library:
             if name in (_START, _END, _EXTERNAL_CONSTANTS) or _LOAD_CONSTANTS in name:
                 yield name, section.get_symbol(index)
 
-    @property
-    def takes_constants(self) -> bool:
-        """Whether torch 2.14's constructor can be given the constants."""
-        return _EXTERNAL_CONSTANTS in self._symbols
-
     def weights(self) -> Span | None:
         """The constants' bytes, one after another, if they can be found."""
         if _START not in self._symbols or _END not in self._symbols:
@@ -89,21 +82,25 @@ class Library:
                 return self._file.part(self._file.size - size, size - 8)
         return embedded
 
-    def patch(self) -> tuple[int, bytes] | None:
-        """The edit that makes `load_constants` return at once, if there is one."""
-        found = [offset for name, offset in self._symbols.items() if _LOAD_CONSTANTS in name]
-        if len(found) != 1 or not self._is_x86:
-            return None
-        marked = self._file.part(found[0], len(_X86_ENDBR64)).read() == _X86_ENDBR64
-        return found[0], _X86_ENDBR64 + _X86_RET if marked else _X86_RET
-
-    def image(self, *, without: Span | None = None, edit: tuple[int, bytes] | None = None) -> Image:
-        """A copy of the library, with a hole in place of `without`."""
+    def route(self, weights: Span | None) -> tuple[Route, Image]:
+        """How a client gives the model shared constants in place of `weights`, and on what copy."""
+        if weights is None:
+            return "weightless", self.image()
         file = self._file
-        pieces = [(0, file)]
-        if without is not None:
-            start = without.offset - file.offset
-            end = start + without.size
-            pieces = [(0, file.part(0, start)), (end, file.part(end, file.size - end))]
-        edits = [*self._edits, edit] if edit else self._edits
-        return Image(file.size, (*pieces, *edits))
+        start = weights.offset - file.offset
+        end = start + weights.size
+        without = (0, file.part(0, start)), (end, file.part(end, file.size - end)), *self._edits
+        # Make `load_constants` return at once. That is better than torch 2.14's constructor that
+        # takes the constants, which has no run_single_threaded and prints a warning.
+        found = [offset for name, offset in self._symbols.items() if _LOAD_CONSTANTS in name]
+        if len(found) == 1 and self._is_x86:
+            marked = file.part(found[0], len(_X86_ENDBR64)).read() == _X86_ENDBR64
+            edit = found[0], _X86_ENDBR64 + _X86_RET if marked else _X86_RET
+            return "patched", Image(file.size, (*without, edit))
+        if _EXTERNAL_CONSTANTS in self._symbols:
+            return "constructor", Image(file.size, without)
+        return "swapped", self.image()
+
+    def image(self) -> Image:
+        """A copy of the whole library."""
+        return Image(self._file.size, ((0, self._file), *self._edits))

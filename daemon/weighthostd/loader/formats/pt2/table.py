@@ -45,6 +45,8 @@ class Table:
 
 
 def read_table(source: str) -> Table:
+    if not source:
+        raise UnrecognisedError("it lacks its wrapper's source, which lists the constants")
     constructor = _CONSTRUCTOR.search(source)
     rows: dict[str, dict[str, str]] = defaultdict(dict)
     for index, field, value in _FIELD.findall(source):
@@ -53,40 +55,29 @@ def read_table(source: str) -> Table:
         if constructor is None or int(constructor[1]) != len(rows):
             raise ValueError
         entries = tuple(_entry(rows[str(index)]) for index in range(len(rows)))
-    except (KeyError, ValueError):
+    except (LookupError, ValueError):
         raise UnrecognisedError("its table of constants is in an unknown format") from None
     return Table(entries, constructor[2] == "true")
 
 
 def _entry(row: dict[str, str]) -> Entry:
-    shape, strides = _numbers(row["shape"]), _numbers(row["stride"])
     (storage_offset,), (size,) = _numbers(row["offset"]), _numbers(row["data_size"])
-    if len(shape) != len(strides):
-        raise ValueError
     return Entry(
-        key=_string(row["name"]),
-        name=_string(row["original_fqn"]),
-        dtype=_word(row["dtype"], "cached_torch_dtype_"),
-        device=_word(row["device_type"], "cached_torch_device_type_"),
-        layout=_word(row["layout"], "cached_torch_layout_"),
-        shape=shape,
-        strides=strides,
+        key=_found('^"(.*)"$', row["name"]),
+        name=_found('^"(.*)"$', row["original_fqn"]),
+        dtype=_found(r"cached_torch_dtype_(\w+)", row["dtype"]),
+        device=_found(r"cached_torch_device_type_(\w+)", row["device_type"]),
+        layout=_found(r"cached_torch_layout_(\w+)", row["layout"]),
+        shape=_numbers(row["shape"]),
+        strides=_numbers(row["stride"]),
         storage_offset=storage_offset,
         size=size,
         folded={"true": True, "false": False}[row["from_folded"]],
     )
 
 
-def _string(value: str) -> str:
-    if not re.fullmatch(r'".*"', value):
-        raise ValueError
-    return value[1:-1]
-
-
-def _word(value: str, prefix: str) -> str:
-    if not (match := re.search(rf"{prefix}(\w+)", value, re.ASCII)):
-        raise ValueError
-    return match[1]
+def _found(pattern: str, value: str) -> str:
+    return str(re.findall(pattern, value, re.ASCII)[0])
 
 
 def _numbers(value: str) -> tuple[int, ...]:

@@ -7,13 +7,22 @@ not known to be a read counts as a write: that costs memory, and the opposite, r
 import json
 import re
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterator
+from typing import NamedTuple
 
 from weighthost._protocol.manifest import OperatorUse
-from weighthostd.loader.formats.pt2.statements import Call, Mention, Statement, without_noise
+
+# Strings and comments.
+_NOISE = re.compile(r'R"\(.*?\)"|"(?:[^"\\\n]|\\.)*"|//[^\n]*|/\*.*?\*/', re.DOTALL)
+_TEMPLATE_ARGUMENTS = re.compile(r"(?<=\w)<[\w\s:,*&]*>")
+_TOKEN = re.compile(r"[A-Za-z_][\w:]*|->|[=!<>]=|\S")
+_WORD = re.compile(r"[A-Za-z_]\w*")
+_ASSIGNED = re.compile(r"(\w+)\s*(?:\[[^\]]*\])?\s*=(?!=)")
+_DECLARED = re.compile(r"(?:^|[{}])\s*(?:\w+Handle|std::vector|std::array)\s+(\w+)\s*[({]")
 
 WRITTEN = "the model writes them"
 RETURNED = "the model returns them, so its caller could write them"
+_UNCLEAR = "the package's source uses them in a way that is not understood"
 
 _BINDING = re.compile(r"auto&\s*(\w+)\s*=\s*constants_->at\((\d+)\)\s*$")
 _FUNCTION = re.compile(r"\bAOTInductorModel::(?=\w+\()")
@@ -23,39 +32,75 @@ _DECLARED_SHIM = re.compile(r"AOTITorchError\s+(aoti_torch_\w+)\s*\(")
 _PROXY = "aoti_torch_proxy_executor_call_function"
 
 # These give their argument back in another wrapping.
-_TRANSPARENT = frozenset(
-    {
-        "RAIIAtenTensorHandle",
-        "pointer_to_optional_value",
-        "reinterpret_cast",
-        "reinterpret_tensor_wrapper",
-        "static_cast",
-        "std::move",
-        "temporary_reference",
-        "wrap_with_raii_handle_if_needed",
-    }
-)
-_HARMLESS_MEMBERS = frozenset({"reset", "size", "sizes", "stride", "strides", "storage_offset"})
-_HARMLESS_CALLS = frozenset({"assert_size_stride", "assert_alignment", "assert_inf_and_nan"})
+_TRANSPARENT = {
+    "RAIIAtenTensorHandle",
+    "pointer_to_optional_value",
+    "reinterpret_cast",
+    "reinterpret_tensor_wrapper",
+    "static_cast",
+    "std::move",
+    "temporary_reference",
+    "wrap_with_raii_handle_if_needed",
+}
+_HARMLESS_MEMBERS = {"reset", "size", "sizes", "stride", "strides", "storage_offset"}
+_HARMLESS_CALLS = {"assert_size_stride", "assert_alignment", "assert_inf_and_nan"}
 
 # Shims whose results look into their arguments' memory.
-VIEW_SHIMS = frozenset(
-    {
-        "_reinterpret_tensor",
-        "as_strided",
-        "assign_tensors",
-        "assign_tensors_out",
-        "narrow",
-        "new_tensor_handle",
-        "permute",
-        "reshape",
-        "slice_Tensor",
-        "squeeze_dim",
-        "view_as_complex",
-        "view_as_real",
-        "view_dtype",
-    }
-)
+VIEW_SHIMS = {
+    "_reinterpret_tensor",
+    "as_strided",
+    "assign_tensors",
+    "assign_tensors_out",
+    "narrow",
+    "new_tensor_handle",
+    "permute",
+    "reshape",
+    "slice_Tensor",
+    "squeeze_dim",
+    "view_as_complex",
+    "view_as_real",
+    "view_dtype",
+}
+
+
+class _Mention(NamedTuple):
+    """A variable in a statement, what follows a dot after it, and the call that it goes to.
+
+    `function` is empty outside any call. `before` has the tokens before it in its argument.
+    """
+
+    variable: str
+    member: str | None
+    function: str
+    position: int
+    before: list[str]
+
+
+def _target(statement: str) -> str | None:
+    """The variable that is assigned to, or declared with a constructor's arguments."""
+    found = _ASSIGNED.search(statement) or _DECLARED.search(statement)
+    return found[1] if found else None
+
+
+def _mentions(statement: str, variables: Container[str]) -> Iterator[_Mention]:
+    """Just enough C++ to follow a tensor through a generated wrapper."""
+    tokens, no_calls = _TOKEN.findall(statement), {"", _target(statement), *_TRANSPARENT}
+    # For each open bracket: the function before it, the argument's number and its start.
+    stack: list[tuple[str, int, int]] = []
+    for at, token in enumerate(tokens):
+        before = tokens[at - 1] if at else ""
+        if token in "({[":
+            stack.append((before if token == "(" and _WORD.match(before) else "", 0, at + 1))
+        elif token in ")}]":
+            del stack[-1:]
+        elif token == "," and stack:
+            stack[-1] = (stack[-1][0], stack[-1][1] + 1, at + 1)
+        elif token in variables and before not in (".", "->") and tokens[at + 1 :][:1] != ["("]:
+            after = tokens[at + 1 : at + 3]
+            member = after[1] if len(after) == 2 and after[0] == "." else None
+            calls = [call for call in stack if call[0] not in no_calls]
+            function, position, start = calls[-1] if calls else ("", 0, at)
+            yield _Mention(token, member, function, position, tokens[start:at])
 
 
 def shim_writes(shim: str, position: int) -> bool:
@@ -66,110 +111,100 @@ def shim_writes(shim: str, position: int) -> bool:
     return position == 0 and bool(re.search(r"_out$|_$|[a-z]__[A-Za-z]+$", shim))
 
 
-@dataclass
-class Findings:
-    """By a constant's index: why it must be private, and which operators are handed it."""
-
-    private: dict[int, str] = field(default_factory=dict)
-    uses: dict[int, set[OperatorUse]] = field(default_factory=lambda: defaultdict(set))
-
-
-def find_writes(source: str, operators: str | None, count: int) -> Findings:
+def find_writes(source: str, operators: str | None, count: int) -> "Findings":
     """`operators` is the JSON that lists the package's calls of custom operators."""
-    tracer = _Tracer(source, operators)
-    for function in _FUNCTION.split(without_noise(source)):
+    findings = Findings(source, operators)
+    for function in _FUNCTION.split(_TEMPLATE_ARGUMENTS.sub("", _NOISE.sub("", source))):
         # const_run_impl only hands the results of _const_run_impl on.
         if "constants_" in function and not function.startswith("const_run_impl("):
-            tracer.trace([Statement(text) for text in function.split(";")])
-    if tracer.lost_track or (count and not tracer.bound):
+            findings.trace(function.split(";"))
+    if findings.lost_track or not findings.variables:
         reason = "the package's source reaches its constants in a way that is not understood"
-        return Findings(dict.fromkeys(range(count), reason))
-    return tracer.findings
+        findings.private = dict.fromkeys(range(count), reason)
+        findings.uses.clear()
+    return findings
 
 
-class _Tracer:
+class Findings:
+    """By a constant's index: why it must be `private`, its `uses` by operators, its variable."""
+
     def __init__(self, source: str, operators: str | None) -> None:
-        self.findings = Findings()
-        self.bound = self.lost_track = False
+        self.private: dict[int, str] = {}
+        self.uses: dict[int, set[OperatorUse]] = defaultdict(set)
+        self.variables: dict[int, str] = {}
+        self.lost_track = False
         self._read_only = {name: _triton_reads(*rest) for name, *rest in _TRITON.findall(source)}
         self._custom_shims = set(_DECLARED_SHIM.findall(source))
         self._operators = operators
         # For each variable of the function in hand, the constants that it may look into.
         self._aliases: dict[str, set[int]] = {}
-        self._variables: dict[int, str] = {}
 
-    def trace(self, statements: list[Statement]) -> None:
+    def trace(self, statements: list[str]) -> None:
         self._aliases, rest = {}, []
         for statement in statements:
-            if binding := _BINDING.search(str(statement)):
+            words = set(_WORD.findall(statement))
+            if binding := _BINDING.search(statement):
                 self._aliases[binding[1]] = {int(binding[2])}
-                self._variables[int(binding[2])] = binding[1]
-                self.bound = True
-            elif "constants_" in statement.words:
+                self.variables[int(binding[2])] = binding[1]
+            elif "constants_" in words:
                 self.lost_track = True
             elif self._aliases:
-                rest.append(statement)
+                rest.append((statement, words))
         # Again until nothing is new, since a loop can carry an alias back to an earlier line.
         known = -1
         while known != self._count_aliases():
             known = self._count_aliases()
-            for statement in rest:
-                if any(word in self._aliases for word in statement.words):
-                    for mention in list(statement.mentions(self._aliases)):
+            for statement, words in rest:
+                if any(word in self._aliases for word in words):
+                    for mention in list(_mentions(statement, self._aliases)):
                         self._judge(statement, mention)
 
     def _count_aliases(self) -> int:
         return sum(map(len, self._aliases.values()))
 
-    def _judge(self, statement: Statement, mention: Mention) -> None:
-        if mention.member in _HARMLESS_MEMBERS:
+    def _judge(self, statement: str, mention: _Mention) -> None:
+        function = mention.function
+        if mention.member in _HARMLESS_MEMBERS or function in _HARMLESS_CALLS:
             return
-        target = statement.target
-        calls = [call for call in mention.calls if call.function not in (*_TRANSPARENT, target)]
-        if calls:
-            self._judge_call(statement, mention, calls[0])
-        elif target is not None:
-            self._alias(mention, target)
-        elif not re.fullmatch(rf"[\s{{}}]*[\w:]+\s+{mention.variable}\s*", str(statement)):
-            self._mark(mention, "the package's source uses them in a way that is not understood")
-
-    def _judge_call(self, statement: Statement, mention: Mention, call: Call) -> None:
-        function = call.function
         shim = None if function in self._custom_shims else _SHIM.fullmatch(function)
-        if function == _PROXY:
+        if not function:
+            if target := _target(statement):
+                self._alias(mention, target)
+            elif not re.fullmatch(rf"[\s{{}}]*[\w:]+\s+{mention.variable}\s*", statement):
+                self._mark(mention, _UNCLEAR)
+        elif function == _PROXY:
             self._record_use(statement, mention)
-        elif function in _HARMLESS_CALLS:
-            pass
         elif shim and shim[1] in VIEW_SHIMS:
-            for result in statement.results:
+            # A shim returns tensors through the addresses that it is passed.
+            for result in re.findall(r"[(,]\s*&(\w+)", statement):
                 self._alias(mention, result)
         elif shim:
-            if shim_writes(shim[1], call.position):
+            if shim_writes(shim[1], mention.position):
                 self._mark(mention, WRITTEN)
-        elif mention.member == "data_ptr" and call.argument[:1] == ("(",):
+        elif mention.member == "data_ptr" and mention.before[:1] == ["("]:
             # A C++ kernel: the pointer is cast to the type of its parameter.
-            if call.argument[1:2] != ("const",):
+            if mention.before[1:2] != ["const"]:
                 self._mark(mention, WRITTEN)
         elif (reads := self._read_only.get(function)) is not None:
-            if call.position not in reads:
+            if mention.position not in reads:
                 self._mark(mention, WRITTEN)
         else:
             self._mark(mention, f"the model passes them to {function}, which may write them")
 
-    def _alias(self, mention: Mention, variable: str) -> None:
+    def _alias(self, mention: _Mention, variable: str) -> None:
         if variable == "output_handles":
             self._mark(mention, RETURNED)
         else:
             self._aliases.setdefault(variable, set()).update(self._aliases[mention.variable])
 
-    def _mark(self, mention: Mention, reason: str) -> None:
+    def _mark(self, mention: _Mention, reason: str) -> None:
         for index in self._aliases[mention.variable]:
-            self.findings.private.setdefault(index, reason)
+            self.private.setdefault(index, reason)
 
-    def _record_use(self, statement: Statement, mention: Mention) -> None:
+    def _record_use(self, statement: str, mention: _Mention) -> None:
         """An operator's schema says what it writes, and only a client has that schema."""
         try:
-            number = re.findall(rf"{_PROXY}\(\s*\w+,\s*(\d+)", str(statement))[0]
+            number = re.findall(rf"{_PROXY}\(\s*\w+,\s*(\d+)", statement)[0]
             node = json.loads(self._operators or "")["nodes"][int(number)]["node"]
             operator = str(node["target"])
             given = {str(each["name"]): json.dumps(each["arg"]) for each in node["inputs"]}
@@ -180,10 +215,10 @@ class _Tracer:
             return
         for index in self._aliases[mention.variable]:
             # By its own name or, through a view that the JSON names otherwise, as any argument.
-            direct = mention.variable == self._variables[index]
+            direct = mention.variable == self.variables[index]
             named = [name for name, value in given.items() if f'"{mention.variable}"' in value]
             arguments: list[str | None] = [*named] if direct and named else [None]
-            self.findings.uses[index].update(OperatorUse(operator, each) for each in arguments)
+            self.uses[index].update(OperatorUse(operator, each) for each in arguments)
 
 
 def _triton_reads(parameters: str, kernel: str) -> frozenset[int] | None:
