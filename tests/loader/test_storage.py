@@ -335,8 +335,9 @@ def test_https_checks_the_certificate_and_finds_a_folders_files(monkeypatch, tmp
         assert all(path.endswith("?t=1") for path, _ in web.requests)
 
 
+@pytest.mark.parametrize("query", ["", "?signed"])
 @pytest.mark.parametrize("tags", [True, False])
-def test_a_server_that_ignores_conditions_gives_no_mixture(web, daemon, tmp_path, tags):
+def test_a_server_that_ignores_conditions_gives_no_mixture(web, daemon, tmp_path, tags, query):
     (file := tmp_path / "w").write_bytes(saved(1, MIB))
     web.tags, count = tags, itertools.count()
 
@@ -348,7 +349,7 @@ def test_a_server_that_ignores_conditions_gives_no_mixture(web, daemon, tmp_path
 
     web.before = overwrite
     with pytest.raises(SourceError, match="it changed while it was being read"):
-        daemon.client.load(f"{web.url}/w")
+        daemon.client.load(f"{web.url}/w{query}")
     assert "http://, where others" in daemon.client.load(f"{web.url}/w").notes[0]
     assert_hosts(daemon, "w", weights(2, MIB))
 
@@ -378,14 +379,15 @@ def test_an_object_stores_tag_spares_a_second_fetch_of_a_url(minio, relay, daemo
     assert 4 * MIB < relay.sent < 5 * MIB
 
 
-def test_a_dropped_connection_is_taken_up_again_without_a_tag(web, tmp_path):
+@pytest.mark.parametrize(("tags", "path"), [(False, "w"), (True, "w?signed")])
+def test_a_dropped_connection_is_taken_up_again_where_obstore_does_not(web, tmp_path, tags, path):
     (tmp_path / "w").write_bytes(saved(1, MIB))
-    count, web.tags = itertools.count(), False
+    count, web.tags = itertools.count(), tags
     web.drops = lambda body: len(body) > 1000 and next(count) % 3 < 2
-    assert read(f"{web.url}/w")[2] == read(tmp_path / "w")[2]
+    assert read(f"{web.url}/{path}")[2] == read(tmp_path / "w")[2]
     web.drops = lambda body: len(body) > 1000
     with pytest.raises(SourceError, match="the connection was dropped, again and again"):
-        read(f"{web.url}/w")
+        read(f"{web.url}/{path}")
 
 
 def test_a_redirect_takes_no_secret_to_another_server(web, tmp_path):
@@ -404,6 +406,18 @@ def test_a_redirect_takes_no_secret_to_another_server(web, tmp_path):
     assert all("authorization" in headers for _, headers in web.requests)
     assert not any("authorization" in headers for _, headers in mirror.requests)
     assert "secret" not in repr(mirror.requests)
+
+
+def test_a_redirect_half_way_through_a_load_takes_no_secret_either(web, tmp_path):
+    (tmp_path / "w").write_bytes(saved(1, MIB))
+    with (
+        buckets.WebServer(tmp_path) as mirror,
+        load_request(f"{web.url}/w?token=secret") as (request, fds),
+    ):
+        web.redirects = lambda request: f"{mirror.url}/w"
+        found = {view.name: view.storage.span.read() for view in formats.read(request, fds).views}
+    assert found == read(tmp_path / "w")[2]
+    assert mirror.requests and "secret" not in repr(mirror.requests)
 
 
 def test_a_redirect_is_asked_for_again_once_it_has_expired(web, tmp_path):

@@ -7,6 +7,6 @@ The result is a `Source`, whose file descriptors go to the daemon with the load'
 object storage these are a socket, on which `streams` answers the loader's requests for ranges.
 """
 
-from weighthost._source.source import Source, open_source
+from weighthost._source.request import Source, open_source
 
 __all__ = ["Source", "open_source"]

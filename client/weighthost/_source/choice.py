@@ -5,18 +5,14 @@ import posixpath
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
+from weighthost._common import render
 from weighthost._protocol import MAX_CONFIGURATION_BYTES
 from weighthost._protocol.loading import CONFIGURATION
 from weighthost._source import folders, small_files
-from weighthost._source.files import Depth, Files, failure
-from weighthost.errors import SourceError
+from weighthost._source.files import Depth, Files
+from weighthost.errors import SourceError, UsageError
 
 _UNLISTED = "its folder cannot be listed, so only files with the usual names were looked for"
-_NEEDS_LISTING = (
-    "it is a distributed checkpoint, whose files are found by listing its folder, which a web "
-    "server cannot do, and a disk or a bucket does only for callers with that right; download the "
-    "folder, or load it from a place that you may list"
-)
 
 
 def _usual_depth(top: list[str]) -> int:
@@ -64,10 +60,12 @@ class Choice:
         self.is_file = files.names_a_file()
         if not self.is_file:
             self.path = posixpath.join(self.path, *PurePosixPath(subfolder or "").parts)
-        else:
-            folders.check_no_choice(self.shown, variant, subfolder)
-            if self.path.endswith(folders.DISTRIBUTED_DATA):  # It stands for its checkpoint.
-                self.is_file, self.path = False, posixpath.dirname(self.path)
+        elif variant or subfolder:
+            option = "--variant" if variant else "--subfolder"
+            shown = render.plain(self.shown)
+            raise UsageError(f"{option} chooses within a folder, and {shown} is none")
+        elif self.path.endswith(folders.DISTRIBUTED_DATA):  # It stands for its checkpoint.
+            self.is_file, self.path = False, posixpath.dirname(self.path)
         self._at = posixpath.dirname(self.path) if self.is_file else self.path
         if self.is_file:
             self._take_file(posixpath.basename(self.path))
@@ -88,11 +86,11 @@ class Choice:
         return posixpath.join(self._at, name)
 
     def _take_file(self, name: str) -> None:
-        if name == folders.DISTRIBUTED_INDEX and not self._folder.is_listed:
-            raise failure(self.shown, _NEEDS_LISTING)
-        if is_rank := folders.is_rank(name):
+        beside: set[str] = set()
+        if folders.is_rank(name):
             self._folder.guess([name, folders.second_rank(name)])
-        folders.check_whole(self.shown, name, self._folder.names if is_rank else ())
+            beside = self._folder.names
+        folders.check_whole(self.shown, name, beside)
         self._take_with_parts(name)
 
     def _check_found(self, variant: str | None, subfolder: str | None) -> None:
@@ -134,12 +132,9 @@ class Choice:
         """In a folder that cannot be listed, weights may be there and not be found."""
         if self._folder.is_listed:
             return error
-        self._folder.guess([folders.DISTRIBUTED_INDEX])
-        if folders.DISTRIBUTED_INDEX in self._folder.names:
-            return failure(self.shown, _NEEDS_LISTING)
         return SourceError(
-            f"{error}. A folder there cannot be listed, so only the usual names were looked for; "
-            "name the weights' file, or download the folder"
+            f"{error}. A folder there cannot be listed, so only the usual names were looked for, "
+            "and no distributed checkpoint; name the weights' file, or download the folder"
         )
 
     def _take_with_parts(self, main: str) -> None:
@@ -159,9 +154,8 @@ class Choice:
 
     def _shards(self, name: str) -> list[str]:
         path = self.path_of(name)
-        return folders.shards(
-            functools.partial(self._files.start_of, path), self._files.shown(path)
-        )
+        start_of = functools.partial(self._files.start_of, path)
+        return folders.shards(start_of, self._files.shown(path))
 
     def small_files(self, *, for_package: bool) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """Open the small files that are not among `names`. Returns those, and notes on the rest.
@@ -173,7 +167,8 @@ class Choice:
             return self._configuration() if for_package else (), ()
         folder = self._folder
         folder.guess(small_files.MARKS)
-        if is_guessed := not folder.is_listed and bool(small_files.choose(folder.names)):
+        is_guessed = not folder.is_listed and bool(small_files.choose(folder.names))
+        if is_guessed:
             folder.guess(small_files.USUAL, self._subfolders)
         wanted = small_files.choose(folder.names)
         found, notes = small_files.within_limits(wanted, self._files.sizes(self._at, wanted))

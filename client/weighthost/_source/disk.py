@@ -14,11 +14,12 @@ from weighthost._protocol.loading import CONFIGURATION, Origin
 from weighthost._source import folders
 from weighthost._source.files import Depth, Files, failure
 from weighthost._transport.channel import close_all
-from weighthost.errors import SourceError
 
 # A zip ends in its directory, with every member's checksum. Those bytes tell two writes
 # apart on a file system whose timestamps are too coarse to.
 _FINGERPRINT_BYTES = 64 * 1024
+
+_PERMISSIONS = "check its permissions"
 
 
 class Disk(Files):
@@ -31,16 +32,20 @@ class Disk(Files):
 
     def names_a_file(self) -> bool:
         if not os.path.isdir(self.path):
-            self._open(self.path, _remedy(self._source))
+            source, remedy = self._source, "check the path and its permissions"
+            if re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not Path(source).parent.exists():
+                remedy = f"check the path or, for a model on the hub, write hf://{source}"
+            self._open(self.path, remedy)
             return True
         if not os.access(self.path, os.X_OK):
-            raise _cannot_open(self.path, "Permission denied", "check its permissions")
+            raise folders.refusal(f"cannot open {self.path}: Permission denied; {_PERMISSIONS}")
         return False
 
     def listing(self, folder: str, depth: Depth) -> list[str] | None:
         try:
             top = listing(Path(folder))
-            return listing(Path(folder), levels) if (levels := depth(top)) else top
+            levels = depth(top)
+            return listing(Path(folder), levels) if levels else top
         except PermissionError:  # A folder may let others open its files, and not list them.
             return None
         except OSError:
@@ -72,10 +77,9 @@ class Disk(Files):
         try:
             # Without O_NONBLOCK, opening a named pipe would wait for a writer.
             self._fds[path] = os.open(file, os.O_RDONLY | os.O_NONBLOCK)
-        except PermissionError as error:
-            raise _cannot_open(file, error.strerror, "check its permissions") from None
         except OSError as error:
-            raise _cannot_open(file, error.strerror, remedy) from None
+            remedy = _PERMISSIONS if isinstance(error, PermissionError) else remedy
+            raise folders.refusal(f"cannot open {file}: {error.strerror}; {remedy}") from None
         if not stat.S_ISREG(os.fstat(self._fds[path]).st_mode):
             raise folders.refusal(f"{file} is not a regular file; give a model's file or folder")
 
@@ -136,13 +140,3 @@ def _absolute(source: str) -> Path:
     if not os.path.isdir(above):
         return path
     return Path(os.path.realpath(above), *path.parts[len(path.parts) - rest :])
-
-
-def _remedy(source: str) -> str:
-    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not Path(source).parent.exists():
-        return f"check the path or, for a model on the hub, write hf://{source}"
-    return "check the path and its permissions"
-
-
-def _cannot_open(path: object, why: str | None, remedy: str) -> SourceError:
-    return folders.refusal(f"cannot open {path}: {why}; {remedy}")

@@ -8,7 +8,7 @@ from pathlib import PurePath, PurePosixPath
 from weighthost._common import render
 from weighthost._protocol import MAX_FILES, MAX_HEADER_BYTES
 from weighthost._protocol.names import MAX_NAME_LENGTH
-from weighthost.errors import SourceError, UsageError
+from weighthost.errors import SourceError
 
 # In the order in which transformers and diffusers prefer them.
 WEIGHTS = (
@@ -66,11 +66,9 @@ def choose(
     `stated` is the file that the folder's config.json names, if any.
     """
     variants = sorted(filter(None, {_variant_of(name) for name in names}))
+    if stated and variant:
+        raise refusal(f"the config.json of {shown} fixes the weights' file; leave --variant out")
     if stated:
-        if variant:
-            raise refusal(
-                f"the config.json of {shown} fixes the weights' file; leave --variant out"
-            )
         return stated, ()
     # A name such as model.bin is no library's, but it must still win over a variant.
     alike = sorted(n for n in names if is_standard(n) and _variant_of(n) == (variant or None))
@@ -104,9 +102,8 @@ def named_components(shown: str, index: bytes) -> list[str]:
     try:
         return [name for name, of in json.loads(index).items() if isinstance(of, list) and any(of)]
     except (ValueError, AttributeError, RecursionError) as error:
-        raise refusal(
-            f"cannot read the {PIPELINE_INDEX} of {shown} ({error}); copy it again"
-        ) from None
+        why = f"cannot read the {PIPELINE_INDEX} of {shown} ({error})"
+        raise refusal(f"{why}; copy it again") from None
 
 
 def components(
@@ -146,15 +143,15 @@ def _any_weights(shown: str, names: Collection[str]) -> tuple[str, tuple[str, ..
     candidates = sorted(filter(_ending, top))
     for ending in _ENDINGS:
         found = [name for name in candidates if _ending(name) == ending]
-        if found and all(_SHARD.search(n) and not _UNCONSOLIDATED.fullmatch(n) for n in found):
+        if not found:
+            continue
+        if all(_SHARD.search(name) and not _UNCONSOLIDATED.fullmatch(name) for name in found):
             raise refusal(f"{shown} has the shard {found[0]} but no index; copy it again")
-        if found:
-            check_whole(f"{shown}/{found[0]}", found[0], top)
+        check_whole(f"{shown}/{found[0]}", found[0], top)
         if len(found) > 1:
             raise refusal(f"{shown} holds {render.some(found, 4)}; name the one to load")
-        if found:
-            others = [name for name in candidates if name != found[0] and not _SHARD.search(name)]
-            return found[0], _also_holds(others)
+        others = [name for name in candidates if name != found[0] and not _SHARD.search(name)]
+        return found[0], _also_holds(others)
     if below := _subfolders_with_weights(names):
         raise refusal(
             f"{shown} holds no weights of its own, but has some in {render.some(below)}; take one "
@@ -172,7 +169,7 @@ def _ending(name: str) -> str | None:
 
 def _subfolders_with_weights(names: Collection[str]) -> list[str]:
     split = (name.rpartition("/") for name in names)
-    return sorted({at for at, _, n in split if at and is_weights(n)})
+    return sorted({at for at, _, name in split if at and is_weights(name)})
 
 
 def is_weights(name: str) -> bool:
@@ -222,12 +219,6 @@ def is_inside(name: str) -> bool:
     return not path.is_absolute() and ".." not in path.parts and name.isprintable()
 
 
-def check_no_choice(shown: str, variant: str | None, subfolder: str | None) -> None:
-    if variant or subfolder:
-        option = "--variant" if variant else "--subfolder"
-        raise UsageError(render.plain(f"{option} chooses within a folder, and {shown} is none"))
-
-
 def check_whole(shown: str, name: str, beside: Collection[str]) -> None:
     if _UNCONSOLIDATED.fullmatch(name):
         raise refusal(f"{shown} {ONE_RANK}")
@@ -270,8 +261,8 @@ def distributed_data(shown: str, names: Collection[str]) -> list[str]:
     data = (name for name in names if name.endswith(DISTRIBUTED_DATA) and "/" not in name)
     if not (found := [name for name in data if not name.startswith(".")]):
         raise refusal(
-            f"no {DISTRIBUTED_DATA} files of the distributed checkpoint {shown} can be found; copy "
-            "its whole folder"
+            f"no {DISTRIBUTED_DATA} files of the distributed checkpoint {shown} can be found; "
+            "download the folder whole, or load it from a place that you may list"
         )
     return _within_limit(shown, found)
 
@@ -283,15 +274,12 @@ def _within_limit(shown: str, names: Collection[str]) -> list[str]:
 
 
 def default_name(path: PurePath, *, is_folder: bool) -> str:
-    return render.plain(_stem(path, is_folder))[:MAX_NAME_LENGTH].replace("@", "-")
-
-
-def _stem(path: PurePath, is_folder: bool) -> str:
-    if path.name == DISTRIBUTED_INDEX:
-        return path.parent.name
-    if not is_folder:
-        return re.sub(r"\.\w+\.index$", "", path.stem)
-    # The hub's cache has models--ORG--NAME/snapshots/COMMIT.
-    if path.parent.name == "snapshots" and path.parent.parent.name.startswith("models--"):
-        return path.parent.parent.name.split("--", 2)[-1]
-    return path.name
+    name = path.name
+    if name == DISTRIBUTED_INDEX:
+        name = path.parent.name
+    elif not is_folder:
+        name = re.sub(r"\.\w+\.index$", "", path.stem)
+    elif path.parent.name == "snapshots" and path.parent.parent.name.startswith("models--"):
+        # The hub's cache has models--ORG--NAME/snapshots/COMMIT.
+        name = path.parent.parent.name.split("--", 2)[-1]
+    return render.plain(name)[:MAX_NAME_LENGTH].replace("@", "-")

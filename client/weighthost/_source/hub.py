@@ -16,24 +16,10 @@ from weighthost.errors import WeightHostError
 
 SCHEME = "hf://"
 
-_DOWNLOADS_AT_ONCE = 8
-_LISTING_SECONDS = 10
-
 _UNLISTED = "the hub did not list its files, so the small files are the cached ones"
 
 # The hub's own spelling has the path after the revision. Any other slash is a part of a branch.
 _REVISION_AND_PATH = re.compile(r"(main|[0-9a-f]{40}|refs/(?:pr|convert)/\w+)/(.+)")
-
-
-def split(address: str) -> tuple[str, str, str | None]:
-    """The repository, the path in it, and the revision."""
-    place, _, revision = address.removeprefix(SCHEME).partition("@")
-    if match := _REVISION_AND_PATH.fullmatch(revision):
-        place, revision = f"{place}/{match[2]}", match[1]
-    parts = place.strip("/").split("/")
-    if not folders.is_inside(path := "/".join(parts[2:])):
-        raise folders.refusal(f"{address} points outside its repository; check the path")
-    return "/".join(parts[:2]), path, revision or None
 
 
 class Hub(disk.Disk):
@@ -48,7 +34,14 @@ class Hub(disk.Disk):
             raise folders.refusal(
                 f"loading {address} needs huggingface_hub; install weighthost's `hub` extra"
             )
-        self.root, self.path, self._revision = split(address)
+        place, _, revision = address.removeprefix(SCHEME).partition("@")
+        if match := _REVISION_AND_PATH.fullmatch(revision):
+            place, revision = f"{place}/{match[2]}", match[1]
+        parts = place.strip("/").split("/")
+        self.root, self.path = "/".join(parts[:2]), "/".join(parts[2:])
+        if not folders.is_inside(self.path):
+            raise folders.refusal(f"{address} points outside its repository; check the path")
+        self._revision, self._suffix = revision or None, f"@{revision}" if revision else ""
         self._sizes: dict[str, int] = {}
         self._fetched: dict[str, Path] = {}
         self._snapshot: Path | None = None
@@ -58,7 +51,8 @@ class Hub(disk.Disk):
             self._list(folder, variant)
             if self.names_a_file():
                 folder = posixpath.dirname(self.path)
-            if not (names := self.listing(folder)) and folder:
+            names = self.listing(folder)
+            if folder and not names:
                 raise folders.no_such_subfolder(f"{SCHEME}{self.root}", folder, self._sizes)
             self._learn_of(posixpath.join(folder, "config.json"))
         # Before the weights, so that a cache with the weights has all the rest too.
@@ -68,8 +62,7 @@ class Hub(disk.Disk):
     def shown(self, path: str) -> str:
         if path == self.path:
             return self._source
-        revision = split(self._source)[2]
-        return f"{SCHEME}{PurePosixPath(self.root, path)}" + (f"@{revision}" if revision else "")
+        return f"{SCHEME}{PurePosixPath(self.root, path)}{self._suffix}"
 
     def names_a_file(self) -> bool:
         return self.path in self._sizes
@@ -113,9 +106,7 @@ class Hub(disk.Disk):
         from huggingface_hub import model_info
 
         try:
-            found = model_info(
-                self.root, revision=self._revision, files_metadata=True, timeout=_LISTING_SECONDS
-            )
+            found = model_info(self.root, revision=self._revision, files_metadata=True, timeout=10)
         except Exception as error:
             # A mirror may serve files and no lists. After any other error, only the cache is left.
             self._cached_only = not _is_refusal(error)
@@ -186,7 +177,7 @@ class Hub(disk.Disk):
 
         if paths and self._snapshot is None:
             self._on_disk(paths[0])
-        with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+        with ThreadPoolExecutor(max_workers=8) as pool:
             list(pool.map(self._on_disk, paths))
 
 

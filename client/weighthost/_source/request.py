@@ -1,15 +1,101 @@
-"""From the options of a load to its request and open files."""
+"""From a path or an address to its open files, and from a load's options to its request."""
 
 import contextlib
+import importlib.util
+import io
+import os
+import re
 from collections.abc import Iterable, Iterator
+from pathlib import PurePosixPath
 from typing import Literal
 
-from weighthost._common import arguments
+from weighthost._common import arguments, render
+from weighthost._common.closing import Closing
 from weighthost._protocol import messages
+from weighthost._protocol.loading import Origin
 from weighthost._protocol.names import check_device, check_dtype, check_name, pack_metadata
-from weighthost._source.source import open_source
+from weighthost._source import address, folders, hub
+from weighthost._source.choice import Choice
+from weighthost._source.disk import Disk
+from weighthost._source.files import Files
 from weighthost._transport.address import StrPath
 from weighthost.errors import UsageError
+
+# What the weights are to be: nothing but a package, a model of their own, or a package's weights.
+Role = Literal["package", "model", "weights"]
+
+
+class Source(Closing):
+    """A model's open files. `fds` are those of `origin.files`, and then those of `small_files`."""
+
+    def __init__(self, files: Files, choice: Choice, role: Role) -> None:
+        self._files = files
+        self.small_files, notes = tuple[str, ...](), choice.notes
+        if role != "package":
+            self.small_files, more = choice.small_files(for_package=role == "weights")
+            notes += more
+        origin = Origin(
+            render.plain(choice.shown),
+            tuple(map(render.plain, choice.names)) if choice.is_set else (),
+            notes=tuple(map(render.plain, notes)),
+        )
+        paths = [choice.path_of(name) for name in choice.names]
+        small = [choice.path_of(name) for name in self.small_files]
+        self.origin, self.fds = files.offer(origin, paths, small)
+        self._main = paths[0]
+        named = PurePosixPath(files.root, choice.path)
+        self.default_name = folders.default_name(named, is_folder=not choice.is_file)
+
+    def open_main(self) -> io.BufferedReader:
+        return self._files.reader(self._main)
+
+    def close(self) -> None:
+        self.fds = []
+        self._files.close()
+
+
+def open_source(
+    source: StrPath,
+    variant: str | None = None,
+    subfolder: str | None = None,
+    role: Role = "package",
+) -> Source:
+    if subfolder and not folders.is_inside(subfolder):
+        raise UsageError(f"the subfolder {subfolder!r:.200} is not inside the source")
+    files = _files_at(source, variant, subfolder)
+    try:
+        return Source(files, Choice(files, variant, subfolder), role)
+    except BaseException:
+        files.close()
+        raise
+
+
+def _files_at(source: StrPath, variant: str | None, subfolder: str | None) -> Files:
+    if not isinstance(source, str | os.PathLike):
+        raise UsageError(f"expected the path of a file, got {type(source).__name__}")
+    text = os.fsdecode(source)
+    # A Path folds two slashes into one.
+    if (folded := re.match(r"(s3|gs|az|https?|hf):/(?!/)", text)) and not os.path.lexists(text):
+        raise UsageError(f"an address begins with {folded[1]}://, and is a str, not a Path")
+    if "\0" in text:
+        raise UsageError(f"{address.shown(text)!r:.200} is no path, since it has a null character")
+    scheme = address.scheme_of(source)
+    if scheme is None:
+        return Disk(text)
+    address.check_password(text)
+    if text.startswith(hub.SCHEME):
+        return hub.Hub(text, variant, subfolder)
+    if not address.is_stored(text):
+        known = "s3://, gs://, az://, https:// or hf://"
+        raise UsageError(f"cannot load from {scheme}://; use {known}")
+    for library in ("obstore", "botocore") if scheme == "s3" else ("obstore",):
+        if not importlib.util.find_spec(library):
+            remedy = "install weighthost's `storage` extra"
+            raise folders.refusal(f"loading {address.shown(text)} needs {library}; {remedy}")
+    from weighthost._source.storage.stores import Bucket
+    from weighthost._source.storage.web import Web
+
+    return Web(text) if scheme in address.WEB else Bucket(text)
 
 
 def checked_options(

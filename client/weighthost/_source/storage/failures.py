@@ -1,6 +1,7 @@
 """obstore's errors, in words for a user. Its own text can hold a URL's query, or a token."""
 
 import contextlib
+import http.client
 import re
 import urllib.error
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from weighthost._source.files import failure
 from weighthost.errors import SourceError, WeightHostError
 
 CHANGED = "it changed while it was being read; load it again"
+NO_RANGES = "its server sends no ranges; download it, and load the file"
 
 _CREDENTIALS = {
     "s3": "check the address, and AWS_PROFILE or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
@@ -21,7 +23,7 @@ _NETWORK = "check the address, the endpoint and the network, or try later"
 
 # What obstore's text, or the name of one of Python's errors, has where no status came.
 _REFUSALS = {
-    r"RangeNotSupported|NotPartial": "its server sends no ranges; download it, and load the file",
+    r"RangeNotSupported|NotPartial": NO_RANGES,
     r"EmptySegment|BadSegment|Could not parse path": (
         "a key there has an empty part, `.`, `..` or a control character; rename that object"
     ),
@@ -34,7 +36,7 @@ _FAULTS = {
     r"ConnectionRefused": f"the connection was refused; {_NETWORK}",
     r"dns error|gaierror": f"its server's name is not known; {_NETWORK}",
     r"TimedOut|kind: Timeout|TimeoutError": f"its server does not answer; {_NETWORK}",
-    r"Incomplete(Body|Message)|ConnectionReset|UnexpectedEof|kind: Interrupted|Disconnected": (
+    r"Incomplete(Body|Message|Read)|ConnectionReset|UnexpectedEof|kind: Interrupted|Disconnected": (
         f"the connection was dropped, again and again; {_NETWORK}"
     ),
 }
@@ -57,7 +59,7 @@ def explained(shown: str, *, refusals: bool = False) -> Iterator[None]:
     except Exception as cause:
         # urllib wraps the error that it met.
         text = repr(cause.reason) if isinstance(cause, urllib.error.URLError) else str(cause)
-        if isinstance(cause, ConnectionError | TimeoutError):
+        if isinstance(cause, ConnectionError | TimeoutError | http.client.IncompleteRead):
             text = repr(cause)
         status, why = _explain(text, address.scheme_of(shown) or "")
         error = failure(shown, why)

@@ -1,4 +1,4 @@
-"""What a bucket and a web server have in common: objects, read in ranges of one version each."""
+"""Objects, read in ranges of one version each: in a bucket and, through `web`, on a web server."""
 
 import abc
 import contextlib
@@ -6,31 +6,36 @@ import dataclasses
 import functools
 import hashlib
 import io
+import itertools
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from typing import TYPE_CHECKING, NamedTuple
+
+import obstore
 
 from weighthost._common import render
 from weighthost._protocol.loading import Origin
 from weighthost._segments.spans import Span
 from weighthost._source import address
-from weighthost._source.files import Files, failure
+from weighthost._source.files import Depth, Files, failure
+from weighthost._source.folders import DATA_SET_ENTRIES
 from weighthost._source.storage import clients
 from weighthost._source.storage.failures import CHANGED, RefusedError, explained
 from weighthost._source.streams import StreamServer
 from weighthost.errors import SourceError, UsageError
 
 if TYPE_CHECKING:
-    from obstore import GetOptions, GetResult, ObjectMeta
+    from obstore import GetOptions, ObjectMeta
+    from obstore.store import ObjectStore
 
 REQUESTS_AT_ONCE = 16
 
 # Small enough to stay in a core's cache on its way to the loader.
-_CHUNK_BYTES = 256 << 10
+CHUNK_BYTES = 256 << 10
 
 # Large enough that a request's latency is lost in it, and small enough to keep several going.
 _HASHED_BYTES = 32 << 20
@@ -48,19 +53,21 @@ _HASHED = (
 class Object(NamedTuple):
     """One version of an object. Only a web server may give no `tag`, or a weak one.
 
-    A tag `is_proof` if other content always has another tag.
+    Only `in_object_store` does other content always have another tag.
     """
 
-    key: str
     size: int
     tag: str | None
     modified: datetime
-    is_proof: bool = True
+    in_object_store: bool = True
 
     @classmethod
-    def of(cls, key: str, meta: "ObjectMeta") -> "Object":
-        found = cls(key, meta["size"], meta["e_tag"], meta["last_modified"])
-        return found._replace(is_proof=found.has_strong_tag)
+    def of(cls, meta: "ObjectMeta") -> "Object":
+        return cls(meta["size"], meta["e_tag"], meta["last_modified"])
+
+    @property
+    def is_proof(self) -> bool:
+        return self.in_object_store and self.has_strong_tag
 
     @property
     def has_strong_tag(self) -> bool:
@@ -71,6 +78,23 @@ class Object(NamedTuple):
         # Azure quotes a tag in a header, and not in a listing.
         tag = (self.tag or "").strip('"')
         return (self.size, tag) if self.has_strong_tag else (self.size, tag, str(self.modified))
+
+
+class Answer(NamedTuple):
+    """A range of an object. It `resumes` if `chunks` takes up a dropped connection by itself."""
+
+    found: Object
+    chunks: Iterable[bytes]
+    resumes: bool
+
+
+def ask(client: "ObjectStore", key: str, start: int, end: int, tag: str | None) -> Answer:
+    options: GetOptions = {"range": (start, end)}
+    if tag:
+        options["if_match"] = tag
+    result = obstore.get(client, key, options=options)
+    found = Object.of(result.meta)
+    return Answer(found, result.stream(CHUNK_BYTES), resumes=bool(found.tag))
 
 
 class Store(Files):
@@ -95,7 +119,8 @@ class Store(Files):
             )
 
     @abc.abstractmethod
-    def _get(self, key: str, options: "GetOptions") -> "GetResult": ...
+    def _get(self, key: str, start: int, end: int, tag: str | None = None) -> Answer:
+        """Ask for a range, if possible of the version that has `tag`."""
 
     def shown(self, path: str) -> str:
         return f"{self._scheme}://{self.root}" + (f"/{path}" if path else "")
@@ -120,13 +145,12 @@ class Store(Files):
         """Not with HEAD, which a presigned URL does not allow, and whose errors give no cause."""
         try:
             with explained(self.shown(key), refusals=True):
-                answer = self._get(key, {"range": (0, 1)})
-                found = Object.of(key, answer.meta)
-                answer.bytes()  # So that the connection can be used again.
+                found, chunks, _ = self._get(key, 0, 1)
+                list(chunks)  # So that the connection can be used again.
         except RefusedError as refusal:
             if refusal.status != 416:
                 raise
-            return Object(key, 0, '"empty"', datetime.min)
+            return Object(0, '"empty"', datetime.min)
         if not (found.tag or found.modified.timestamp()):
             why = "its server gives no ETag or date, so a change half way would go unnoticed"
             raise failure(self.shown(key), f"{why}; download it, and load the file")
@@ -153,34 +177,29 @@ class Store(Files):
             raise failure(self.shown(folder), f"{why}; let the upload finish, or upload it again")
 
     def _read(self, key: str, offset: int, size: int) -> Iterator[bytes]:
-        """obstore takes up a dropped connection again, but only for an object that has a tag."""
-        file, end = self._objects[key], offset + size
+        end = offset + size
         for is_last in clients.attempts():
             if offset == end:
                 return
-            chunks = self._request(file, offset, end).stream(_CHUNK_BYTES)
+            answer = self._request(key, offset, end)
             try:
                 with explained(self.shown(key)):
-                    for chunk in chunks:
+                    for chunk in answer.chunks:
                         offset += len(chunk)
                         yield chunk
                 return
             except SourceError:
-                if file.tag or is_last:
+                if answer.resumes or is_last:
                     raise
 
-    def _request(self, file: Object, start: int, end: int) -> "GetResult":
-        options: GetOptions = {"range": (start, end)}
-        if file.has_strong_tag:
-            options["if_match"] = file.tag
-        changed = failure(self.shown(file.key), CHANGED)
+    def _request(self, key: str, start: int, end: int) -> Answer:
+        file, changed = self._objects[key], failure(self.shown(key), CHANGED)
         try:
-            with explained(self.shown(file.key), refusals=True):
-                answer = self._get(file.key, options)
+            with explained(self.shown(key), refusals=True):
+                answer = self._get(key, start, end, file.tag if file.has_strong_tag else None)
         except RefusedError as refusal:
             raise (changed if refusal.status in (404, 416) else refusal.error) from None
-        # A server may ignore the condition.
-        if Object.of(file.key, answer.meta).version != file.version:
+        if answer.found.version != file.version:  # A server may ignore the condition.
             raise changed
         return answer
 
@@ -191,12 +210,13 @@ class Store(Files):
         read = functools.partial(self._read, path)
         return _Fetched(-1, 0, self._objects[path].size, read).open()
 
-    def _identity(self, file: Object) -> tuple[object, ...]:
+    def _identity(self, key: str) -> tuple[object, ...]:
         """Differs if the content does. Where the tag need not, the content is hashed."""
+        file = self._objects[key]
 
         def digest(offset: int) -> bytes:
             hashed = hashlib.sha256()
-            for chunk in self._read(file.key, offset, min(_HASHED_BYTES, file.size - offset)):
+            for chunk in self._read(key, offset, min(_HASHED_BYTES, file.size - offset)):
                 hashed.update(chunk)
             return hashed.digest()
 
@@ -208,19 +228,20 @@ class Store(Files):
     def offer(
         self, origin: Origin, paths: Sequence[str], small: Sequence[str]
     ) -> tuple[Origin, list[int]]:
-        files, notes = [self._objects[key] for key in (*paths, *small)], origin.notes
+        keys, notes = [*paths, *small], origin.notes
+        files = [self._objects[key] for key in keys]
         if self._scheme == "http":
             notes += (_WITHOUT_TLS,)
         if not all(file.is_proof for file in files):
             notes += (_HASHED,)
-        facts = [origin.path, *((file.key, self._identity(file)) for file in files)]
+        facts = [origin.path, *((key, self._identity(key)) for key in keys)]
         origin = dataclasses.replace(
             origin,
             fingerprint=hashlib.blake2b(repr(facts).encode(), digest_size=16).digest(),
             notes=notes,
             sizes=tuple(file.size for file in files),
         )
-        self._server = StreamServer(lambda index, *range: self._read(files[index].key, *range))
+        self._server = StreamServer(lambda index, *range: self._read(keys[index], *range))
         return origin, [self._server.fd] * len(files)
 
     def close(self) -> None:
@@ -237,3 +258,44 @@ class _Fetched(Span):
 
     def read_into(self, buffer: memoryview) -> None:
         buffer[: self.size] = b"".join(self.fetch(self.offset, self.size))
+
+
+class Bucket(Store):
+    """In S3, Google Cloud Storage or Azure."""
+
+    def __init__(self, source: str) -> None:
+        super().__init__(source)
+        with explained(self.shown(self.path)):
+            self._client = clients.for_bucket(self._scheme, self.root)
+
+    def _get(self, key: str, start: int, end: int, tag: str | None = None) -> Answer:
+        return ask(self._client, key, start, end, tag)
+
+    def listing(self, folder: str, depth: Depth) -> list[str] | None:
+        start = len(folder) + 1 if folder else 0
+        try:
+            with explained(self.shown(folder), refusals=True):
+                top = obstore.list_with_delimiter(self._client, folder or None)
+            levels = depth([each["path"][start:] for each in top["objects"]])
+            subfolders = [each for each in top["common_prefixes"] if each[start:][:1] != "."]
+            with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+                inner = pool.map(self._below, subfolders[:DATA_SET_ENTRIES] if levels else ())
+                metas = {each["path"]: each for each in itertools.chain(top["objects"], *inner)}
+        except RefusedError as refusal:
+            self._refusal = self._refusal or refusal.error
+            return None
+        # Consoles and file systems on buckets stand an empty object in for each folder.
+        marks = {key.rpartition("/")[0] for key in metas} | {folder, *top["common_prefixes"]}
+        found = {
+            key: Object.of(meta)
+            for key, meta in metas.items()
+            if (meta["size"] or key not in marks) and key[start:].count("/") <= levels
+        }
+        self._objects = found | self._objects  # What has been read from stays at its version.
+        return [key[start:] for key in found]
+
+    def _below(self, subfolder: str) -> list["ObjectMeta"]:
+        with explained(self.shown(subfolder), refusals=True):
+            pages = obstore.list(self._client, subfolder)
+            found = [*itertools.islice(itertools.chain.from_iterable(pages), DATA_SET_ENTRIES)]
+        return found if len(found) < DATA_SET_ENTRIES else []

@@ -1,32 +1,35 @@
 """A source on a web server.
 
-obstore would follow a redirect with the whole first URL as its Referer, and so tell another server
-a signed query. So urllib first asks where each object is, and obstore is sent straight there.
+obstore follows a redirect with the whole earlier URL as its Referer, which would tell another
+server a signed query, and a server may begin to redirect at any time. So urllib finds each object,
+and reads those whose URL has a query. obstore, which is faster, is sent straight to the others, and
+to those of an object store, which redirects only to itself.
 """
 
 import base64
 import contextlib
+import re
 import ssl
 import string
 import urllib.request
-from email.message import Message
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from email.utils import parsedate_to_datetime
+from http.client import HTTPResponse
 from urllib.parse import SplitResult, quote, unquote, unquote_to_bytes, urljoin, urlsplit
 
-import obstore
+from obstore.store import HTTPStore
 
 from weighthost._source.files import Depth, failure
 from weighthost._source.storage import clients
-from weighthost._source.storage.failures import RefusedError, explained
-from weighthost._source.storage.stores import Object, Store
+from weighthost._source.storage.failures import NO_RANGES, RefusedError, explained
+from weighthost._source.storage.stores import CHUNK_BYTES, Answer, Object, Store, ask
 from weighthost.errors import SourceError
-
-if TYPE_CHECKING:
-    from obstore import GetOptions, GetResult
-    from obstore.store import HTTPStore
 
 _REDIRECTS = 301, 302, 303, 307, 308
 _MOST_REDIRECTS = 10
+
+# As obstore dates an object that has no date.
+_NO_DATE = "1 Jan 1970 00:00 GMT"
 
 # Object stores send one of these, and give each write a tag of its own. Other servers may make
 # a tag of the size and the date, as nginx does, which `cp -p` of other weights leaves as it was.
@@ -43,81 +46,79 @@ class Web(Store):
             url = urlsplit(source.strip())
             self._user, _, host = url.netloc.rpartition("@")
             self._url = url._replace(netloc=host, fragment="")
-            self._beside = self._client(self._url._replace(path="/"))
-        # By key: a client for the very URL of an object that is not simply beside the source.
-        self._own: dict[str, HTTPStore] = {}
-        self._redirected: set[str] = set()
+        self._direct: dict[str, HTTPStore] = {}
         # Without the handlers that follow redirects, and that raise for a status.
         self._opener = urllib.request.OpenerDirector()
         self._opener.add_handler(urllib.request.ProxyHandler())
         self._opener.add_handler(urllib.request.HTTPHandler())
         self._opener.add_handler(urllib.request.HTTPSHandler(context=ssl.create_default_context()))
 
-    def _password_for(self, url: SplitResult) -> dict[str, str]:
+    def _login_for(self, url: SplitResult) -> dict[str, str]:
         """The header with the source's password, which only the source's own server gets."""
         if not self._user or url[:2] != self._url[:2]:
             return {}
         pair = unquote_to_bytes(self._user if ":" in self._user else f"{self._user}:")
         return {"Authorization": f"Basic {base64.b64encode(pair).decode()}"}
 
-    def _client(self, url: SplitResult) -> "HTTPStore":
-        return clients.for_web(url.geturl(), self._password_for(url))
-
     def listing(self, folder: str, depth: Depth) -> None:
         return None
 
-    def _find(self, key: str) -> Object:
-        headers = self._locate(key)
-        found = super()._find(key)
+    def _get(self, key: str, start: int, end: int, tag: str | None = None) -> Answer:
+        shown = self.shown(key)
+        if key in self._direct:
+            # A redirect often leads to a signed URL, which soon expires and is then found again.
+            with contextlib.suppress(RefusedError), explained(shown, refusals=True):
+                return ask(self._direct[key], "", start, end, tag)
+        url, answer = self._follow(key, {"Range": f"bytes={start}-{end - 1}"})
+        headers = answer.headers
+        sent = re.fullmatch(rf"bytes {start}-\d+/(\d+)", headers.get("Content-Range", ""))
+        if not sent:
+            raise RefusedError(400, failure(shown, NO_RANGES))
         is_object_store = any(name in headers for name in _OBJECT_STORES)
-        return found._replace(is_proof=found.is_proof and is_object_store)
+        if is_object_store or not url.query:
+            self._direct[key] = clients.for_web(url.geturl(), self._login_for(url))
+        modified = parsedate_to_datetime(headers.get("Last-Modified", _NO_DATE))
+        found = Object(int(sent[1]), headers["ETag"], modified, is_object_store)
+        return Answer(found, _body(answer, end - start), resumes=False)
 
-    def _get(self, key: str, options: "GetOptions") -> "GetResult":
-        if key in self._redirected:
-            with contextlib.suppress(RefusedError), explained(self.shown(key), refusals=True):
-                return obstore.get(self._own[key], "", options=options)
-            self._locate(key)  # A redirect often leads to a signed URL, which soon expires.
-        if key in self._own:
-            return obstore.get(self._own[key], "", options=options)
-        return obstore.get(self._beside, key, options=options)
-
-    def _locate(self, key: str) -> Message:
-        """Note where an object is, and return the headers of the answer from there."""
+    def _follow(self, key: str, headers: dict[str, str]) -> tuple[SplitResult, HTTPResponse]:
+        """Where an object is, and the answer from there."""
         # A signature covers the path as it is spelled.
-        first = self._url if key == self.path else self._url._replace(path=f"/{quote(key)}")
-        url = first
+        url = self._url if key == self.path else self._url._replace(path=f"/{quote(key)}")
         for _ in range(_MOST_REDIRECTS):
-            status, headers = self._ask(url, self.shown(key))
-            if status not in _REDIRECTS or "Location" not in headers:
-                break
-            with explained(self.shown(key)):
-                earlier, url = url, urlsplit(urljoin(url.geturl(), headers["Location"]))
+            answer = self._ask(url, headers | self._login_for(url), self.shown(key))
+            if answer.status not in _REDIRECTS:
+                return url, answer
+            answer.close()
+            earlier, url = url, urlsplit(urljoin(url.geturl(), answer.headers["Location"]))
             if url.scheme not in ("https", earlier.scheme):
                 raise failure(self.shown(key), f"it redirects to {url.scheme}://; use that address")
-        else:
-            raise failure(self.shown(key), "it redirects again and again; check the address")
-        if url != first:
-            self._redirected.add(key)
-        if key in self._redirected or key == self.path:
-            with explained(self.shown(key)):
-                self._own[key] = self._client(url)
-        return headers
+        raise failure(self.shown(key), "it redirects again and again; check the address")
 
-    def _ask(self, url: SplitResult, shown: str) -> tuple[int, Message]:
-        """A refusal is returned too. obstore then meets it, and gives the cause."""
+    def _ask(self, url: SplitResult, headers: dict[str, str], shown: str) -> HTTPResponse:
         path, query = (quote(each, string.punctuation) for each in (url.path, url.query))
-        headers = {"Range": "bytes=0-0", "User-Agent": "weighthost", **self._password_for(url)}
+        target = url._replace(path=path, query=query).geturl()
+        request = urllib.request.Request(target, headers={"User-Agent": "weighthost", **headers})
+        answer: HTTPResponse
         for is_last in clients.attempts():
             try:
-                with explained(shown):
-                    target = url._replace(path=path, query=query).geturl()
-                    request = urllib.request.Request(target, headers=headers)
+                with explained(shown, refusals=True):
                     answer = self._opener.open(request, timeout=clients.SILENCE.total_seconds())
-                answer.close()
-                if answer.status >= 500 or answer.status in (408, 429):
-                    raise failure(shown, f"its server answered {answer.status}; try later")
+                    if answer.status >= 400:
+                        said = f"{answer.status} {answer.reason}: {answer.read(4096)!r}"
+                        raise OSError(f"non-2xx status code: {said}")  # In obstore's words.
                 break
             except SourceError:
                 if is_last:
                     raise
-        return answer.status, answer.headers
+        return answer
+
+
+def _body(answer: HTTPResponse, size: int) -> Iterator[bytes]:
+    with answer:
+        while size:
+            chunk = answer.read(min(size, CHUNK_BYTES))
+            if not chunk:
+                raise ConnectionResetError
+            size -= len(chunk)
+            yield chunk
