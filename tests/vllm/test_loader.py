@@ -10,8 +10,8 @@ import torch
 from vllm.v1.worker.gpu_worker import Worker
 
 from weighthost.errors import IncompatibleError, SourceError
-from weighthost.integrations._vllm import layout, worker
-from weighthost.integrations._vllm.processing import Watched
+from weighthost.integrations._vllm import builds, worker
+from weighthost.integrations._vllm.filling import Watched
 from weighthost.integrations._vllm.sources import Checkpoint
 
 
@@ -19,8 +19,8 @@ def test_the_key_has_all_that_vllms_own_key_has():
     homes = "vllm.preload", "vllm.model_executor.model_loader.weight_cache"
     home = next(filter(importlib.util.find_spec, homes))
     theirs = importlib.import_module(f"{home}.protocol").WeightCacheKey
-    ours = {name for names in layout.SETTINGS.values() for name in names}
-    ours |= {f"engram_{name}" for name in layout.SETTINGS["engram_config"]}
+    ours = {name for names in builds.SETTINGS.values() for name in names}
+    ours |= {f"engram_{name}" for name in builds.SETTINGS["engram_config"]}
     under_other_names = {
         *("checkpoint", "revision", "vllm_version", "is_draft", "model_arch"),
         *("quant_config_hash", "rope_parameters_hash", "kv_cache_dtype", "mm_disabled_modalities"),

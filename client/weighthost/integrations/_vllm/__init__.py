@@ -7,11 +7,9 @@ kernels. One engine does that, and hosts the result as a build. Every engine the
 |---|---|---|
 | each worker | `loader` | vLLM's way in |
 | | `worker` | Hold the rank's shard, swap it, sleep, and refuse writes |
-| | `builds` | Find the build, or have one engine make it |
+| | `builds` | Find the build for a source and a layout, or have one engine make it |
 | | `converting`, `filling` | Make a shard from a checkpoint; put a hosted shard into a model |
-| | `processing` | Run vLLM's last loading step on read-only weights |
-| | `layout`, `sources` | The two halves of a build's key |
-| | `ranks` | Say which ranks have the same daemon |
+| | `sources` | Tell one checkpoint, or version, from another |
 | the engine's core | `engine` | Connect the core to its workers' shards |
 | | `following` | Update between steps |
 """

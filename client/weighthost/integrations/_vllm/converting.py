@@ -1,7 +1,5 @@
 """Having vLLM load a source as usual, into a model that lives only until it is published."""
 
-from __future__ import annotations
-
 import copy
 import gc
 import json
@@ -17,8 +15,9 @@ from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 from weighthost._common import heap, render
 from weighthost._common.patches import patch
 from weighthost._common.torch import torch
+from weighthost._common.torch_private import BUFFERS
 from weighthost._eager.description import Description
-from weighthost._eager.slots import ATTRIBUTES, BUFFERS, Place, places_of
+from weighthost._eager.slots import ATTRIBUTES, Place, places_of
 from weighthost._model.attach import attach
 from weighthost._model.model import Model, attached_of
 from weighthost._protocol.messages import ConfigurationFile
@@ -27,86 +26,68 @@ from weighthost.errors import IncompatibleError, MismatchError
 from weighthost.integrations._huggingface.reloading import differing_settings
 from weighthost.integrations._vllm import filling
 from weighthost.integrations._vllm.options import Options, stock_load_config
-from weighthost.integrations._vllm.processing import are_same
-from weighthost.integrations._vllm.sources import Source, Version
+from weighthost.integrations._vllm.sources import Checkpoint, Source
 
 
-class Conversion:
-    """`config` is the engine's, from before any model was built on it."""
+class Conversion(DefaultModelLoader):  # type: ignore[misc]
+    """vLLM's own loader, for a checkpoint. `config` is the engine's, from before any model."""
 
     def __init__(self, config: Any, source: Source, options: Options) -> None:
+        super().__init__(stock_load_config(config.load_config))
         self._config, self._source, self._options = config, source, options
-        self._named: list[tuple[str, torch.Tensor]] = []
-        self._description = b""
-        self._loader: _Loader | None = None
+        self._model: Any = None
+        self._buffers: dict[Place, torch.Tensor] = {}
+        self._named: dict[str, torch.Tensor] = {}
 
     def _spare_config(self) -> Any:
         """A model enters its layers in its configuration, so each needs one of its own."""
         config = copy.deepcopy(self._config)
         config.compilation_config.mode = CompilationMode.NONE
-        config.load_config = stock_load_config(config.load_config)
+        config.load_config = self.load_config
         return config
 
-    def run(self) -> None:
+    def run(self) -> Contents:
         config = self._spare_config()
         with set_current_vllm_config(config):
             empty = filling.empty_model(config)
         config = self._spare_config()
         with set_current_vllm_config(config):
             model = self._load(config)
-        assert self._loader is not None
         description, wanted = Description(model), filling.unfilled(empty)
         tensors = [
             [*place, description.value(place.name, tensor)]
             for place, _, tensor in places_of(model, filling.REGISTRIES, torch.Tensor | None)
             if not (tensor is not None and tensor.is_meta)
-            and (place in wanted or self._loader.has_filled(place, tensor))
+            and (place in wanted or self._has_filled(place, tensor))
         ]
-        before = self._loader.scalars
-        scalars = [[*at, value] for at, value in _scalars(model) if (at, value) not in before]
+        scalars = [[*at, value] for at, value in _scalars(model) if (at, value) not in self._before]
         described = {"modules": filling.outline(empty), "tensors": tensors, "scalars": scalars}
-        self._description = json.dumps(described).encode()
-        self._named = list(description.hosted.items())
+        files = [ConfigurationFile(filling.DESCRIPTION, json.dumps(described).encode())]
+        self._named = description.hosted
         _check_can_be_hosted(model, self._named, torch.device(config.device_config.device))
+        return Contents(list(self._named.items()), files, in_steps=True)
 
     def _load(self, config: Any) -> Any:
-        source, model_config = self._source, config.model_config
-        if isinstance(source, Version):
-            with attach(str(source), socket=self._options.socket) as hosted:
-                _check_configuration(hosted, model_config)
-                self._loader = _HostedLoader(config.load_config, hosted)
-                return self._loader.load_model(config, model_config)
-        self._loader = _Loader(config.load_config)
-        model = self._loader.load_model(config, model_config)
-        source.check_unchanged(model_config)
+        assert isinstance(self._source, Checkpoint)
+        model = self.load_model(config, config.model_config)
+        self._source.check_unchanged(config.model_config)
         return model
 
-    def contents(self) -> Contents:
-        files = [ConfigurationFile(filling.DESCRIPTION, self._description)]
-        return Contents(self._named, files, in_steps=True)
-
     def close(self) -> None:
-        if (loader := self._loader) is None:
-            return
         # vLLM's registries may keep the layers, which must not keep the memory.
-        for tensor in (*dict(self._named).values(), *loader.parameters()):
+        parameters = self._model.parameters() if self._model is not None else ()
+        for tensor in (*self._named.values(), *parameters):
             if not tensor.is_meta:
                 tensor.data = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-        self._loader, self._named = None, []
-        del loader
+        self._model, self._named, self._buffers = None, {}, {}
         gc.collect()
         heap.trim()
         torch.cuda.empty_cache()
 
-
-class _Loader(DefaultModelLoader):  # type: ignore[misc]
-    """vLLM's own loader, which also notes what the model was like before it was filled."""
-
-    _model: Any = None
-
     def create_model(self, *args: Any, **kwargs: Any) -> Any:
+        """Also notes what the model is like before it is filled."""
         self._model = model = super().create_model(*args, **kwargs)
-        self.scalars = {*_scalars(model)}
+        self._before = {*_scalars(model)}
         self._buffers = {
             place: tensor.clone()
             for place, owner, tensor in places_of(model, [BUFFERS])
@@ -114,20 +95,21 @@ class _Loader(DefaultModelLoader):  # type: ignore[misc]
         }
         return model
 
-    def parameters(self) -> Iterator[torch.Tensor]:
-        return self._model.parameters() if self._model is not None else iter(())
-
-    def has_filled(self, place: Place, tensor: torch.Tensor | None) -> bool:
+    def _has_filled(self, place: Place, tensor: torch.Tensor | None) -> bool:
         """Each engine makes its own rotary tables and workspaces, to suit its limits."""
         if tensor is None or place.registry == ATTRIBUTES:
             return False
-        return place not in self._buffers or not are_same(self._buffers[place], tensor)
+        return place not in self._buffers or not filling.are_same(self._buffers[place], tensor)
 
 
-class _HostedLoader(_Loader):
-    def __init__(self, load_config: Any, hosted: Model) -> None:
-        super().__init__(load_config)
-        self._hosted = hosted
+class VersionConversion(Conversion):
+    """Takes the weights from a hosted version."""
+
+    def _load(self, config: Any) -> Any:
+        with attach(str(self._source), socket=self._options.socket) as hosted:
+            _check_configuration(hosted, config.model_config)
+            self._hosted = hosted
+            return self.load_model(config, config.model_config)
 
     def get_all_weights(self, *_: Any) -> Iterator[tuple[str, torch.Tensor]]:
         self.counter_before_loading_weights = time.perf_counter()
@@ -156,7 +138,7 @@ class _HostedLoader(_Loader):
             ]
             if lacking:
                 raise MismatchError(
-                    f"{self._hosted.name}@{self._hosted.version} has no values, or NaN, for some "
+                    f"{self._source} has no values, or NaN, for some "
                     f"or all of {render.some(lacking, 4)}; give it all of the model's tensors"
                 )
             return loaded
@@ -190,12 +172,9 @@ def _check_configuration(hosted: Model, model_config: Any) -> None:
         )
 
 
-def _check_can_be_hosted(
-    model: Any, named: list[tuple[str, torch.Tensor]], device: torch.device
-) -> None:
-    if elsewhere := [
-        name for name, each in named if each.numel() and each.device.type != device.type
-    ]:
+def _check_can_be_hosted(model: Any, named: dict[str, torch.Tensor], device: torch.device) -> None:
+    filled = {name: each for name, each in named.items() if each.numel()}
+    if elsewhere := [name for name, each in filled.items() if each.device.type != device.type]:
         raise IncompatibleError(
             f"this model keeps {render.some(elsewhere, 4)} off its {device.type} device, so it "
             "cannot be shared; use another --load-format"

@@ -5,8 +5,6 @@ engines with our load format. Relies on `_initialize_kv_caches` running after th
 loaded, and before the core chooses its `step_fn`.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

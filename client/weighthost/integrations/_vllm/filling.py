@@ -1,25 +1,27 @@
 """Building vLLM's model without weights, and giving it a hosted shard."""
 
-from __future__ import annotations
-
 import enum
+import gc
 import hashlib
 import json
+import weakref
 from typing import Any
 
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
-from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.model_loader.utils import initialize_model, process_weights_after_loading
+from vllm.model_executor.utils import weights_already_processed
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from weighthost._common import render
 from weighthost._common.torch import torch
+from weighthost._common.torch_private import BUFFERS, PARAMETERS, SCHEMA, dispatch, pytree
 from weighthost._eager.binding import Binding
 from weighthost._eager.description import Rebuilder
 from weighthost._eager.empty import empty_parameters
-from weighthost._eager.slots import ATTRIBUTES, BUFFERS, PARAMETERS, Place, dense_slots, places_of
+from weighthost._eager.slots import ATTRIBUTES, Place, dense_slots, places_of
+from weighthost._eager.tensors import is_dense
 from weighthost._rpc.lease import Lease
 from weighthost.errors import IncompatibleError
-from weighthost.integrations._vllm import processing
 
 DESCRIPTION = "weighthost-vllm.json"
 
@@ -102,7 +104,10 @@ def fill(model: Any, model_config: Any, binding: Binding) -> set[str]:
     for place, node in nodes.items():
         if node is not None:
             place.put(model, rebuilder.value(node))
-    derived_from = processing.finish(model, model_config, weights.device, shared, private)
+    watched = Watched(shared, private)
+    with set_default_torch_dtype(model_config.dtype), weights_already_processed(), watched:
+        process_weights_after_loading(model, model_config, weights.device)
+    derived_from = watched.derived_from()
     for prefix, key, value in described["scalars"]:
         vars(model.get_submodule(prefix))[key] = value
     _drop_consumed(model, nodes)
@@ -123,3 +128,79 @@ def _drop_consumed(model: Any, nodes: dict[Place, Any]) -> None:
             f"vLLM leaves {render.some(left, 4)} without values when the weights are already "
             "processed, so this model cannot be shared; use another --load-format"
         )
+
+
+class Watched(dispatch.TorchDispatchMode):
+    """Drops writes that would change no shared tensor, refuses others, and follows the reads.
+
+    On processed weights, vLLM's last loading step mostly chooses kernels. But some layers also
+    write their result over itself, which would fault, and some compute further tensors, which an
+    update would leave behind.
+    """
+
+    def __init__(self, shared: dict[str, torch.Tensor], private: dict[str, torch.Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._read_only = {_address(each): name for name, each in shared.items()}
+        self._hosted = self._read_only | {_address(each): name for name, each in private.items()}
+        self._hosted.pop(0, None)
+        # A storage's Python object lasts as long as the storage.
+        self._origins = weakref.WeakKeyDictionary[torch.UntypedStorage, set[str]]()
+        self._in_numbers: set[str] = set()
+
+    def derived_from(self) -> set[str]:
+        """The names of the hosted tensors whose values have gone into something private."""
+        gc.collect()
+        return self._in_numbers.union(*self._origins.values())
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        schema = getattr(func, SCHEMA)
+        arguments, kwargs = schema.arguments, kwargs or {}
+        given = dict(zip((each.name for each in arguments), args, strict=False)) | kwargs
+        writing = (each.name for each in arguments if each.alias_info and each.alias_info.is_write)
+        written = _tensors([given.get(name) for name in writing])
+        if torch.Tag.inplace_view in func.tags:
+            written = []
+        read = set[str]().union(*map(self._origins_of, _tensors((args, kwargs))))
+
+        originals = {id(each): each for each in written if _address(each) in self._read_only}
+        spares = {key: each.clone() for key, each in originals.items()}
+        args, kwargs = pytree.tree_map(lambda each: spares.get(id(each), each), (args, kwargs))
+        result = func(*args, **kwargs)
+        for key, original in originals.items():
+            if not are_same(original, spares[key]):
+                raise IncompatibleError(
+                    f"vLLM changes {self._read_only[_address(original)]} in each engine, so this "
+                    "model cannot be shared; use another --load-format"
+                )
+        back = {id(spares[key]): original for key, original in originals.items()}
+        result = pytree.tree_map(lambda each: back.get(id(each), each), result)
+
+        name = schema.name.partition("::")[2]
+        if name == "_local_scalar_dense":
+            self._in_numbers |= read
+        elif read and not (name.startswith("new_") or name.endswith("_like")):
+            for each in _tensors((result, written)):
+                if each.numel() and _address(each) not in self._hosted:
+                    self._origins.setdefault(each.untyped_storage(), set()).update(read)
+        return result
+
+    def _origins_of(self, tensor: torch.Tensor) -> set[str]:
+        if name := self._hosted.get(_address(tensor)):
+            return {name}
+        return self._origins.get(tensor.untyped_storage(), set())
+
+
+def _tensors(tree: object) -> list[torch.Tensor]:
+    return [each for each in pytree.tree_leaves(tree) if is_dense(each)]
+
+
+def _address(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def are_same(*pair: torch.Tensor) -> bool:
+    """Bit for bit, so that NaN equals itself."""
+    if len({(each.dtype, each.shape, each.device) for each in pair}) > 1:
+        return False
+    left, right = (each.detach().reshape(-1).contiguous().view(torch.uint8) for each in pair)
+    return left.equal(right)

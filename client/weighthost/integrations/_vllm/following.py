@@ -147,11 +147,12 @@ class Following:
         assert fetch and fetch.lease
         version = Version.of(fetch.lease)
         try:
-            if is_new := core.collective_rpc(worker.prepare, args=(version,))[0]:
+            is_new = core.collective_rpc("weighthost_prepare", args=(version,))[0]
+            if is_new:
                 self._reset_caches()
-                core.collective_rpc(worker.commit)
+                core.collective_rpc("weighthost_commit")
         except errors.WeightHostError as error:
-            core.collective_rpc(worker.discard)
+            core.collective_rpc("weighthost_discard")
             self._stay(fetch, error)
             return
         self._accept(fetch)

@@ -1,7 +1,5 @@
 """The model loader that `--load-format weighthost` names."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import vllm

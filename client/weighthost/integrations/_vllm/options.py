@@ -40,12 +40,6 @@ class Options(Contact):
             )
         return cls(**{key: value for key, value in given.items() if key in _OURS})
 
-    def how_to_update(self) -> str:
-        name = self.follow or "NAME"
-        how = f"run `weightctl load FOLDER --name {name}`, or weighthost.publish({name!r}, model)"
-        flag = """--model-loader-extra-config '{"follow": "NAME"}'"""
-        return how if self.follow else f"start the engine with {flag}, and then {how}"
-
 
 def stock_load_config(load_config: Any) -> Any:
     given = load_config.model_loader_extra_config

@@ -1,7 +1,5 @@
 """A rank's shard, for as long as the engine runs. The engine's core calls the functions."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import time
@@ -22,13 +20,16 @@ from weighthost.errors import MismatchError, UsageError, WeightHostError
 from weighthost.integrations._vllm import filling
 from weighthost.integrations._vllm.builds import Builds, log
 from weighthost.integrations._vllm.options import Options
-from weighthost.integrations._vllm.processing import are_same
 from weighthost.integrations._vllm.sources import Source, Version
 
 # The worker's methods that write weights, or prepare to.
 WRITERS = (
-    *("init_weight_transfer_engine", "start_weight_update", "update_weights"),
-    *("start_draft_weight_update", "finish_weight_update", "reset_weights"),
+    "init_weight_transfer_engine",
+    "start_weight_update",
+    "update_weights",
+    "start_draft_weight_update",
+    "finish_weight_update",
+    "reset_weights",
 )
 
 _ATTRIBUTE = "_weighthost_shard"
@@ -44,22 +45,18 @@ class HeldShard:
         self.source, lease = builds.first()
         with torch.inference_mode(False):
             self._weights = Weights(lease, builds.gpu, ())
+        self.size = self._weights.size
         self._scalars = filling.scalars_of(lease)
         self._next: tuple[Source, Lease] | None = None
-
-    @property
-    def size(self) -> int:
-        return self._weights.size
 
     def model(self, config: Any, prefix: str) -> Any:
         model = filling.empty_model(config, prefix)
         self._binding = Binding(self._weights)
         self._derived_from = filling.fill(model, config.model_config, self._binding)
+        refusal = functools.partial(refuse, self.options, "load_weights")
         for module in model.modules():
             if hasattr(module, "load_weights"):
-                replace(
-                    module, "load_weights", functools.partial(refuse, self.options, "load_weights")
-                )
+                replace(module, "load_weights", refusal)
         setattr(model, _ATTRIBUTE, self)
         return model.eval()
 
@@ -82,18 +79,18 @@ class HeldShard:
     def _check_fits(self, source: Source, new: Lease) -> None:
         """CUDA graphs and compiled code keep the addresses, and the numbers, that they saw."""
         old, why = self._weights, None
-        if not old.fits(new.manifest):
+        if not old.mapping.fits(new.manifest):
             why = "its tensors are laid out differently"
         elif others := sorted({name for name, _ in self._scalars ^ filling.scalars_of(new)}):
             why = f"it has other values for {render.some(others, 4)}"
-        elif self._derived_from and not old.asleep:
+        elif self._derived_from and not old.mapping.asleep:
             # A mapping owns its lease.
             theirs = Weights(self._builds.hold(new.model), old.gpu, ())
             if changed := [
                 entry.name
                 for index, entry in enumerate(old.manifest.tensors)
                 if entry.name in self._derived_from
-                and not are_same(old.view(index), theirs.view(index))
+                and not filling.are_same(old.view(index), theirs.view(index))
             ]:
                 why = f"vLLM has derived private values from {render.some(changed, 4)}"
         if why:
@@ -140,10 +137,13 @@ class HeldShard:
 
 
 def refuse(options: Options, what: str, /, *_: object, **__: object) -> NoReturn:
-    raise UsageError(
-        f"{what} would write the weights, which are shared and read-only; to change them, "
-        f"{options.how_to_update()}"
-    )
+    name = options.follow or "NAME"
+    how = f"run `weightctl load FOLDER --name {name}`, or weighthost.publish({name!r}, model)"
+    if not options.follow:
+        flag = """--model-loader-extra-config '{"follow": "NAME"}'"""
+        how = f"start the engine with {flag}, and then {how}"
+    why = f"{what} would write the weights, which are shared and read-only"
+    raise UsageError(f"{why}; to change them, {how}")
 
 
 def park(options: Options, name: str) -> None:
@@ -154,14 +154,10 @@ def park(options: Options, name: str) -> None:
         log.info("weighthost: %s stays on its device: %s", name, error)
 
 
-def _held(worker: Any) -> HeldShard:
-    held: HeldShard = getattr(worker.get_model(), _ATTRIBUTE)
-    return held
-
-
 def adapt(wrapper: Any) -> Source:
     """Redirect this worker's sleep, and its ways of writing weights. Returns what it serves."""
-    worker, held = wrapper.worker, _held(wrapper)
+    worker = wrapper.worker
+    held: HeldShard = getattr(worker.get_model(), _ATTRIBUTE)
 
     def sleep_too(sleep: Callable[[int], None], level: int = 1) -> None:
         # Level 2 would discard what little is private, and no reload would bring that back.
@@ -179,19 +175,11 @@ def adapt(wrapper: Any) -> Source:
         replace(owner, "reload_weights", held.reload)
     for name in WRITERS:
         replace(worker, name, functools.partial(refuse, held.options, name))
+    # `Following` calls these by name.
+    worker.weighthost_prepare = held.prepare
+    worker.weighthost_commit = held.commit
+    worker.weighthost_discard = held.discard
     return held.source
-
-
-def prepare(worker: Any, version: Version) -> bool:
-    return _held(worker).prepare(version)
-
-
-def commit(worker: Any) -> None:
-    _held(worker).commit()
-
-
-def discard(worker: Any) -> None:
-    _held(worker).discard()
 
 
 def call(method: str | Callable[..., Any], worker: Any, /, *args: Any, **kwargs: Any) -> Any:
