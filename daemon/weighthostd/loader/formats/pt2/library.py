@@ -89,16 +89,16 @@ class Library:
         file = self._file
         start = weights.offset - file.offset
         end = start + weights.size
-        without = (0, file.part(0, start)), (end, file.part(end, file.size - end)), *self._edits
+        without = (0, file.part(0, start)), (end, file.part(end, file.size - end))
         # Make `load_constants` return at once. That is better than torch 2.14's constructor that
         # takes the constants, which has no run_single_threaded and prints a warning.
         found = [offset for name, offset in self._symbols.items() if _LOAD_CONSTANTS in name]
         if len(found) == 1 and self._is_x86:
             marked = file.part(found[0], len(_X86_ENDBR64)).read() == _X86_ENDBR64
             edit = found[0], _X86_ENDBR64 + _X86_RET if marked else _X86_RET
-            return "patched", Image(file.size, (*without, edit))
+            return "patched", Image(file.size, (*without, *self._edits, edit))
         if _EXTERNAL_CONSTANTS in self._symbols:
-            return "constructor", Image(file.size, without)
+            return "constructor", Image(file.size, (*without, *self._edits))
         return "swapped", self.image()
 
     def image(self) -> Image:
