@@ -138,7 +138,7 @@ def history(versions: Sequence[reports.VersionInfo]) -> str:
             each.state,
             each.time or "-",
             render.plain(each.user or "-"),
-            (each.digest or "-").removeprefix("sha256:")[:12],
+            render.digest(each.digest),
             each.source + (f" at {each.commit[:12]}" if each.commit else ""),
             json.dumps(each.metadata) if each.metadata else "",
         )

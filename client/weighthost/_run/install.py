@@ -58,9 +58,7 @@ def install(
     must come before CUDA starts. Tensors whose names match a shell pattern in `private` stay each
     process's own.
     """
-    arguments.check(follow=follow, strict=strict)
-    if not isinstance(mps, bool):
-        raise UsageError(f"mps must be True or False, not {type(mps).__name__}")
+    arguments.check(follow=follow, strict=strict, mps=mps)
     options = Options(socket, label, None, arguments.patterns("private", private), strict, follow)
     if sleep_after is not None:
         arguments.check(timeout=sleep_after)
