@@ -1,3 +1,0 @@
-from weighthost._segments.spans import equal
-
-__all__ = ["equal"]
