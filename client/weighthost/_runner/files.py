@@ -13,6 +13,7 @@ from collections.abc import Sequence
 
 from weighthost._common.closing import Closing
 from weighthost._protocol.manifest import Runner
+from weighthost._segments.memfd import write_all
 from weighthost.errors import WeightHostError
 
 
@@ -26,8 +27,10 @@ class RunnerFiles(Closing):
         try:
             os.symlink(f"/proc/self/fd/{fds[runner.descriptor]}", self.library)
             for file in runner.files:
-                with open(os.path.join(self.directory, os.path.basename(file.name)), "xb") as copy:
-                    copy.write(os.pread(fds[file.descriptor], file.size, file.offset))
+                path = os.path.join(self.directory, os.path.basename(file.name))
+                kernel = os.pread(fds[file.descriptor], file.size, file.offset)
+                with open(path, "xb", buffering=0) as copy:  # A buffer costs further system calls.
+                    write_all(copy.fileno(), memoryview(kernel), 0)
         except BaseException:
             self.close()
             raise
@@ -44,7 +47,8 @@ def _new_directory() -> tuple[str, int]:
     for parent in parents:
         home = os.path.join(parent, f"weighthost-runners-{os.getuid()}")
         with contextlib.suppress(OSError):
-            os.makedirs(home, mode=0o700, exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(home, 0o700)
             status = os.lstat(home)
             # Whoever can write here chooses the code that this process runs.
             if status.st_uid != os.geteuid() or stat.S_IMODE(status.st_mode) & 0o022:
