@@ -13,8 +13,6 @@ import weakref
 from collections.abc import Callable
 from types import FrameType
 
-_FIRST_LOOK_SECONDS, _LONGEST_LOOK_SECONDS = 0.0001, 0.005
-
 
 class Entry(io.BytesIO):
     """One call or `hold()`. It ends with its `with` block, or when nothing refers to it.
@@ -42,15 +40,13 @@ def give_to_this_task(hold: Entry) -> None:
 class ReadWriteLock:
     def __init__(self) -> None:
         self._entries: set[weakref.ref[Entry]] = set()
-        self._reset()
-
-    def _reset(self) -> None:
         self._gate = threading.RLock()
         self._has_writer = False
 
     def after_fork(self) -> None:
         self._entries.intersection_update([*map(weakref.ref, self.of_this_thread())])
-        self._reset()
+        self._gate = threading.RLock()
+        self._has_writer = False
 
     def enter(self, entry: Entry) -> None:
         """Waits for a writer, unless the writer is itself waiting for this thread or task."""
@@ -93,7 +89,7 @@ class ReadWriteLock:
 
         One of them may be waiting for a thread that is being kept out, hence the limit.
         """
-        end, pause = time.monotonic() + timeout, _FIRST_LOOK_SECONDS
+        end, pause = time.monotonic() + timeout, 0.0001
         with self._gate:
             self._has_writer = True
             try:
@@ -101,7 +97,7 @@ class ReadWriteLock:
                 while self.running() or self.running():
                     if time.monotonic() >= end:
                         return False
-                    pause = min(2 * pause, _LONGEST_LOOK_SECONDS)
+                    pause = min(2 * pause, 0.005)
                     time.sleep(pause)
                 work()
                 return True

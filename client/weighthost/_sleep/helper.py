@@ -25,11 +25,6 @@ _RUNNING, _CHECKPOINTED = 0, 2
 # How long the driver waits for the parent's CUDA calls and queued work to end.
 _LOCK_MILLISECONDS = 5000
 
-_TRIES = 5
-
-# A context of tens of gigabytes moves in under a minute, so a helper this slow is stopped or stuck.
-_ANSWER_SECONDS = 120.0
-
 # The helper runs this file by its path, since an import would import the whole folder.
 _START = f"""
 import runpy, sys
@@ -47,7 +42,7 @@ class Helper:
 
     def ask(self, request: str, *arguments: object) -> Any:
         with self._lock:
-            for _ in range(_TRIES):
+            for _ in range(5):
                 try:
                     self._running = self._running or _start()
                     sock = self._running[1]
@@ -93,7 +88,8 @@ def _start() -> tuple[subprocess.Popen[bytes], socket.socket]:
             start_new_session=True,
         )
         kept = socket.socket(fileno=ours.detach())
-    kept.settimeout(_ANSWER_SECONDS)
+    # A context of tens of gigabytes moves in under a minute, so a slower helper is stuck.
+    kept.settimeout(120)
     return process, kept
 
 

@@ -19,12 +19,6 @@ from weighthost.errors import UsageError, WeightHostError
 # How often the thread looks. The daemon's request is met after one such period without use.
 _TICK_SECONDS = 0.1
 
-# The daemon waits about this long for a client that it has asked.
-_ASKED_SECONDS = 10.0
-
-# Before the thread tries again, after the process could not sleep.
-_RETRY_SECONDS = 5.0
-
 # With weights on the CPU, a process whose threads compute for this much of a tick may be reading
 # them, as in a backward pass.
 _BUSY_SHARE = 0.2
@@ -67,13 +61,14 @@ class Watch:
         if used:
             self._activity, self._used_at = activity, now
             return
-        asked = any(now - lease.asked_to_sleep_at < _ASKED_SECONDS for lease in leases)
+        # The daemon waits about 10 s for a client that it has asked.
+        asked = any(now - lease.asked_to_sleep_at < 10 for lease in leases)
         if now >= self._not_before and (asked or now - self._used_at >= self.seconds):
             try:
                 aliased.check_no_views()
                 process.fall_asleep(0, lambda: _activity() == activity)
             except (WeightHostError, RuntimeError) as error:  # Or a module changed meanwhile.
-                self._not_before = now + _RETRY_SECONDS
+                self._not_before = now + 5
                 process.warn_once(str(error))
 
 

@@ -35,19 +35,6 @@ from weighthost._weights.mapping import Mapping
 # How long a call waits for room, and for the daemon, before it raises.
 _WAKE_SECONDS = 30.0
 
-# Calls wait while the daemon is asked whether a version can come back, so this is short.
-_CHECK_SECONDS = 1.0
-
-# For a thread that passed a tripwire's place just before it was set, to queue its work.
-_SETTLE_SECONDS = 0.01
-
-# While a context is restored, the driver allocates for nobody else. So the loader gets this long
-# to make its segments first. Its copy then runs beside the restore.
-_HEAD_START_SECONDS = 0.04
-
-# Even at the deadline, the daemon gets this long to hand the weights over.
-_GRACE_SECONDS = 1.0
-
 _context = Context()
 _changing = threading.Lock()
 # Marks the threads that put the process to sleep or wake it, which no tripwire may stop.
@@ -84,14 +71,14 @@ def _sleep(is_idle: Callable[[], bool]) -> None:
     for attached in attached_model.everyone():
         attached.follower.close()
     release.catch_up()
-    gpus, mappings = open_gpus(), mapping.in_use()
-    sleepers = [each for each in mappings if each.keeps_addresses]
+    gpus = open_gpus()
+    sleepers = [each for each in mapping.in_use() if each.keeps_addresses]
     for each in sleepers:
         _check_can_return(each)
     awake.wake = wake
     if gpus:
         tripwires.install(_on_trip)
-        time.sleep(_SETTLE_SECONDS)
+        time.sleep(0.01)  # For a thread that has just passed a tripwire's place to queue its work.
     try:
         dormant.install(_on_trip)
         if not is_idle():
@@ -113,7 +100,7 @@ def _sleep(is_idle: Callable[[], bool]) -> None:
 
 
 def _check_can_return(sleeper: Mapping) -> None:
-    lease, deadline = sleeper.lease, Deadline(_CHECK_SECONDS)
+    lease, deadline = sleeper.lease, Deadline(1.0)  # Calls wait meanwhile, so this is short.
     try:
         with Connection(lease.socket, deadline) as connection:
             if lease.orphaned:
@@ -203,7 +190,9 @@ def _try_to_wake(deadline: Deadline) -> None:
             if each.asleep
         ]
         del followers
-        head_start = Deadline(_HEAD_START_SECONDS if awake.context_is_suspended else 0)
+        # While a context is restored, the driver allocates for nobody else. So the loader gets a
+        # moment to make its segments first. Its copy then runs beside the restore.
+        head_start = Deadline(0.04 if awake.context_is_suspended else 0)
         for each in returns:
             owned.enter_context(each.fetch).job.wait(head_start.left())
         if awake.context_is_suspended:
@@ -296,17 +285,17 @@ class _Return:
         digest = _look_up(connection, old, self._deadline).digest
         new = Lease(connection, old.model, old.label, old.follow, old, self._deadline)
         # A daemon that has lost its state may have given the number to other weights.
-        if new.lineage != old.lineage and not (digest and digest == old.digest):
-            new.close()
-            raise errors.ModelNotFoundError("the daemon has other weights under that number")
-        if not self.mapping.fits(new.manifest):
-            new.close()
-            raise errors.ModelNotFoundError("it has come back with another layout")
-        return new
+        is_same = new.lineage == old.lineage or (digest and digest == old.digest)
+        if is_same and self.mapping.fits(new.manifest):
+            return new
+        new.close()
+        what = "another layout" if is_same else "other weights"
+        raise errors.ModelNotFoundError(f"the daemon has {what} under that number")
 
     def wait(self) -> None:
         """Wait for the fetch to end, whether with a lease or with an error."""
-        if not self.fetch.job.wait(max(self._deadline.left(), _GRACE_SECONDS)):
+        # Even at the deadline, the daemon gets a second to hand the weights over.
+        if not self.fetch.job.wait(max(self._deadline.left(), 1.0)):
             name = self.mapping.lease.model.name
             raise errors.WaitTimeoutError(f"{name} is not back on its device")
 

@@ -24,7 +24,7 @@ from weighthost.errors import (
 )
 from weighthost.integrations.ray import _choice
 from weighthost.integrations.ray._choice import content, facts, split_digest
-from weighthost.integrations.ray._reports import FleetReport
+from weighthost.integrations.ray._reports import FleetError, FleetReport
 
 if TYPE_CHECKING:
     from weighthost._protocol.reports import VersionInfo
@@ -157,7 +157,9 @@ class Fleet(Closing):
         name, digest = split_digest(name)
         with self._rollout(progress) as rollout:
             version = _choice.to_roll_back(name, rollout.survey(name), digest)
-            if not rollout.try_to_stage(version, "rollback", _ANY):
+            try:
+                rollout.stage(version, "rollback", _ANY)
+            except (ModelNotFoundError, FleetError):
                 rollout.stage(_read_again(rollout, name, version), "rollback", _ANY)
             return rollout.promote(keep_going=keep_going)
 

@@ -24,9 +24,6 @@ MOST_TRANSFERS = 4
 
 _TICK_SECONDS = 0.5
 
-# An agent is silent until Ray has started its process, which is slow on a busy node.
-_START_SECONDS = 30.0
-
 
 @dataclasses.dataclass(eq=False)
 class Node:
@@ -69,7 +66,8 @@ class Nodes(Closing):
                 # Beside the transfers, an agent has one other call and a ping.
                 placed = _on(node.report.id, Agent, max_concurrency=MOST_TRANSFERS + 2)
                 node.agent = placed.remote(socket)
-            self.timeout = max(timeout, _START_SECONDS)
+            # An agent is silent until Ray has started its process, which is slow on a busy node.
+            self.timeout = max(timeout, 30.0)
             self._greet()
             self.timeout = timeout
         except BaseException:
@@ -169,7 +167,8 @@ def _gist(error: BaseException) -> str:
 def _on(node_id: str, actor: type, **options: Any) -> Any:
     """The actor takes no resources, so it starts on a full node too."""
     there = NodeAffinitySchedulingStrategy(node_id, soft=False)
-    return ray.remote(num_cpus=0, scheduling_strategy=there, **options)(actor)
+    remote: Any = ray.remote(actor)
+    return remote.options(num_cpus=0, scheduling_strategy=there, **options)
 
 
 def _listed() -> list[Node]:

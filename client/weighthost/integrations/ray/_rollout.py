@@ -53,7 +53,8 @@ class Rollout:
         # Weights alone keep the current version's code and configuration, so it must have one.
         leader = _choice.leading(node.history for node in self.nodes.working)
         if leader and not _choice.current(reader.history):
-            self.try_to_stage(leader, "load", ["current"], only=reader)
+            with contextlib.suppress(ModelNotFoundError, FleetError):
+                self.stage(leader, "load", ["current"], only=reader)
             self._switch()
         if reader is local:
             loaded = here.load(source, progress=self.progress, **options)
@@ -90,23 +91,14 @@ class Rollout:
         return max(able, key=lambda node: any(v.source == sources[0] for v in node.history))
 
     def stage(
-        self, wanted: VersionInfo, verb: str, states: Sequence[str], **placement: Any
-    ) -> None:
-        if not self.try_to_stage(wanted, verb, states, **placement):
-            absent = f"no node has {self.name}@{render.digest(wanted.digest)} staged or current"
-            if self.has_failures:
-                raise self.error(f"{absent}, and these have failed")
-            raise ModelNotFoundError(f"{absent}; load it, or go back to it with a rollback")
-
-    def try_to_stage(
         self,
         wanted: VersionInfo,
         verb: str,
         states: Sequence[str],
         only: Node | None = None,
         **placement: Any,
-    ) -> bool:
-        """Get the content onto each node, ready for a switch. False if no node has it."""
+    ) -> None:
+        """Get the content onto each node, ready for a switch. Raises if no node has it."""
         self.digest = wanted.digest
         found = self.nodes.ask(self.nodes.all, "find", self.name, _choice.content(wanted), states)
         ready = {node: version for node, version in found.items() if version}
@@ -116,7 +108,10 @@ class Rollout:
                 if description := self.nodes.one(holder, "hold"):
                     break
             else:
-                return False
+                absent = f"no node has {self.name}@{render.digest(self.digest)} staged or current"
+                if self.has_failures:
+                    raise self.error(f"{absent}, and these have failed")
+                raise ModelNotFoundError(f"{absent}; load it, or go back to it with a rollback")
             marked = {**_choice.facts(ready[holder]), "verb": verb}
             metadata = pack_metadata({**ready[holder].metadata, _choice.KEY: marked})
             description = dataclasses.replace(description, metadata=metadata)
@@ -132,7 +127,6 @@ class Rollout:
                 node.note(outcome="staged")
         if only is None:
             self.nodes.ask(ready, "tidy")
-        return True
 
     def _copy(
         self, holder: Node, others: Sequence[Node], shard: int, parts: Sequence[Sequence[Chunk]]
