@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 
 from weighthost._common import torch_private
 from weighthost._common.torch import torch
-from weighthost._common.torch_private import BUFFERS as BUFFERS
-from weighthost._common.torch_private import PARAMETERS as PARAMETERS
+from weighthost._common.torch_private import BUFFERS, PARAMETERS
 from weighthost._eager.tensors import (
     attached_to,
     dressed_as,
