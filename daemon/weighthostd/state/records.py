@@ -121,16 +121,16 @@ def state_directory(path: str) -> Path:
     return Path(path)
 
 
-def _unpack(data: bytes) -> Record | None:
-    """None for a later format."""
+def _unpack(data: bytes) -> tuple[int, Record | None]:
+    """The file's format, and its record unless that format is a later one."""
     found = _VERSIONED.unpack(data).format
     if found == 1:
-        return _RECORD.unpack(data)
+        return found, _RECORD.unpack(data)
     checked = _CHECKED.unpack(data)
     # A later format keeps this envelope, so that a damaged number is not taken for one.
     if checked.checksum != zlib.crc32(checked.record, found):
         raise WeightHostError("its checksum is wrong")
-    return _RECORD.unpack(checked.record) if found <= FORMAT else None
+    return found, _RECORD.unpack(checked.record) if found <= FORMAT else None
 
 
 class Records:
@@ -147,14 +147,14 @@ class Records:
             path.unlink()
         for path in sorted(self._directory.glob("*.model")):
             try:
-                record = _unpack(path.read_bytes())
+                found, record = _unpack(path.read_bytes())
             except (WeightHostError, OSError) as error:
                 log.error("%s is damaged (%s), so its model is forgotten", path, error)
                 path.replace(path.with_suffix(".damaged"))
                 continue
             if record is None:
                 raise WeightHostError(
-                    f"{path} has the format of a later weighthostd, and this one reads "
+                    f"{path} has format {found}, from a later weighthostd, and this one reads "
                     f"format {FORMAT}; run that one, or remove {self._directory} to start empty"
                 )
             self._names[path.name] = record.name
