@@ -49,10 +49,11 @@ def assert_adds_no_copy(package, kind):
         assert abs(shared.host_bytes) <= 8 * MiB
 
 
+@pytest.mark.slow
 def test_a_further_client_of_a_pretrained_model_adds_no_copy_on_the_cpu(daemon, host, new_worker):
     host("minilm", Kind("memfd"))
     weights = daemon.client.show("minilm").bytes
-    workers = [new_worker() for _ in range(4)]
+    workers = [new_worker(imports=()) for _ in range(4)]
     together(workers, "import stock")
     pids, added = [worker.pid for worker in workers], []
     for worker in workers:

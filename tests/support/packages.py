@@ -1,6 +1,8 @@
 """Compiled test packages, each made once and kept. As a program, this makes them side by side."""
 
+import ast
 import fcntl
+import functools
 import hashlib
 import multiprocessing
 import os
@@ -16,15 +18,33 @@ CACHE = ZOO.parents[2] / ".cache/packages"
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
-_COMMON = ["reference", "resnet", "llama", "relu", "tanh", "appended", "signature", "stateful"]
-_COMMON += ["folded", "frozen", "custom", "branching", "weightless", "pickled", "blob", "pair"]
-_COMMON += ["retrained"]
-NAMES = {"cpu": ["minilm", *_COMMON], "cuda": [*_COMMON, "mixed", "tuned"]}
+# What `make test` needs. Any other package is compiled by the first test that asks for it.
+_COMMON = ["resnet", "llama", "pair", "relu", "tanh", "appended", "signature", "stateful", "folded"]
+_COMMON += ["frozen", "custom", "branching", "weightless", "pickled", "blob", "retrained"]
+NAMES = {"cpu": _COMMON, "cuda": ["tuned", "reference", *_COMMON, "mixed"]}
+
+
+@functools.cache
+def _key(name):
+    """A hash of the package's recipe and of the zoo's code that it uses, and of no other recipe."""
+    definitions = {}
+    for node in ast.parse(ZOO.read_text()).body:
+        if isinstance(node, ast.Assign):
+            definitions[node.targets[0].id] = node.value
+        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
+            definitions[node.name] = node
+    table = definitions.pop("RECIPES")
+    recipes = {key.value: value for key, value in zip(table.keys, table.values, strict=True)}
+    own = ("relu", "tanh") if name == "pair" else recipes.keys() & {name}
+    used = [definitions.pop("compile_package"), *(recipes[each] for each in own)]
+    for node in used:  # The list grows by what its nodes name.
+        names = [each.id for each in ast.walk(node) if isinstance(each, ast.Name)]
+        used += [definitions.pop(each) for each in dict.fromkeys(names) if each in definitions]
+    return hashlib.sha256("\n".join(map(ast.unparse, used)).encode()).hexdigest()[:8]
 
 
 def _path(name, device):
-    recipes = hashlib.sha256(ZOO.read_bytes()).hexdigest()[:8]
-    return CACHE / f"torch-{version('torch')}-{recipes}" / device / f"{name}.pt2"
+    return CACHE / f"torch-{version('torch')}" / device / _key(name) / f"{name}.pt2"
 
 
 def _compile_here(name, device, path):
