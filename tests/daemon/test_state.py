@@ -57,12 +57,12 @@ def test_numbers_are_not_used_again(daemon, ledger_too):
 
 def test_the_ledger_stays_small_and_survives_a_damaged_line(tmp_path):
     ledger = Ledger(path := tmp_path / "s.versions")
-    for number in range(1, 50):
+    for number in range(1, 5000):
         ledger.note("a b", number)
     ledger.note("ü", 7)
-    assert len(path.read_text().splitlines()) == 2
+    assert len(path.read_text().splitlines()) < 1100
     path.write_bytes(b"\xff\n" + path.read_bytes() + b"12")
-    assert Ledger(path).numbers == {"a b": 49, "ü": 7}
+    assert Ledger(path).numbers == {"a b": 4999, "ü": 7}
 
 
 def test_a_restart_keeps_an_update_or_says_that_it_fell_back(new_daemon, checkpoint):

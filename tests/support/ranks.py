@@ -60,7 +60,7 @@ def hold_up_the_next_fetch_until(file):
 
 
 def split_on_the_cpu(prefixes):
-    """Stands in for `pieces.by_device`: two pieces, on a machine whose one device is the CPU."""
+    """Stands in for `replica.by_device`: two pieces, on a machine whose one device is the CPU."""
 
     def by_name(_, named):
         first = [each for each in named if each[0].startswith(prefixes)]

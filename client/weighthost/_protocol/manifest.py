@@ -113,7 +113,7 @@ class Part:
     """What one of a manifest's descriptors holds: a segment, or a "file" of code or settings.
 
     The `id` is random, and the same in every model that has this part. `samples` are the
-    prefix hashes of what a segment holds, as `_segments.reuse` packs them.
+    prefix hashes of what a segment holds, as `_segments.layout` packs them.
     """
 
     id: bytes

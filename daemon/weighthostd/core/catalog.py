@@ -27,6 +27,8 @@ class Catalog:
     def __init__(self, on_change: OnChange) -> None:
         self._on_change = on_change
         self._replicas: dict[str, dict[Replica, None]] = {}
+        # So that a name's many old versions do not slow the search for its current one.
+        self._by_state: dict[tuple[str, State], dict[Replica, None]] = {}
         self._uses = itertools.count(1)
         # By name and number, the oldest first.
         self.history: dict[str, dict[int, Version]] = {}
@@ -41,7 +43,7 @@ class Catalog:
 
     def of(self, name: str, *states: State) -> list[Replica]:
         """The name's replicas in these states, or in any. The newest come first."""
-        replicas = (r for r in self._replicas.get(name, ()) if not states or r.state in states)
+        replicas = (r for state in states or State for r in self._by_state.get((name, state), ()))
         return sorted(replicas, key=lambda replica: (-replica.version, replica.shard.order))
 
     def listed(self, name: str) -> list[Replica]:
@@ -140,8 +142,8 @@ class Catalog:
         for replica, old in itertools.product(replicas, current):
             replica.before = old.before if old.version == version else old.version
             self.version(replica).replaced = replica.before
-        _become(State.DRAINING, [r for r in current if r.version != version])
-        _become(State.UNLOADED, [r for r in current if r.lost])
+        self._become(State.DRAINING, [r for r in current if r.version != version])
+        self._become(State.UNLOADED, [r for r in current if r.lost])
 
     def restore(self, name: str, history: Sequence[Version], replicas: Sequence[Replica]) -> None:
         """Take over what an earlier daemon had. Format 1 stored no history."""
@@ -171,7 +173,7 @@ class Catalog:
 
     def promote(self, replicas: Sequence[Replica]) -> None:
         self._replace_current(replicas)
-        _become(State.CURRENT, replicas)
+        self._become(State.CURRENT, replicas)
         self.changed(replicas[0].name)
 
     def previous(self, name: str, version: int | None = None) -> list[Replica]:
@@ -207,8 +209,8 @@ class Catalog:
         current = self.of(replicas[0].name, State.CURRENT)
         for replica in replicas:
             replica.pinned = any(each.pinned for each in current)
-        _become(State.DRAINING, current)
-        _become(State.CURRENT, replicas)
+        self._become(State.DRAINING, current)
+        self._become(State.CURRENT, replicas)
         self.changed(replicas[0].name)
 
     def find(
@@ -280,7 +282,7 @@ class Catalog:
 
     def withdraw(self, replicas: Sequence[Replica]) -> None:
         """Take these replicas of a name out of the catalog, whoever is using them."""
-        _become(State.UNLOADED, replicas)
+        self._become(State.UNLOADED, replicas)
         self.changed(replicas[0].name)
 
     def changed(self, name: str) -> None:
@@ -295,10 +297,10 @@ class Catalog:
                 continue
             can_return = replica.reload and replica.state != State.UNLOADED and not replica.lost
             if can_return and any(r.before == replica.version for r in current):
-                _become(State.RETIRED, [replica])
+                self._become(State.RETIRED, [replica])
                 replica.move_to(Residency.DROPPED)
             else:
-                del self._replicas[name][replica]
+                del self._replicas[name][replica], self._by_state[name, replica.state][replica]
                 gone.append(replica)
                 for later in current + self.of(name, State.RETIRED):
                     if later.before == replica.version and not replica.reload:
@@ -306,12 +308,23 @@ class Catalog:
                         later.before_is_gone = why
         if not self._replicas.get(name):
             self._replicas.pop(name, None)
+            for state in State:
+                self._by_state.pop((name, state), None)
         self._on_change(name, [r for r in replicas if r in self], gone, urgent)
+
+    def _become(self, state: State, replicas: Sequence[Replica]) -> None:
+        for replica in replicas:
+            if state != replica.state and state not in TRANSITIONS[replica.state]:
+                raise ValueError(f"{replica} cannot go from {replica.state} to {state}")
+            del self._by_state[replica.name, replica.state][replica]
+            self._by_state.setdefault((replica.name, state), {})[replica] = None
+            replica.state = state
 
     def _insert(self, replicas: Sequence[Replica]) -> None:
         shards: dict[int, list[Replica]] = {}
         for replica in sorted(replicas, key=lambda replica: replica.shard.order):
             self._replicas.setdefault(replica.name, {})[replica] = None
+            self._by_state.setdefault((replica.name, replica.state), {})[replica] = None
             if not replica.shard.is_whole:
                 replica.siblings = shards.setdefault(replica.version, [])
                 replica.siblings.append(replica)
@@ -321,13 +334,6 @@ def clients_of(replicas: Sequence[Replica]) -> str:
     """Who keeps these replicas busy, for a message."""
     clients = [str(client) for r in replicas for client in r.clients]
     return render.some(clients) or "clients that are connecting"
-
-
-def _become(state: State, replicas: Sequence[Replica]) -> None:
-    for replica in replicas:
-        if state != replica.state and state not in TRANSITIONS[replica.state]:
-            raise ValueError(f"{replica} cannot go from {replica.state} to {state}")
-        replica.state = state
 
 
 def _lacking(devices: Sequence[str], replicas: Sequence[Replica]) -> tuple[str, ...]:

@@ -4,6 +4,8 @@ import asyncio
 import logging
 import os
 import time
+import weakref
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from weighthost._protocol import messages
@@ -39,6 +41,8 @@ class Recovery:
         self._state, self._digests = state, digests
         # The replicas whose clients have yet to come, and why each is lost if none brings it.
         self._awaited: dict[Replica, str] = {}
+        # By part: the replicas that lack it, and may be whole once a client has handed it back.
+        self._lacking: dict[bytes, weakref.WeakSet[Replica]] = defaultdict(weakref.WeakSet)
         self._checking = asyncio.Lock()
 
     def restore(self) -> None:
@@ -59,6 +63,9 @@ class Recovery:
             self._reopen_files(replica)
             if self._is_whole(replica):
                 log.info("took %s over from systemd's store", replica)
+            else:
+                for id in replica.part_ids:
+                    self._lacking[id].add(replica)
             if replica.loaded.handles != "ipc" and state.locks.has_earlier_clients(replica):
                 replica.awaited += 1
                 self._awaited[replica] = _NOBODY
@@ -180,12 +187,11 @@ class Recovery:
         return replica
 
     def _take_back(self, replica: Replica, fds: Sequence[int]) -> None:
-        catalog, ids = self._state.catalog, set(replica.part_ids)
+        catalog = self._state.catalog
         self._state.take(replica, replica.loaded.parts, replica.loaded.gpu_uuid, fds)
         if replica.residency == Residency.DROPPED:
             replica.move_to(Residency.DEVICE)
-        # Other replicas may have lacked only these parts.
-        others = [r for r in catalog if not (r.in_memory or ids.isdisjoint(r.part_ids))]
+        others = [other for id in replica.part_ids for other in self._lacking.get(id, ())]
         # Until its lease is granted, an old version would otherwise be let go again at once.
         replica.awaited += 1
         for each in dict.fromkeys([replica, *others]):

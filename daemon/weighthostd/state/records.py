@@ -197,6 +197,8 @@ class Ledger:
     def __init__(self, path: Path) -> None:
         self._path = path
         self.numbers: dict[str, int] = {}
+        # Lines that may still be appended, before the file is written without its outdated ones.
+        self._room = 0
         with contextlib.suppress(OSError), open(path, "rb", opener=_own_file) as file:
             # A name is printable, so it has no line break. A damaged line costs no other.
             text = file.read().decode(errors="replace")
@@ -207,14 +209,24 @@ class Ledger:
         if number <= self.numbers.get(name, 0):
             return
         self.numbers[name] = number
-        new = self._path.with_suffix(".new")
+        room, self._room = self._room, 0
         try:
-            new.unlink(missing_ok=True)
-            with open(new, "w", encoding="utf-8", opener=_own_file) as file:
-                file.writelines(f"{highest} {each}\n" for each, highest in self.numbers.items())
-            new.replace(self._path)
+            if room and self._path.exists():
+                _append(self._path, {name: number})
+                self._room = room - 1
+            else:
+                new = self._path.with_suffix(".new")
+                new.unlink(missing_ok=True)
+                _append(new, self.numbers)
+                new.replace(self._path)
+                self._room = len(self.numbers)
         except OSError as error:
             log.warning("cannot write %s: %s", self._path, error)
+
+
+def _append(path: Path, numbers: dict[str, int]) -> None:
+    with open(path, "a", encoding="utf-8", opener=_own_file) as file:
+        file.writelines(f"{number} {name}\n" for name, number in numbers.items())
 
 
 def _own_file(path: str, flags: int) -> int:
