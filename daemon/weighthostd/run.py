@@ -6,24 +6,20 @@ import dataclasses
 import logging
 import signal
 from collections.abc import Callable
-from http import HTTPStatus
 
 from weighthost._version import __version__
 from weighthost.errors import WeightHostError
-from weighthostd.api import probes, queries, sockets
+from weighthostd.api import probes, sockets
 from weighthostd.api.router import Router
 from weighthostd.api.server import Server
 from weighthostd.api.service import Service
 from weighthostd.common import logs
 from weighthostd.config.settings import Settings
 from weighthostd.lifecycle.daemon import Daemon
-from weighthostd.lifecycle.preloads import unready
 from weighthostd.state.notify import Notifier
 from weighthostd.state.records import state_directory
 
 log = logging.getLogger(__name__)
-
-_EXTENSION_SECONDS = 30
 
 
 async def serve(first: Settings, read_again: Callable[[], Settings], notifier: Notifier) -> None:
@@ -45,8 +41,7 @@ async def serve(first: Settings, read_again: Callable[[], Settings], notifier: N
                     hung_up.clear()
                     await _reconfigure(daemon, service, read_again)
 
-        pages = _pages(daemon)
-        async with router, probes.serving(first.metrics, pages), service.running():
+        async with router, probes.serving(daemon), service.running():
             running = asyncio.create_task(run())
 
             def stop() -> None:
@@ -72,8 +67,8 @@ def _warn(settings: Settings) -> None:
 async def _tell_when_ready(daemon: Daemon, notifier: Notifier) -> None:
     """Once each configured model has been tried, so that units after this one find them."""
     while daemon.pending:
-        notifier.say(f"EXTEND_TIMEOUT_USEC={_EXTENSION_SECONDS}000000", "STATUS=loading models")
-        await daemon.until(lambda: not daemon.pending, seconds=_EXTENSION_SECONDS / 3)
+        notifier.say("EXTEND_TIMEOUT_USEC=30000000", "STATUS=loading models")
+        await daemon.until(lambda: not daemon.pending, seconds=10)
     notifier.say("READY=1", "STATUS=serving")
 
 
@@ -93,17 +88,3 @@ async def _reconfigure(
     _warn(new)
     service.preloads.apply(again=True)
     log.info("read the configuration again")
-
-
-def _pages(daemon: Daemon) -> probes.Pages:
-    def readiness() -> tuple[HTTPStatus, str]:
-        # Without the reasons, which hold paths: anybody may be asking.
-        if names := unready(daemon):
-            return HTTPStatus.SERVICE_UNAVAILABLE, f"not ready: {', '.join(names)}\n"
-        return HTTPStatus.OK, "ready\n"
-
-    return {
-        "/metrics": lambda: (HTTPStatus.OK, queries.exposition(daemon, lambda _: True)),
-        "/healthz": lambda: (HTTPStatus.OK, "alive\n"),
-        "/readyz": readiness,
-    }

@@ -12,7 +12,7 @@ import operator
 import types
 import typing
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar, cast
 
 import msgpack
 
@@ -25,9 +25,6 @@ Convert = Callable[[Any], Any]
 # Any JSON object. It travels as text, since msgpack has no room for large integers.
 Metadata = dict[str, Any]
 
-# From so many records on, checking an array of them a column at a time is quicker.
-_TABLE_ROWS = 8
-
 
 class Codec(Generic[T]):
     """Packs and unpacks one record type, or a union of them."""
@@ -36,16 +33,14 @@ class Codec(Generic[T]):
         self._write, self._read = _converters(annotation)
 
     def pack(self, value: T) -> bytes:
-        packed: bytes = msgpack.packb(self._write(value))
-        return packed
+        return cast(bytes, msgpack.packb(self._write(value)))
 
     def unpack(self, data: bytes) -> T:
         try:
             plain = msgpack.unpackb(data, use_list=False)
         except (ValueError, TypeError, msgpack.UnpackException) as error:
             raise ProtocolError(f"the message is not valid msgpack ({error!r:.80})") from None
-        value: T = self._read(plain)
-        return value
+        return cast(T, self._read(plain))
 
 
 def _same(value: Any) -> Any:
@@ -105,7 +100,8 @@ def _sequence(member: Any) -> tuple[Convert, Convert]:
     def read(value: Any) -> Any:
         if type(value) is not tuple:
             raise _mismatch("an array", value)
-        if len(value) >= _TABLE_ROWS and (table := _table(member, value)):
+        # Many records are quicker to check a column at a time.
+        if len(value) >= 8 and (table := _table(member, value)):
             return table
         return tuple(map(read_item, value))
 
@@ -125,7 +121,7 @@ def _table(record: Any, rows: Sequence[Any]) -> tuple[Any, ...] | None:
                 return None
     except KeyError:
         return None
-    table: tuple[Any, ...] = tuple(map(object.__new__, [typing.cast(type, record)] * len(rows)))
+    table = tuple(map(object.__new__, [cast(Any, record)] * len(rows)))
     for made, row in zip(table, rows, strict=True):
         object.__setattr__(made, "__dict__", row)
     return table
@@ -141,7 +137,7 @@ def _all_are(annotation: Any, values: Sequence[Any]) -> bool:
 def _record(record: Any) -> tuple[Convert, Convert]:
     # A field is required if its default and its factory are both dataclasses.MISSING.
     fields = [
-        (each.name, *_converters(typing.cast(Any, each.type)), each.default is each.default_factory)
+        (each.name, *_converters(cast(Any, each.type)), each.default is each.default_factory)
         for each in dataclasses.fields(record)
     ]
 
@@ -167,7 +163,7 @@ def _record(record: Any) -> tuple[Convert, Convert]:
 
 def _tagged(records: tuple[type, ...]) -> tuple[Convert, Convert]:
     by_tag = {vars(record)["TAG"]: _converters(record) for record in records}
-    read_tag = _choice(tuple(by_tag))
+    tags = tuple(by_tag)
 
     def write(value: Any) -> Any:
         return {"type": value.TAG, **by_tag[value.TAG][0](value)}
@@ -175,10 +171,8 @@ def _tagged(records: tuple[type, ...]) -> tuple[Convert, Convert]:
     def read(value: Any) -> Any:
         if type(value) is not dict:
             raise _mismatch("a map", value)
-        try:
-            tag = read_tag(value.get("type"))
-        except ProtocolError as error:
-            raise ProtocolError(f"type: {error}") from None
-        return by_tag[tag][1](value)
+        if value.get("type") not in tags:
+            raise _mismatch(f"one of {', '.join(tags)} as the type", value.get("type"))
+        return by_tag[value["type"]][1](value)
 
     return write, read

@@ -6,7 +6,6 @@ took longer than all the rest of `import weighthost`.
 
 import dataclasses
 import operator
-from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar, dataclass_transform
 
 T = TypeVar("T")
@@ -42,14 +41,3 @@ def record(cls: type[T]) -> type[T]:
 
 def _refuse(self: object, name: str, *value: object) -> NoReturn:
     raise dataclasses.FrozenInstanceError(f"cannot change {name}")
-
-
-@dataclass_transform(frozen_default=True)
-def message(tag: str) -> Callable[[type[T]], type[T]]:
-    """A record that is sent with `tag` as its `type`. A released tag must never change."""
-
-    def define(cls: type[T]) -> type[T]:
-        cls.TAG = tag  # type: ignore[attr-defined]
-        return record(cls)
-
-    return define

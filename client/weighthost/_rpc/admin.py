@@ -2,7 +2,7 @@
 
 import builtins
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
 from weighthost._common import arguments
@@ -16,8 +16,6 @@ from weighthost._transport.address import StrPath
 from weighthost.errors import UsageError, WaitTimeoutError
 
 R = TypeVar("R")
-
-_READY_SECONDS = 0.1
 
 
 class Admin:
@@ -67,8 +65,8 @@ class Admin:
             stage=stage,
             metadata=metadata,
         )
-        with asked as (request, fds):
-            loaded = self._ask(request, messages.Loaded, fds, progress)
+        with asked as (request, fds), Connection(self._socket) as connection:
+            loaded = connection.request(request, messages.Loaded, fds=fds, on_progress=progress)
         return ModelDetails.of(loaded.models)
 
     def list(self) -> builtins.list[ModelInfo]:
@@ -77,13 +75,11 @@ class Admin:
 
     def show(self, name: str) -> ModelDetails:
         """The current version, with the name's others. With `name@3`, that version alone."""
-        request = messages.Show(*split_version(name))
-        return self._ask(request, ModelDetails)
+        return self._ask(messages.Show(*split_version(name)), ModelDetails)
 
     def history(self, name: str) -> builtins.list[VersionInfo]:
         """What each version of `name` was, the oldest first. Waits for digests being taken."""
-        asked = self._ask(messages.History(name), messages.Versions)
-        return list(asked.versions)
+        return list(self._ask(messages.History(name), messages.Versions).versions)
 
     def promote(self, name: str, *, wait: bool = False, timeout: float = 60) -> ModelDetails:
         """Make the newest staged version, or `name@3`, the current one.
@@ -113,7 +109,7 @@ class Admin:
                 raise WaitTimeoutError("\n  ".join(["these followers have not updated:", *behind]))
 
         gave_up = f"{current.name}@{current.version} is current, but {deadline.seconds:g} s are up"
-        deadline.retry(check, on=WaitTimeoutError, pause=_READY_SECONDS, gave_up=gave_up)
+        deadline.retry(check, on=WaitTimeoutError, pause=0.1, gave_up=gave_up)
 
     def status(self) -> DaemonStatus:
         return self._ask(messages.Status(), DaemonStatus)
@@ -157,34 +153,24 @@ class Admin:
             split_version(name)  # A wrong name is told at once, with or without a daemon.
         deadline = Deadline(timeout)
 
+        def check_ready(connection: Connection) -> None:
+            status = connection.request(messages.Status(), DaemonStatus)
+            if not status.ready:
+                reasons = status.unready or ["a model that you may not see is not ready"]
+                raise WaitTimeoutError("; ".join(reasons))
+
         def attempt() -> None:
             with Connection(self._socket, deadline) as connection:
                 if name is not None:
                     find(connection, name, deadline)
                 if ready:
-                    deadline.retry(
-                        lambda: _check_ready(connection), on=WaitTimeoutError, pause=_READY_SECONDS
-                    )
+                    deadline.retry(lambda: check_ready(connection), on=WaitTimeoutError)
 
         deadline.retry(attempt)
 
-    def _ask(
-        self,
-        body: messages.RequestBody,
-        expected: type[R],
-        fds: Sequence[int] = (),
-        progress: OnProgress | None = None,
-    ) -> R:
+    def _ask(self, body: messages.RequestBody, expected: type[R]) -> R:
         with Connection(self._socket) as connection:
-            return connection.request(body, expected, fds=fds, on_progress=progress)
-
-
-def _check_ready(connection: Connection) -> None:
-    status = connection.request(messages.Status(), DaemonStatus)
-    if not status.ready:
-        raise WaitTimeoutError(
-            "; ".join(status.unready) or "a model that you may not see is not ready"
-        )
+            return connection.request(body, expected)
 
 
 def find(connection: Connection, name: str, deadline: Deadline) -> tuple[ModelInfo, ...]:

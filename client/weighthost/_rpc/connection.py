@@ -46,16 +46,15 @@ class Connection(Closing):
         self._fds: list[int] = []
         _open.add(self)
         try:
-            limit = (deadline or Deadline()).at_least(_GRACE_SECONDS)
-            self._greet(min(SILENCE_SECONDS, limit.left()))
+            left = deadline.left() if deadline else math.inf
+            self._greet(min(SILENCE_SECONDS, max(left, _GRACE_SECONDS)))
         except BaseException:
             self.close()
             raise
 
     def _greet(self, seconds: float) -> None:
         with self._explained():
-            # A new dealer's handshake then goes on during the greeting.
-            self._borrow_dealer().give_back()
+            _dealers().prepare(self.address.path)  # Its handshake goes on during the greeting.
             hello = self._await({self.fileno()}, self._next_frame, Deadline(), seconds)
         if not isinstance(hello, messages.Hello):
             raise errors.ProtocolError(f"{self.address.path} does not speak weighthost's protocol")
@@ -105,7 +104,7 @@ class Connection(Closing):
         deadline = deadline or Deadline()
         limit = deadline.at_least(_GRACE_SECONDS)
         with self._explained():
-            dealer = self._borrow_dealer()
+            dealer = _dealers().borrow(self.address.path)
         try:
             with self._explained():
                 for batch in batches(fds):
@@ -126,9 +125,7 @@ class Connection(Closing):
         if isinstance(reply, messages.Failure):
             raise reply.error()
         if not isinstance(reply, expected):
-            raise errors.ProtocolError(
-                f"the daemon answered with an unexpected {type(reply).__name__}"
-            )
+            raise errors.ProtocolError(f"the daemon sent an unexpected {type(reply).__name__}")
         return reply
 
     def take_fds(self, count: int) -> list[int]:
@@ -138,12 +135,6 @@ class Connection(Closing):
                 self._receive_frame()
         fds, self._fds = self._fds, []
         return fds
-
-    def _borrow_dealer(self) -> "Dealer":
-        # Imported here, since the daemon and some of weightctl's verbs never need pyzmq.
-        from weighthost._transport.dealer import Dealer
-
-        return Dealer.borrow(self.address)
 
     def _await_reply(
         self, dealer: "Dealer", limit: Deadline, on_frame: OnFrame | None
@@ -227,7 +218,7 @@ class Connection(Closing):
 
     def _is_ready(self, event: int) -> bool:
         # A follower asks before every call, so this is kept cheap.
-        fd = self._channel.socket.fileno()
+        fd = self.fileno()
         if fd < 0:
             return False
         poller = select.poll()
@@ -242,14 +233,17 @@ class Connection(Closing):
     def fileno(self) -> int:
         return self._channel.socket.fileno()
 
-    @property
-    def closed(self) -> bool:
-        return self.fileno() < 0
-
     def close(self) -> None:
         fds, self._fds = self._fds, []
         close_all(fds)
         self._channel.close()
+
+
+def _dealers() -> "type[Dealer]":
+    # Imported here, since the daemon and some of weightctl's verbs never need pyzmq.
+    from weighthost._transport.dealer import Dealer
+
+    return Dealer
 
 
 def explain(error: OSError) -> str:
@@ -262,19 +256,14 @@ def explain(error: OSError) -> str:
     )
 
 
-def _new_socket() -> socket.socket:
-    try:
-        sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
-    except OSError as error:
-        raise errors.WeightHostError(f"cannot connect to the daemon: {explain(error)}") from None
-    sock.settimeout(SILENCE_SECONDS)
-    return sock
-
-
 def _connect(addresses: list[Address]) -> tuple[Address, socket.socket]:
     for address in addresses:
-        sock = _new_socket()
         try:
+            sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+        except OSError as error:
+            raise errors.WeightHostError(f"cannot reach the daemon: {explain(error)}") from None
+        try:
+            sock.settimeout(SILENCE_SECONDS)
             sock.connect(address.plain)
             return address, sock
         except OSError as error:

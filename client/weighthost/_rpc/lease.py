@@ -28,10 +28,6 @@ from weighthost._transport.channel import close_all, duplicate_all
 from weighthost.errors import AccessDeniedError, ModelNotFoundError, WeightHostError
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.25
-_REFUSED_PAUSE_SECONDS = 5.0
-
-# Of a reason, and of a list of tensors, in a notice that would otherwise be too large.
-_MOST_CHARACTERS, _MOST_NAMES = 500, 8
 
 
 def default_label() -> str:
@@ -97,22 +93,22 @@ class Lease(Closing):
         self._lock = threading.RLock()
         self.fds: list[int] = []
         self._liveness: list[int] = []
-        replies = self._attach(model, deadline)
-        self.model = model._replace(version=replies[0].version)
-        self.packed = b"".join(reply.manifest for reply in replies)
-        self.parts = tuple(part for reply in replies for part in reply.parts)
-        self._copies = [(reply.copy, len(reply.parts)) for reply in replies]
         try:
-            _all.add(self)
+            replies = self._attach(model, deadline)
+            self.model = model._replace(version=replies[0].version)
+            self.packed = b"".join(reply.manifest for reply in replies)
+            self.parts = tuple(part for reply in replies for part in reply.parts)
+            self._copies = [(reply.copy, len(reply.parts)) for reply in replies]
             self.manifest: Manifest
             if known and (known.packed, len(known.parts)) == (self.packed, len(self.parts)):
                 self.manifest = known.manifest
             else:
                 manifests = [_parse(reply.manifest) for reply in replies]
                 self.manifest = joined(manifests, [count for _, count in self._copies])
-            self._listen()
+            _all.add(self)
+            lease_monitor.listen(connection.fileno(), self._on_readable)
         except BaseException:
-            self.close()
+            self._close_fds()  # The connection stays the caller's, who may ask again.
             raise
 
     @classmethod
@@ -141,31 +137,27 @@ class Lease(Closing):
     def _attach(self, model: Target, deadline: Deadline | None) -> list[messages.Attached]:
         connection, version = self._connection, model.version or None
         replies: list[messages.Attached] = []
-        try:
-            for gpu_uuid, shard in self.pieces:
-                request = messages.Attach(
-                    model.name, version, gpu_uuid, self.label, self.follow, shard, direct=True
-                )
-                reply = connection.request(
-                    request,
-                    messages.Attached,
-                    deadline=deadline,
-                    meanwhile=lease_monitor.start,
-                    on_frame=self._on_frame,
-                )
-                received = connection.take_fds(reply.descriptors)
-                self.fds += received[: len(reply.parts)]
-                self._liveness += received[len(reply.parts) :]
-                version = reply.version
-                replies.append(reply)
-        except BaseException:
-            self._close_fds()
-            raise
+        for gpu_uuid, shard in self.pieces:
+            request = messages.Attach(
+                model.name, version, gpu_uuid, self.label, self.follow, shard, direct=True
+            )
+            reply = connection.request(
+                request,
+                messages.Attached,
+                deadline=deadline,
+                meanwhile=lease_monitor.running,
+                on_frame=self._on_frame,
+            )
+            received = connection.take_fds(reply.descriptors)
+            self.fds += received[: len(reply.parts)]
+            self._liveness += received[len(reply.parts) :]
+            version = reply.version
+            replies.append(reply)
         return replies
 
     @property
     def connected(self) -> bool:
-        return not self._connection.closed
+        return self._connection.fileno() >= 0
 
     @property
     def lineage(self) -> list[bytes]:
@@ -216,9 +208,6 @@ class Lease(Closing):
             if kind is not messages.Behind and kind not in self._notices:
                 self.notify(notice)
 
-    def _listen(self) -> None:
-        lease_monitor.listen(self._connection.fileno(), self._on_readable)
-
     def poll(self) -> bool:
         """Read the daemon's frames, without waiting. Returns false if the daemon has gone."""
         with self._lock:
@@ -265,7 +254,7 @@ class Lease(Closing):
             # Let the daemon stop waiting for this client. It may yet trust another one.
             self._replace_liveness([])
             self._note_replaced()
-            lease_monitor.call_later(_REFUSED_PAUSE_SECONDS, self.renew)
+            lease_monitor.call_later(5.0, self.renew)
         except (WeightHostError, OSError):
             lease_monitor.call_later(self._pause, self.renew)
             self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
@@ -296,7 +285,7 @@ class Lease(Closing):
                 # The daemon counts an orphaned follower as behind while its session is open.
                 if not self._closed and (self.follow or not orphaned):
                     self._connection, self._resuming = connection, None
-                    self._listen()
+                    lease_monitor.listen(connection.fileno(), self._on_readable)
                     attempt.pop_all()
                     for notice in list(self._notices.values()):
                         connection.notify(notice)
@@ -350,9 +339,9 @@ def _parse(packed: bytes) -> Manifest:
 def _within_limit(notice: messages.Notice) -> messages.Notice:
     """The daemon ends a session that sends too large a frame."""
     if isinstance(notice, messages.Behind):
-        return messages.Behind(notice.reason[:_MOST_CHARACTERS])
+        return messages.Behind(notice.reason[:500])
     if isinstance(notice, messages.Usage) and not _fits(notice):
-        groups = [dataclasses.replace(g, tensors=g.tensors[:_MOST_NAMES]) for g in notice.unshared]
+        groups = [dataclasses.replace(g, tensors=g.tensors[:8]) for g in notice.unshared]
         notice = messages.Usage(notice.shared_bytes, tuple(groups))
         while not _fits(notice):
             half = notice.unshared[: len(notice.unshared) // 2]

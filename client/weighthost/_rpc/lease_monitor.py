@@ -1,9 +1,6 @@
 """The one thread that listens on this process's leases, and renews them after a restart."""
 
-import collections
 import contextlib
-import heapq
-import itertools
 import os
 import select
 import threading
@@ -18,10 +15,8 @@ class _Monitor:
     def __init__(self) -> None:
         self.epoll = select.epoll()
         self.listeners: dict[int, Listener] = {}
-        # Any thread may add to `planned`. Only the monitor's thread uses the heap `_due`.
-        self.planned: collections.deque[tuple[float, Listener]] = collections.deque()
-        self._due: list[tuple[float, int, Listener]] = []
-        self._order = itertools.count()
+        # Any thread may add to this list. Only the monitor's thread takes from it.
+        self.planned: list[tuple[float, Listener]] = []
         self.bell = os.eventfd(0)
         self.epoll.register(self.bell, select.EPOLLIN)
         threading.Thread(target=self._run, name="weighthost", daemon=True).start()
@@ -34,17 +29,17 @@ class _Monitor:
                 traceback.print_exc()
 
     def _step(self) -> None:
-        while self.planned:
-            moment, action = self.planned.popleft()
-            heapq.heappush(self._due, (moment, next(self._order), action))
-        wait = max(0.0, self._due[0][0] - time.monotonic()) if self._due else None
+        moments = [moment for moment, _ in self.planned]
+        wait = max(0.0, min(moments) - time.monotonic()) if moments else None
         for fd, _ in self.epoll.poll(wait):
             if fd == self.bell:
                 os.eventfd_read(self.bell)
             elif listener := self.listeners.get(fd):
                 listener()
-        while self._due and self._due[0][0] <= time.monotonic():
-            heapq.heappop(self._due)[2]()
+        for moment, action in self.planned.copy():
+            if moment <= time.monotonic():
+                self.planned.remove((moment, action))
+                action()
 
 
 _monitor: _Monitor | None = None
@@ -52,20 +47,16 @@ _monitor: _Monitor | None = None
 _starting = threading.RLock()
 
 
-def _running() -> _Monitor:
+def running() -> _Monitor:
     global _monitor
     with _starting:
         _monitor = _monitor or _Monitor()
         return _monitor
 
 
-def start() -> None:
-    _running()
-
-
 def listen(fd: int, listener: Listener) -> None:
     """Call `listener` whenever there may be something to read."""
-    monitor = _running()
+    monitor = running()
     monitor.listeners[fd] = listener
     monitor.epoll.register(fd, select.EPOLLIN)
 
@@ -77,7 +68,7 @@ def forget(fd: int) -> None:
 
 
 def call_later(seconds: float, action: Listener) -> None:
-    monitor = _running()
+    monitor = running()
     monitor.planned.append((time.monotonic() + seconds, action))
     os.eventfd_write(monitor.bell, 1)
 

@@ -8,9 +8,6 @@ from weighthost.errors import UsageError
 
 SYSTEM_SOCKET = "/run/weighthost/weighthost.sock"
 
-# sockaddr_un.sun_path holds 108 bytes, with the terminating zero.
-_MAX_PATH_BYTES = 107
-
 StrPath = str | os.PathLike[str]
 
 
@@ -21,7 +18,8 @@ class Address:
     path: str
 
     def __post_init__(self) -> None:
-        excess = len(os.fsencode(self.plain)) - _MAX_PATH_BYTES
+        # sockaddr_un.sun_path holds 108 bytes, with the terminating zero.
+        excess = len(os.fsencode(self.plain)) - 107
         if excess > 0:
             raise UsageError(
                 f"the socket path {self.path} is {excess} bytes too long for a Unix socket; "
@@ -29,10 +27,6 @@ class Address:
             )
         if not self.path.isprintable():
             raise UsageError(f"the socket path {self.path!r} is not printable text; choose another")
-
-    @property
-    def endpoint(self) -> str:
-        return f"ipc://{self.path}"
 
     @property
     def plain(self) -> str:

@@ -98,8 +98,8 @@ class Channel(Closing, Generic[T]):
                 )
             except ConnectionResetError:
                 raise EOFError from None
-            for level, kind, payload in control:
-                if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS):
+            for _, kind, payload in control:
+                if kind == socket.SCM_RIGHTS:
                     self._fds += array.array("i", payload)
             if flags & socket.MSG_CTRUNC:
                 raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))

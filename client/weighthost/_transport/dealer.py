@@ -12,13 +12,7 @@ from collections.abc import Iterator
 
 import zmq
 
-from weighthost._common.closing import Closing
-from weighthost._transport.address import Address
 from weighthost._transport.channel import close_all, duplicate_all
-from weighthost.errors import ProtocolError
-
-# Far more than the manifest of a model with the most tensors that a loader accepts.
-_MAX_REPLY_BYTES = 1 << 30
 
 # The file descriptors that libzmq takes. Without them it aborts the process while a context starts,
 # and a socket fails to connect in silence. So they are counted first.
@@ -30,7 +24,8 @@ _READABLE, _WRITABLE = int(zmq.POLLIN), int(zmq.POLLOUT)
 _context: zmq.Context[zmq.Socket[bytes]] | None = None
 # Reentrant, since a signal handler or a finalizer may talk to the daemon too.
 _starting = threading.RLock()
-_idle: collections.deque["Dealer"] = collections.deque()
+# A dealer that drops out of here is closed by its socket's finalizer.
+_idle: collections.deque["Dealer"] = collections.deque(maxlen=1)
 
 
 class _Socket(zmq.Socket[bytes]):
@@ -39,26 +34,26 @@ class _Socket(zmq.Socket[bytes]):
         self.close()
 
 
-class Dealer(Closing):
+class Dealer:
     """Connects once, in the background, and never blocks. For one thread at a time."""
 
-    def __init__(self, address: Address, ends: object) -> None:
+    def __init__(self, path: str, ends: object) -> None:
         self._ends = ends
         with _as_os_error():
             self._socket = _new_socket()
             self._socket.set(zmq.LINGER, 0)
-            self._socket.set(zmq.MAXMSGSIZE, _MAX_REPLY_BYTES)
+            self._socket.set(zmq.MAXMSGSIZE, 1 << 30)  # Far more than the largest manifest.
             # Without reconnecting, a socket whose peer has gone can no longer be written to.
             self._socket.set(zmq.RECONNECT_IVL, -1)
-            self._socket.connect(address.endpoint)
+            self._socket.connect(f"ipc://{path}")
             # Becomes readable when something may have happened since `receive` returned None.
             self.fd = self._socket.fileno()
 
     @classmethod
-    def borrow(cls, address: Address) -> "Dealer":
+    def borrow(cls, path: str) -> "Dealer":
         """The idle dealer if it will do, or a new one. Give it back, or close it."""
         try:
-            file = os.stat(address.path)
+            file = os.stat(path)
         except FileNotFoundError:
             raise EOFError from None
         # Another daemon may have taken the path. This process may have forked, or changed its user.
@@ -68,14 +63,17 @@ class Dealer(Closing):
             if idle._ends == ends and idle._events() & _WRITABLE:
                 return idle
             idle.close()
-        return cls(address, ends)
+        return cls(path, ends)
+
+    @classmethod
+    def prepare(cls, path: str) -> None:
+        """Begin to connect, unless a dealer is idle."""
+        if not _idle:
+            cls.borrow(path).give_back()
 
     def give_back(self) -> None:
         """Only once no further reply can come."""
         _idle.append(self)
-        with contextlib.suppress(IndexError):  # Another thread has borrowed it meanwhile.
-            if len(_idle) > 1:
-                _idle.popleft().close()
 
     def send(self, message: bytes) -> None:
         with _as_os_error():
@@ -87,12 +85,7 @@ class Dealer(Closing):
             events = self._events()
             if not events:
                 raise EOFError
-            if not events & _READABLE:
-                return None
-            message = self._socket.recv(zmq.NOBLOCK)
-            if self._socket.get(zmq.RCVMORE):
-                raise ProtocolError("the daemon sent a reply of several frames")
-            return message
+            return self._socket.recv(zmq.NOBLOCK) if events & _READABLE else None
 
     def _events(self) -> int:
         return int(self._socket.get(zmq.EVENTS))
@@ -134,6 +127,7 @@ def _leave_to_parent() -> None:
     if _context:
         _context.term()  # In another process, pyzmq leaves libzmq alone, here and in `close`.
     _context, _starting = None, threading.RLock()
+    _idle.clear()
 
 
 os.register_at_fork(after_in_child=_leave_to_parent)

@@ -2,21 +2,21 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from http import HTTPStatus
 
 from weighthost.errors import WeightHostError
+from weighthostd.api import queries
+from weighthostd.lifecycle.daemon import Daemon
+from weighthostd.lifecycle.preloads import unready
 
 # A scraper and a kubelet need a few. More would only take descriptors from the clients.
 MAX_CONNECTIONS = 32
-_REQUEST_BYTES, _REQUEST_SECONDS = 8192, 5.0
-
-Pages = dict[str, Callable[[], tuple[HTTPStatus, str]]]
 
 
 @contextlib.asynccontextmanager
-async def serving(endpoint: tuple[str, int] | None, pages: Pages) -> AsyncIterator[None]:
-    if endpoint is None:
+async def serving(daemon: Daemon) -> AsyncIterator[None]:
+    if daemon.settings.metrics is None:
         yield
         return
     connections: dict[asyncio.StreamWriter, None] = {}
@@ -29,8 +29,8 @@ async def serving(endpoint: tuple[str, int] | None, pages: Pages) -> AsyncIterat
             oldest.transport.abort()
         connections[writer] = None
         try:
-            async with asyncio.timeout(_REQUEST_SECONDS):
-                writer.write(_response(await reader.readuntil(b"\r\n\r\n"), pages))
+            async with asyncio.timeout(5):
+                writer.write(_response(await reader.readuntil(b"\r\n\r\n"), daemon))
                 writer.close()
                 await writer.wait_closed()
         except (OSError, EOFError, asyncio.LimitOverrunError, asyncio.CancelledError):
@@ -38,9 +38,9 @@ async def serving(endpoint: tuple[str, int] | None, pages: Pages) -> AsyncIterat
         finally:
             connections.pop(writer, None)
 
-    host, port = endpoint
+    host, port = daemon.settings.metrics
     try:
-        server = await asyncio.start_server(answer, host or None, port, limit=_REQUEST_BYTES)
+        server = await asyncio.start_server(answer, host or None, port, limit=8192)
     except OSError as error:
         raise WeightHostError(f"cannot serve metrics at {host}:{port}: {error}") from None
     try:
@@ -49,14 +49,24 @@ async def serving(endpoint: tuple[str, int] | None, pages: Pages) -> AsyncIterat
         server.close()
 
 
-def _response(request: bytes, pages: Pages) -> bytes:
-    method, _, rest = request.decode("latin-1").partition(" ")
-    page = pages.get(rest.partition(" ")[0].partition("?")[0])
-    status, text = HTTPStatus.NOT_FOUND, f"try {', '.join(pages)}\n"
+def _page(method: str, path: str, daemon: Daemon) -> tuple[HTTPStatus, str]:
     if method not in ("GET", "HEAD"):
-        status = HTTPStatus.METHOD_NOT_ALLOWED
-    elif page:
-        status, text = page()
+        return HTTPStatus.METHOD_NOT_ALLOWED, "use GET\n"
+    if path == "/metrics":
+        return HTTPStatus.OK, queries.exposition(daemon, lambda _: True)
+    if path == "/healthz":
+        return HTTPStatus.OK, "alive\n"
+    if path != "/readyz":
+        return HTTPStatus.NOT_FOUND, "try /metrics, /healthz, /readyz\n"
+    # Without the reasons, which hold paths: anybody may be asking.
+    if names := unready(daemon):
+        return HTTPStatus.SERVICE_UNAVAILABLE, f"not ready: {', '.join(names)}\n"
+    return HTTPStatus.OK, "ready\n"
+
+
+def _response(request: bytes, daemon: Daemon) -> bytes:
+    method, _, rest = request.decode("latin-1").partition(" ")
+    status, text = _page(method, rest.partition(" ")[0].partition("?")[0], daemon)
     body = text.encode()
     head = (
         f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Length: {len(body)}\r\n"

@@ -28,8 +28,6 @@ _MAX_MEMORY_BYTES = 1 << 30
 # New peers are refused beyond this share of the limit of open files, before libzmq gets there.
 _USABLE_SHARE = 0.75
 
-_READ_BYTES = 256 << 10
-
 
 def main(listener: int, daemon: socket.socket, max_request_bytes: int) -> None:
     router = zmq.Context().socket(zmq.ROUTER)
@@ -56,7 +54,8 @@ def main(listener: int, daemon: socket.socket, max_request_bytes: int) -> None:
         usable = dict(link.poll())
         has_room = daemon.fileno() in usable
         if stdin in usable:
-            if not (data := os.read(stdin, _READ_BYTES)):
+            data = os.read(stdin, 256 << 10)
+            if not data:
                 raise EOFError
             replies.feed(data)
             for reply in replies:

@@ -41,11 +41,14 @@ class Server:
         self._tasks = asyncio.TaskGroup()
 
     async def run(self, plain: socket.socket) -> None:
+        def is_welcome(peer: Peer) -> bool:
+            return self._daemon.settings.access.may_connect(peer)
+
         async with self._tasks:
             self._tasks.create_task(self._accept(plain))
             self._tasks.create_task(self._router.watch())
             while True:
-                async for incoming in self._router.requests(self._is_welcome):
+                async for incoming in self._router.requests(is_welcome):
                     self._dispatch(incoming)
                 await self._restart_router()
 
@@ -58,10 +61,6 @@ class Server:
             except OSError as error:
                 log.error("cannot accept a client: %s", error.strerror)
                 await asyncio.sleep(_RETRY_SECONDS)
-
-    def _is_welcome(self, peer: Peer) -> bool:
-        """The plain socket tells a peer who is not why it is refused."""
-        return self._daemon.settings.access.may_connect(peer)
 
     async def _restart_router(self) -> None:
         status = await self._router.wait()
@@ -152,12 +151,11 @@ class Server:
             raise errors.ProtocolError(
                 f"this daemon speaks protocol {_protocol.VERSIONS}, not {header.protocol}"
             )
-        if (session := self._sessions.get(header.session)) is None:
+        session = self._sessions.get(header.session)
+        if session is None:
             raise errors.ProtocolError("unknown session; get one by connecting to the plain socket")
         if uid != session.peer.uid:
-            raise errors.AccessDeniedError(
-                "that session is another user's; connect to the plain socket"
-            )
+            raise errors.AccessDeniedError("that session is another user's; open your own")
         self._check_rights(session)
         if len(session.requests) >= MAX_PENDING_REQUESTS:
             raise errors.ProtocolError(

@@ -17,14 +17,8 @@ from weighthost.errors import ProtocolError
 from weighthostd.common.async_io import receive
 from weighthostd.config.access import Peer
 
-# Descriptors are sent before their request, so a wait this long means that none were.
-_DESCRIPTOR_SECONDS = 2.0
-
 # What a client may have sent ahead of its requests, and so make the daemon keep open.
 MAX_UNCLAIMED_DESCRIPTORS = 1024
-
-# A label is for a table's cell.
-MAX_LABEL_LENGTH = 200
 
 
 class Session:
@@ -41,7 +35,7 @@ class Session:
         return f"uid {self.peer.uid}, pid {self.peer.pid}"
 
     def client(self, label: str, *, follow: bool = False) -> ClientInfo:
-        shown = render.plain(label[:MAX_LABEL_LENGTH])
+        shown = render.plain(label[:200])  # It is for a table's cell.
         return ClientInfo(self.peer.uid, self.peer.pid, shown, follow)
 
     async def run(self, on_notice: Callable[[messages.Notice], None]) -> None:
@@ -81,7 +75,8 @@ class Session:
     async def fds_of(self, request_id: int, count: int) -> AsyncIterator[list[int]]:
         """The two sockets race, so a request may get here before its descriptors."""
         try:
-            async with asyncio.timeout(_DESCRIPTOR_SECONDS):
+            # They are sent first, so a wait this long means that there are none.
+            async with asyncio.timeout(2):
                 while len(self._unclaimed.get(request_id, ())) < max(count, 1):
                     self._arrival.clear()
                     await self._arrival.wait()

@@ -10,9 +10,6 @@ from collections.abc import Iterator
 from weighthost._transport.address import Address
 from weighthost.errors import WeightHostError
 
-# The kernel lowers this to net.core.somaxconn.
-_BACKLOG = 4096
-
 
 @contextlib.contextmanager
 def listening(address: Address, mode: int) -> Iterator[tuple[socket.socket, socket.socket]]:
@@ -20,16 +17,11 @@ def listening(address: Address, mode: int) -> Iterator[tuple[socket.socket, sock
         try:
             os.makedirs(os.path.dirname(address.path), mode=0o755, exist_ok=True)
             # The lock comes first, so that a live daemon's sockets are never removed.
-            owned.enter_context(_locked(address))
-            paths = address.path, address.plain
-            for path in paths:
-                _remove_socket(path)
-                owned.callback(_remove_socket, path)
-            previous = os.umask(0o777 & ~mode)
-            try:
-                router, plain = (owned.enter_context(_listen(path)) for path in paths)
-            finally:
-                os.umask(previous)
+            # Its file is never removed: two daemons could then lock two files of the same name.
+            lock = os.open(address.lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            owned.callback(os.close, lock)
+            _take(lock, address)
+            router, plain = _listen(address.path, mode, owned), _listen(address.plain, mode, owned)
         except OSError as error:
             raise WeightHostError(
                 f"cannot listen at {address.path}: {error.strerror}; choose a path that this "
@@ -38,13 +30,18 @@ def listening(address: Address, mode: int) -> Iterator[tuple[socket.socket, sock
         yield router, plain
 
 
-@contextlib.contextmanager
-def _listen(path: str) -> Iterator[socket.socket]:
-    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM) as sock:
+def _listen(path: str, mode: int, owned: contextlib.ExitStack) -> socket.socket:
+    _remove_socket(path)
+    owned.callback(_remove_socket, path)
+    sock = owned.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM))
+    previous = os.umask(0o777 & ~mode)
+    try:
         sock.bind(path)
-        sock.listen(_BACKLOG)
-        sock.setblocking(False)
-        yield sock
+    finally:
+        os.umask(previous)
+    sock.listen(4096)  # The kernel lowers this to net.core.somaxconn.
+    sock.setblocking(False)
+    return sock
 
 
 def set_mode(address: Address, mode: int) -> None:
@@ -52,25 +49,18 @@ def set_mode(address: Address, mode: int) -> None:
         os.chmod(path, mode)
 
 
-@contextlib.contextmanager
-def _locked(address: Address) -> Iterator[None]:
-    # The file is never removed: two daemons could then lock two files of the same name.
-    lock = os.open(address.lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+def _take(lock: int, address: Address) -> None:
     try:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            pid = os.read(lock, 20).decode(errors="replace").strip() or "unknown"
-            raise WeightHostError(
-                f"another weighthostd (pid {pid}) is already serving {address.path}; stop it, or "
-                "give this one another --socket"
-            ) from None
-        with contextlib.suppress(OSError):  # A full disk must not keep it from serving.
-            os.ftruncate(lock, 0)
-            os.write(lock, b"%d\n" % os.getpid())
-        yield
-    finally:
-        os.close(lock)
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        pid = os.read(lock, 20).decode(errors="replace").strip() or "unknown"
+        raise WeightHostError(
+            f"another weighthostd (pid {pid}) is already serving {address.path}; stop it, or "
+            "give this one another --socket"
+        ) from None
+    with contextlib.suppress(OSError):  # A full disk must not keep it from serving.
+        os.ftruncate(lock, 0)
+        os.write(lock, b"%d\n" % os.getpid())
 
 
 def _remove_socket(path: str) -> None:

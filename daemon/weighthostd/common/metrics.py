@@ -1,16 +1,13 @@
 """Prometheus's view of the daemon."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import prometheus_client
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CollectorRegistry, Counter, GaugeMetricFamily, Histogram
 from prometheus_client.registry import Collector
 
 from weighthost._protocol.reports import DaemonStatus, ModelInfo
-
-_ATTACH_BUCKETS = (0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.1, 1, 10, 100)
-_WAKE_BUCKETS = (0.01, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
-_LOAD_BUCKETS = (0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 # For each version on each device: the metric's name, its help, and its value.
 _OF_A_MODEL: list[tuple[str, str, Callable[[ModelInfo], int]]] = [
@@ -29,27 +26,27 @@ _OF_A_MODEL: list[tuple[str, str, Callable[[ModelInfo], int]]] = [
 
 class Metrics:
     def __init__(self) -> None:
-        registry = self._registry = prometheus_client.CollectorRegistry()
+        registry = self._registry = CollectorRegistry()
         prometheus_client.ProcessCollector(registry=registry)
-        self.attach_seconds = prometheus_client.Histogram(
+        self.attach_seconds = Histogram(
             "weighthost_attach_seconds",
             "The daemon's time for an attach, with any wait for a parked model.",
-            buckets=_ATTACH_BUCKETS,
+            buckets=(0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.1, 1, 10, 100),
             registry=registry,
         )
-        self.load_seconds = prometheus_client.Histogram(
+        self.load_seconds = Histogram(
             "weighthost_load_seconds",
             "The time for a load that made a replica.",
-            buckets=_LOAD_BUCKETS,
+            buckets=(0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300),
             registry=registry,
         )
-        self.wake_seconds = prometheus_client.Histogram(
+        self.wake_seconds = Histogram(
             "weighthost_wake_seconds",
             "The time that a sleeping client took to wake.",
-            buckets=_WAKE_BUCKETS,
+            buckets=(0.01, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30),
             registry=registry,
         )
-        self.errors = prometheus_client.Counter(
+        self.errors = Counter(
             "weighthost_errors", "Refused and failed requests.", ["code"], registry=registry
         )
 
@@ -58,12 +55,13 @@ class Metrics:
         return b"".join(map(prometheus_client.generate_latest, parts)).decode()
 
 
+@dataclass(eq=False)
 class _Snapshot(Collector):
-    def __init__(self, status: DaemonStatus, models: Sequence[ModelInfo]) -> None:
-        self._status, self._models = status, models
+    status: DaemonStatus
+    models: Sequence[ModelInfo]
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        status = self._status
+        status = self.status
         for name, text, value in (
             ("ready", "1 while every configured model can be attached.", status.ready),
             ("clients", "Leases, on all models.", status.clients),
@@ -82,7 +80,7 @@ class _Snapshot(Collector):
         labels = ["model", "version", "device", "state"]
         # Shards on one device have the same labels, so they make one series.
         series: dict[tuple[str, ...], list[ModelInfo]] = {}
-        for model in self._models:
+        for model in self.models:
             key = model.name, str(model.version), model.device, model.state
             series.setdefault(key, []).append(model)
         for name, text, measure in _OF_A_MODEL:

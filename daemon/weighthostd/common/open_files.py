@@ -3,22 +3,18 @@
 import contextlib
 import resource
 
-PER_CLIENT = 2
-
-# What clients may not take, so that the daemon can still start a loader and write its records.
-_SPARE = 128
-
 
 def limit() -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 def spare() -> int:
-    return min(_SPARE, limit() // 4)
+    """What clients may not take, so that the daemon can still start a loader and write records."""
+    return min(128, limit() // 4)
 
 
 def most_clients() -> int:
-    return (limit() - spare()) // PER_CLIENT
+    return (limit() - spare()) // 2
 
 
 def raise_limit() -> None:
