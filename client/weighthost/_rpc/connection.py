@@ -85,7 +85,7 @@ class Connection(Closing):
         fds: Sequence[int] = (),
         deadline: Deadline | None = None,
         on_progress: OnProgress | None = None,
-        meanwhile: Callable[[], None] | None = None,
+        meanwhile: Callable[[], object] | None = None,
         on_frame: OnFrame | None = None,
     ) -> R:
         """Send a request and wait for its answer. A Failure is raised as its error.

@@ -77,6 +77,8 @@ class Router:
         """Let go of a subprocess that is ending, and return its exit status."""
         self._link.close()
         self._replies.close()
+        with contextlib.suppress(ConnectionError):  # Or asyncio would log it as never retrieved.
+            await asyncio.shield(self._replies.wait_closed())
         return await self._process.wait()
 
     async def watch(self) -> None:

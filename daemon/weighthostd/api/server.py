@@ -167,6 +167,7 @@ class Server:
         self, incoming: Incoming, session: Session, request: messages.Request
     ) -> None:
         reply = functools.partial(self._router.reply, incoming, request.id)
+        heartbeat: asyncio.TimerHandle
         direct = isinstance(request.body, messages.Attach) and request.body.direct
 
         def beat() -> None:
