@@ -32,9 +32,10 @@ test: $(VENV)/.installed-dev tools
 test-quick: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -x -m 'not alone and not slow' -n $(JOBS) $(QUICK)
 
-# The demo, the benchmark, every recipe and every architecture.
-test-slow: $(VENV)/.installed-dev
-	$(BIN)/pytest -m slow
+# What is slow by nature: the demo, the benchmark, large models, every recipe and architecture.
+test-slow: $(VENV)/.installed-dev tools
+	$(BIN)/pytest -m 'slow and not alone' -n $(JOBS) --dist worksteal
+	$(BIN)/pytest -m 'slow and alone'
 
 # Ray, and four nodes in network namespaces that are updated under faults. UPDATES and SEED may be set.
 test-cluster: $(VENV)/.installed-dev tools
