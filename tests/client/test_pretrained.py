@@ -236,12 +236,12 @@ def test_a_tokenizer_s_revision_is_not_answered_with_the_hosted_one(daemon, tmp_
     shutil.copytree(tmp_path / "bert", cached / "snapshots" / commit)
     options = {"socket": daemon.socket, "cache_dir": tmp_path / "cache", "local_files_only": True}
 
-    def ids(revision):
+    def ids(revision, name=address):
         cls = transformers.AutoTokenizer
-        tokenizer = weighthost.from_pretrained(cls, address, revision=revision, **options)
+        tokenizer = weighthost.from_pretrained(cls, name, revision=revision, **options)
         return tokenizer("hello").input_ids
 
-    assert ids(commit) == [2, 5, 3]
+    assert ids(commit) == ids(commit, "distilbert/distilgpt2") == [2, 5, 3]
     assert ids(None) == ids("main") == [31373]
 
 

@@ -74,8 +74,8 @@ def from_pretrained(
             f"{name.name} is attached already; pass follow, private, device_index, timeout, "
             "socket and label to attach instead"
         )
-    if isinstance(name, str) and name.startswith(SCHEME) and options.get("revision"):
-        name = f"{name.partition('@')[0]}@{options['revision']}"
+    if isinstance(name, str) and options.get("revision"):
+        name = _at_revision(name, options["revision"])
     if not _has_weights(cls):
         return _from_small_files(cls, name, sharing, options)
 
@@ -103,6 +103,13 @@ def from_pretrained(
         private=private,
     ) as model:
         return bind(model, updates=follow)
+
+
+def _at_revision(name: str, revision: str) -> str:
+    """The address of a repository's revision. A plain name has no revisions."""
+    if "/" in name and not address.is_address(name) and revision != "main":
+        name = SCHEME + name
+    return f"{name.partition('@')[0]}@{revision}" if name.startswith(SCHEME) else name
 
 
 def _has_weights(cls: type) -> bool:
