@@ -32,7 +32,7 @@ test: $(VENV)/.installed-dev tools
 test-quick: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -x -m 'not alone and not slow' -n $(JOBS) $(QUICK)
 
-# What is slow by nature: the demo, the benchmark, large models, every recipe and architecture.
+# What is slow by nature: the demo, the benchmark, large models, rare packages, long runs.
 test-slow: $(VENV)/.installed-dev tools
 	$(BIN)/pytest -m 'slow and not alone' -n $(JOBS) --dist worksteal
 	$(BIN)/pytest -m 'slow and alone'
@@ -53,7 +53,7 @@ test-vllm-%:
 	.cache/vllm/$*/bin/pip install --quiet --no-compile --editable . hypothesis pytest pytest-timeout
 	.cache/vllm/$*/bin/pytest tests/vllm
 
-# The fault test, for longer than `make test` runs it.
+# The fault test, for longer than `make test-slow` runs it.
 faults: $(VENV)/.installed-dev
 	$(BIN)/python tests/support/faults.py $(DEVICE) $(ROUNDS)
 

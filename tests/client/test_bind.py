@@ -80,7 +80,7 @@ def test_every_misfit_is_in_one_error_and_nothing_changes(daemon, save):
     assert module.a.weight is before
 
 
-@pytest.mark.parametrize("name", ["resnet", "llama"])
+@pytest.mark.parametrize("name", ["resnet", pytest.param("llama", marks=pytest.mark.slow)])
 def test_a_package_s_constants_cover_its_module(daemon, host, kind, name):
     host(name, kind)
     with torch.device("meta"):

@@ -191,7 +191,7 @@ def test_promoting_what_was_broadcast_as_staged_leaves_no_twin(ranks, nodes, nam
         assert [each.version for each in node.client.history(name) if each.state == "staged"] == [1]
 
 
-@pytest.mark.parametrize("model", ["stateful", "frozen"])
+@pytest.mark.parametrize("model", ["stateful", pytest.param("frozen", marks=pytest.mark.slow)])
 def test_a_package_travels_with_its_code(ranks, nodes, name, package, model, device):
     if (model, device) == ("frozen", "cuda"):
         pytest.skip("only the CPU has opaque layouts")

@@ -32,6 +32,7 @@ def test_written_buffers_among_tuned_kernels(daemon, host, gpu_kind):
     check_written_buffers(daemon, host, "tuned", gpu_kind)
 
 
+@pytest.mark.slow
 def test_a_custom_operator_s_schema_decides_what_is_private(daemon, host, new_worker, kind):
     expected = stock.expected(host("custom", kind), "custom", kind.device)
     with daemon.attach("custom") as first, daemon.attach("custom") as second:
@@ -51,6 +52,7 @@ def test_only_folded_constants_are_private(daemon, host, kind):
     assert all(name.startswith("_FOLDED_CONST") for name in part.tensors)
 
 
+@pytest.mark.slow
 def test_weights_inside_control_flow_are_shared(daemon, host, kind):
     host("branching", kind)
     private = {name for part in daemon.client.show("branching").unshared for name in part.tensors}
@@ -62,6 +64,7 @@ def test_weights_inside_control_flow_are_shared(daemon, host, kind):
         assert torch.equal(second(x)[1], original)
 
 
+@pytest.mark.slow
 def test_an_opaque_layout_is_private_and_said_to_be(daemon, package):
     loaded = daemon.ctl("load", package("frozen", "cpu")).stdout
     shown = daemon.client.show("frozen")
@@ -91,6 +94,7 @@ def test_views_of_one_storage_are_held_once(daemon, host, kind):
         assert views["k"].data_ptr() - views["q"].data_ptr() == 33 * 33 * 4
 
 
+@pytest.mark.slow
 def test_tied_weights_are_held_once(daemon, host):
     host("llama", Kind("memfd"))
     parameters = sum(each.nbytes for each in zoo.build("llama", "cpu").parameters())

@@ -21,7 +21,7 @@ def check_four_clients(daemon, host, new_worker, name, kind):
     assert shown.saved_bytes == 3 * shown.bytes
 
 
-@pytest.mark.parametrize("name", ["resnet", "llama"])
+@pytest.mark.parametrize("name", ["resnet", pytest.param("llama", marks=pytest.mark.slow)])
 def test_four_clients(daemon, host, new_worker, name, kind):
     check_four_clients(daemon, host, new_worker, name, kind)
 
@@ -31,7 +31,16 @@ def test_four_clients_of_a_pretrained_model_on_the_cpu(daemon, host, new_worker)
     check_four_clients(daemon, host, new_worker, "minilm", Kind("memfd"))
 
 
-@pytest.mark.parametrize("name", ["appended", "signature", "folded", "frozen", "branching"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "appended",
+        "signature",
+        "folded",
+        pytest.param("frozen", marks=pytest.mark.slow),
+        pytest.param("branching", marks=pytest.mark.slow),
+    ],
+)
 def test_flavours(daemon, host, name, kind):
     path = host(name, kind)
     with daemon.attach(name) as model:

@@ -155,6 +155,7 @@ def test_an_exported_program_swaps_in_place(daemon, device, tmp_path):
         assert stock.answers(model, "relu", device) == stock.answers(module, "relu", device)
 
 
+@pytest.mark.slow
 def test_an_update_that_does_not_fit_leaves_the_package_serving(daemon, package, checkpoint):
     good = zoo.build("weightless", "cpu").state_dict()
     daemon.client.load(package("weightless", "cpu"), "net", weights=checkpoint("w", good))
@@ -298,6 +299,7 @@ UPDATES = 100
 
 
 @pytest.mark.alone_on_a_gpu
+@pytest.mark.slow
 def test_eight_clients_under_load_go_through_a_hundred_updates(daemon, package, new_worker, device):
     daemon.client.load(path := package("relu", device), "net")
     styles = ["package", "package graph", "module", "module graph"] * 2
@@ -336,6 +338,7 @@ def test_a_follower_s_first_call_after_an_update_has_it(daemon, monkeypatch):
             assert model.state_dict()["w"] == value
 
 
+@pytest.mark.slow
 def test_a_llama_updates_its_package(daemon, package, device):
     daemon.client.load(path := package("llama", device))
     module = variant("llama", device, 1)

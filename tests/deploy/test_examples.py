@@ -49,6 +49,7 @@ def assert_share_one_copy(daemon, kind, pids):
 
 
 @default_kinds
+@pytest.mark.slow
 def test_running_workers_follow_the_trainer(daemon, kind):
     def start(*arguments):
         process = subprocess.Popen(
@@ -98,6 +99,7 @@ def post(address, path, body):
         return response.status, json.load(response)
 
 
+@pytest.mark.slow
 def test_an_unchanged_service_sleeps_and_wakes(daemon, device, tmp_path):
     need("fastapi", "uvicorn")
     (model := hub.llama(device, **hub.SMALL)).save_pretrained(tmp_path / "lm")
@@ -242,6 +244,7 @@ def driver(new_worker, ray_environment, kind):
 
 
 @default_kinds
+@pytest.mark.slow
 def test_ray_actors_share_one_copy(daemon, package, kind, driver, ray_environment):
     path = package("relu", kind.device)
     gpus = 0.25 if kind.device == "cuda" else 0

@@ -238,6 +238,7 @@ def test_what_the_user_gives_is_kept():
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow
 def test_every_mode_installs_and_its_pod_is_scheduled_and_monitored(cluster, mode):
     cluster.namespace(mode, "restricted" if mode.startswith("sidecar") else "privileged")
     cluster.install(mode, EVERYTHING | MODES[mode])
@@ -253,6 +254,7 @@ def test_every_mode_installs_and_its_pod_is_scheduled_and_monitored(cluster, mod
     assert ports == [endpoint["port"] for endpoint in monitor["spec"]["podMetricsEndpoints"]]
 
 
+@pytest.mark.slow
 def test_a_pod_s_containers_are_allocated_one_gpu_between_them(cluster):
     cluster.namespace("shared", "restricted")
     application = {"containers": [{"name": "web"}, {"name": "worker"}], "replicas": 2}
@@ -271,6 +273,7 @@ def test_a_pod_s_containers_are_allocated_one_gpu_between_them(cluster):
     assert len(devices) == 2
 
 
+@pytest.mark.slow
 def test_an_upgrade_may_change_the_models_and_the_device_class(cluster):
     def template_after(values):
         cluster.install("upgrade", values | {"application": {"replicas": 0}})
@@ -288,6 +291,7 @@ def test_an_upgrade_may_change_the_models_and_the_device_class(cluster):
     assert "mig.nvidia.com" in json.dumps(claim["spec"])
 
 
+@pytest.mark.slow
 def test_the_guide_s_sidecar_with_models_from_the_hub(cluster):
     cluster.namespace("guide", "restricted")
     cluster.install(
@@ -300,6 +304,7 @@ def test_the_guide_s_sidecar_with_models_from_the_hub(cluster):
     assert list(environment(web)) == ["WEIGHTHOST_SOCKET"]
 
 
+@pytest.mark.slow
 def test_the_guide_s_pod_lands_beside_the_node_s_daemon(cluster):
     cluster.namespace("node", "privileged")
     cluster.install("node", example("node.yaml"))
@@ -318,6 +323,7 @@ def test_only_the_daemon_gets_the_credentials_for_object_storage():
     assert [each for each in rendered.containers if "envFrom" in each] == [rendered.daemon]
 
 
+@pytest.mark.slow
 def test_the_guide_s_ray_worker_may_load_into_the_node_s_daemon(cluster):
     spec, node = example("raycluster.yaml")["spec"], Rendered(example("node.yaml"))
     head, worker = (

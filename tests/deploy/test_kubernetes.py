@@ -129,6 +129,7 @@ def test_a_sidecar_serves_the_same_memory_after_it_is_killed(node, model_file, e
     assert last.signal(signal.SIGTERM) == 0
 
 
+@pytest.mark.slow
 def test_a_node_s_daemon_serves_the_same_memory_after_an_update(node, model_file, expected):
     def new_daemon():
         pod = pod_of(node, SERVING | {"mode": "daemonSet"})
@@ -170,6 +171,7 @@ def test_a_node_s_own_directory_needs_no_root_and_strangers_are_refused(node):
     assert "may not" in stranger.log
 
 
+@pytest.mark.slow
 def test_the_application_waits_for_a_model_that_comes_late(node, model_file):
     aside = model_file.rename(node.directory / "aside")
     daemon = pod_of(node, SERVING).container("weighthostd").start()
@@ -179,6 +181,7 @@ def test_the_application_waits_for_a_model_that_comes_late(node, model_file):
     assert daemon.started().passes("readiness")
 
 
+@pytest.mark.slow
 def test_a_model_beyond_the_budget_is_refused_and_the_daemon_lives(node, model_file):
     daemon = pod_of(node, SERVING | {"budget": {"cpu": "4Ki"}}).container("weighthostd").start()
     eventually(lambda: "cannot load" in daemon.log)
@@ -186,6 +189,7 @@ def test_a_model_beyond_the_budget_is_refused_and_the_daemon_lives(node, model_f
     assert daemon.passes("liveness")
 
 
+@pytest.mark.slow
 def test_the_application_may_attach_and_only_the_load_group_may_unload(node, model_file):
     idle = Rendered({}).spec["containers"][0]["command"]
     containers = [
@@ -257,6 +261,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
             self.wfile.write(self.WEIGHTS)
 
 
+@pytest.mark.slow
 def test_a_hub_model_is_fetched_with_the_token_and_then_comes_from_the_cache(node):
     node.secrets["hub"] = {"token": Hub.TOKEN}
     endpoint = {"name": "HF_ENDPOINT", "value": "http://127.0.0.1:8080"}

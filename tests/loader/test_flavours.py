@@ -50,6 +50,7 @@ def test_a_weightless_package_takes_a_checkpoint(daemon, package, kind, tmp_path
     assert answers == stock_answers(path, weights, kind.device)
 
 
+@pytest.mark.slow
 def test_weights_that_do_not_fit_a_package(daemon, package, tmp_path):
     path, file = package("weightless", "cpu"), tmp_path / "w.safetensors"
 
@@ -107,6 +108,7 @@ def test_a_lone_file_for_a_package_brings_the_configuration_beside_it(package, t
             assert tuple(dict(formats.read(request, fds).files)) == expected
 
 
+@pytest.mark.slow
 def test_a_program_with_a_tied_head_is_updated_from_save_pretrained(daemon, tmp_path):
     first, tuned = architectures.build("gemma"), architectures.build("gemma")
     ids, options = torch.tensor([[5, 9, 3]]), {"use_cache": False}
@@ -120,6 +122,7 @@ def test_a_program_with_a_tied_head_is_updated_from_save_pretrained(daemon, tmp_
 
 
 @pytest.mark.parametrize("name", ["pickled", "blob"])
+@pytest.mark.slow
 def test_weights_beside_the_library(daemon, host, package, kind, name):
     host(name, kind)
     # The stock loader does not run these, so it runs the same model with its weights inside.
@@ -129,6 +132,7 @@ def test_weights_beside_the_library(daemon, host, package, kind, name):
     assert daemon.client.show(name).unshared == ()
 
 
+@pytest.mark.slow
 def test_several_models_hold_their_common_tensors_once(daemon, host, kind):
     path = host("pair", kind)
     for name in ("relu", "tanh"):

@@ -8,6 +8,7 @@ import faults
 
 
 @pytest.mark.alone_on_a_gpu
+@pytest.mark.slow
 def test_random_faults(device):
     done = faults.run(device, int(os.environ.get("ROUNDS", 20)))
     print(dict(done))

@@ -18,10 +18,12 @@ CACHE = ZOO.parents[2] / ".cache/packages"
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
-# What `make test` needs. Any other package is compiled by the first test that asks for it.
-_COMMON = ["resnet", "llama", "pair", "relu", "tanh", "appended", "signature", "stateful", "folded"]
-_COMMON += ["frozen", "custom", "branching", "weightless", "pickled", "blob", "retrained"]
-NAMES = {"cpu": _COMMON, "cuda": ["tuned", "reference", *_COMMON, "mixed"]}
+# Those of `make test`. A test that needs another is marked slow, and compiles that one itself.
+_USUAL = ["resnet", "relu", "tanh", "retrained", "appended", "signature", "stateful", "folded"]
+_USUAL += ["weightless"]
+# On a GPU, compiling takes too long to do one package after the other.
+_RARE = ["tuned", "reference", "llama", "pair", "frozen", "custom", "branching", "pickled", "blob"]
+NAMES = {"cpu": _USUAL, "cuda": [*_RARE, *_USUAL, "mixed"]}
 
 
 @functools.cache

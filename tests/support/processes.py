@@ -110,8 +110,15 @@ class Daemon:
 
     def start(self):
         with open(self.directory / "log", "a") as log:
-            launch = self.manager.start if self.manager else subprocess.Popen
-            self.process = launch(self.command, stderr=log)
+            if self.manager:
+                self.process = self.manager.start(self.command, stderr=log)
+            elif self.command[0] == sys.executable:
+                imports, module = ("weighthostd.command",), self.command[2:]
+                self.process = warm.Forked(imports, module, {**os.environ}, stderr=log.fileno())
+                self.process.stdin.close()
+                self.process.stdout.close()
+            else:
+                self.process = subprocess.Popen(self.command, stderr=log)
         with contextlib.suppress(weighthost.IncompatibleError):  # A released daemon has answered.
             self.client.wait()
         return self
@@ -204,8 +211,9 @@ class Worker:
         env = os.environ | {"WEIGHTHOST_SOCKET": socket} | (environment or {})
         if imports and warm.can_fork(environment or {}):
             # Some libraries start CUDA as they are imported, which no fork survives.
-            has_gpu = os.path.exists("/dev/nvidiactl")
-            self.process = warm.Forked(("torch", "stock") if has_gpu else imports, env, cwd)
+            if os.path.exists("/dev/nvidiactl"):
+                imports = ("torch", "stock")
+            self.process = warm.Forked(imports, ["worker"], env, cwd)
         else:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             command = [sys.executable, TESTS / "worker.py"]

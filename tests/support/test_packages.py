@@ -3,6 +3,8 @@
 import re
 import zipfile
 
+import pytest
+
 from kinds import Kind
 
 
@@ -15,6 +17,7 @@ def built_in(path):
         )[1]
 
 
+@pytest.mark.slow
 def test_models_with_the_same_code_are_built_in_different_directories(package):
     names = ["relu", "retrained", "appended", "pickled", "blob"]
     assert len({built_in(package(name, "cpu")) for name in names}) == len(names)

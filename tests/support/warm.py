@@ -1,7 +1,7 @@
-"""Forking workers from a parent that has imported torch, which saves each of them two seconds.
+"""Forking Pythons from a parent that has done their imports, which are most of a test's time.
 
-The parent is this file, run as a program. It has not imported weighthost or started CUDA, so a
-worker still does both by itself. A worker ends as any Python does, exit handlers included.
+The parent is this file, run as a program. A worker's parent has imported torch, and has neither
+imported weighthost nor started CUDA. A child ends as any Python does, exit handlers included.
 """
 
 import atexit
@@ -11,14 +11,15 @@ import gc
 import importlib
 import json
 import os
+import random
+import runpy
 import select
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
-
-import worker
 
 _MESSAGE_BYTES = 1 << 20
 _asking = threading.Lock()
@@ -30,14 +31,14 @@ def can_fork(environment):
 
 
 class Forked:
-    """A forked worker, with the part of Popen's interface that the tests use."""
+    """As `python -m MODULE ARGUMENT...`, with the part of Popen's interface that the tests use."""
 
-    def __init__(self, imports, env, cwd=None):
+    def __init__(self, imports, command, env, cwd=None, stderr=2):
         (their_input, ours_in), (ours_out, their_output) = os.pipe(), os.pipe()
         self._status, their_status = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        request = json.dumps([env, os.fspath(cwd or os.getcwd())]).encode()
+        request = json.dumps([[*map(str, command)], env, os.fspath(cwd or os.getcwd())]).encode()
         with _asking, their_status:
-            fds = [their_input, their_output, 2, their_status.fileno()]
+            fds = [their_input, their_output, stderr, their_status.fileno()]
             socket.send_fds(_parent(imports), [request], fds)
         os.close(their_input)
         os.close(their_output)
@@ -55,7 +56,7 @@ class Forked:
 
     def wait(self, timeout=120):
         if self.poll(timeout) is None:
-            raise subprocess.TimeoutExpired("a worker", timeout)
+            raise subprocess.TimeoutExpired("a forked Python", timeout)
         return self.returncode
 
     def send_signal(self, number):
@@ -111,25 +112,20 @@ def _serve(requests):
             return json.loads(request)
 
 
-def _become_worker(environment, folder):
-    import random
-    import tempfile
-
-    import numpy
-    import torch
-
+def _run(command, environment, folder):
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(folder)
-    sys.argv[:] = [worker.__file__]
+    sys.argv[:] = command
     tempfile.tempdir = None
-    numpy.random.seed()
-    torch.default_generator.manual_seed(random.getrandbits(63))
-    worker.main()
+    if "torch" in sys.modules:
+        sys.modules["numpy"].random.seed()
+        sys.modules["torch"].default_generator.manual_seed(random.getrandbits(63))
+    runpy.run_module(command[0], run_name="__main__", alter_sys=True)
 
 
 if __name__ == "__main__":
     for name in sys.argv[2:]:
         importlib.import_module(name)
     gc.freeze()
-    _become_worker(*_serve(socket.socket(fileno=int(sys.argv[1]))))
+    _run(*_serve(socket.socket(fileno=int(sys.argv[1]))))

@@ -30,9 +30,10 @@ def choose(job: Job, contents: Contents, holder: Allocate | None) -> list[Segmen
     targets.check_machine(request.name, target)
     if target.device == CPU:
         if request.handles or set(request.devices) - {CPU}:
+            option = "--handles" if request.handles else "--device"
             raise IncompatibleError(
-                f"{request.name} was compiled for the CPU; leave --device and --handles out, or "
-                "compile it again on the GPU"
+                f"{request.name} was compiled for the CPU; leave {option} out, or compile it again "
+                "on the GPU"
             )
         targets.check_processor(request.name, target)
         return [HugeMemfd()]
