@@ -56,8 +56,9 @@ class Dealer:
             file = os.stat(path)
         except FileNotFoundError:
             raise EOFError from None
-        # Another daemon may have taken the path. This process may have forked, or changed its user.
-        ends = file.st_dev, file.st_ino, os.getpid(), os.geteuid()
+        # Another daemon may have taken the path, and even the inode. This process may have forked,
+        # or changed its user.
+        ends = file.st_dev, file.st_ino, file.st_ctime_ns, os.getpid(), os.geteuid()
         with contextlib.suppress(IndexError):
             idle = _idle.pop()
             if idle._ends == ends and idle._events() & _WRITABLE:
