@@ -7,8 +7,8 @@ DEVICE ?= cpu
 ROUNDS ?= 1000
 # The oldest vLLM that the extra supports.
 VLLM ?= 0.32.0
-# One more than there are cores, since tests also wait.
-JOBS ?= $(shell n=$$(nproc); echo $$((n < 8 ? n + 1 : 8)))
+# More than there are cores, since tests also wait.
+JOBS ?= $(shell n=$$(nproc); echo $$((n < 7 ? n + 2 : 8)))
 QUICK := tests/unit tests/compat/test_protocol.py tests/daemon/test_daemon.py tests/client/test_cli.py
 
 BIN := $(abspath $(VENV))/bin
@@ -23,10 +23,11 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/.installed
 	$(BIN)/weightctl demo
 
+# The tests that must run alone all need a GPU, unless they are slow.
 test: $(VENV)/.installed-dev tools
 	$(BIN)/python tests/support/packages.py
 	$(BIN)/pytest -m 'not alone and not slow' -n $(JOBS) --dist worksteal
-	$(BIN)/pytest -m 'alone and not slow'
+	test ! -e /dev/nvidiactl || $(BIN)/pytest -m 'alone and not slow'
 
 # For everyday work: logic, the protocol and a running daemon, in under a minute.
 test-quick: $(VENV)/.installed-dev

@@ -90,6 +90,7 @@ def test_a_package_s_constants_cover_its_module(daemon, host, kind, name):
     assert stock.answers(module, name, kind.device) == stock.answers(original, name, kind.device)
 
 
+@pytest.mark.slow
 def test_under_torch_compile(daemon, kind, save):
     original = save(zoo.Mlp())
     module = daemon.attach("net").bind(zoo.Mlp())

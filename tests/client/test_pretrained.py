@@ -29,7 +29,7 @@ OWN_BYTES = """
 
 
 # These take long to compute an answer.
-SLOW = "openai/whisper-tiny", "google-bert/bert-base-uncased"
+SLOW = "openai/whisper-tiny", "google-bert/bert-base-uncased", "google-t5/t5-small"
 
 
 @pytest.mark.parametrize(
@@ -182,6 +182,7 @@ def test_converted_tensors_are_built_once(daemon, tmp_path, device):
     assert daemon.log.count("was published") == 2
 
 
+@pytest.mark.slow
 def test_what_the_library_keeps_in_float32_stays_so(daemon, tmp_path):
     sizes = {
         "vocab_size": 64,

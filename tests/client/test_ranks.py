@@ -69,6 +69,7 @@ def marks(group):
 
 
 @pytest.mark.parametrize("devices", ["cpu cpu", "cuda:0 cuda:0", "cuda:0 cuda:1"])
+@pytest.mark.slow
 def test_two_ranks_through_100_updates(devices, daemon, request, publish):
     if "cuda" in devices:
         need_gpu(len({*devices.split()}))

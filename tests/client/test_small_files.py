@@ -152,6 +152,7 @@ def test_a_follower_takes_a_version_whose_other_files_decide_nothing(daemon, sto
     assert_same(follower, stock)
 
 
+@pytest.mark.slow
 def test_a_program_that_reads_the_other_modules_itself_refuses_too(
     daemon, new_worker, stock, tmp_path
 ):

@@ -14,7 +14,7 @@ import weighthost
 from processes import Daemon
 
 # Between them: fused experts, renamed keys, a tied head, tensors kept in float32, and diffusers.
-QUICK = ("glm4_moe", "vit", "bart", "AutoencoderKL")
+QUICK = ("vit", "bart", "AutoencoderKL")
 # These keep some tensors in float32. Switch converts its router in forward, which ends updates.
 DTYPES = {
     "glm4_moe": torch.bfloat16,

@@ -182,6 +182,7 @@ def hollow_torch_save(path, size):
     ("write", "options"),
     [(hollow_safetensors, []), (hollow_safetensors, ["--dtype=bfloat16"]), (hollow_torch_save, [])],
 )
+@pytest.mark.slow
 def test_the_loader_streams(new_daemon, tmp_path, write, options):
     write(tmp_path / "large", size := 1 << 30)
     daemon = new_daemon("--device", "cpu")

@@ -197,6 +197,7 @@ def test_a_distributed_checkpoint(minio, tmp_path):
     assert read(f"{source}/") == read(f"{source}/__0_0.distcp") == read(tmp_path / "dcp")
 
 
+@pytest.mark.slow
 def test_a_listing_of_several_pages(minio, tmp_path):
     """A page has 1,000 names, and these come before the weights."""
     with ThreadPoolExecutor(4) as pool:

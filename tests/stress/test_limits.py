@@ -22,6 +22,7 @@ def footprint(daemon):
     return daemon.descriptors() + both[1].num_fds(), sum(each.memory_info().rss for each in both)
 
 
+@pytest.mark.slow
 def test_five_hundred_clients_and_many_cycles_leave_it_flat(daemon):
     """CYCLES=10000 makes it the long run."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
