@@ -46,6 +46,9 @@ class Catalog:
         replicas = (r for state in states or State for r in self._by_state.get((name, state), ()))
         return sorted(replicas, key=lambda replica: (-replica.version, replica.shard.order))
 
+    def has(self, name: str) -> bool:
+        return name in self._replicas
+
     def listed(self, name: str) -> list[Replica]:
         return self.of(name, State.CURRENT, State.STAGED, State.DRAINING)
 

@@ -126,13 +126,13 @@ class DaemonState:
         # In this order, so that a record never needs a part that the store has let go of.
         for replica in replicas:
             self.pool.hold(replica, replica.needs)
-        if gone and not self.catalog.of(name) and all(r.transient for r in gone):
+        if gone and not self.catalog.has(name) and all(r.transient for r in gone):
             # Whatever is hosted on demand has a name of its own, which is never an update's.
             self.catalog.last_version.pop(name, None)
             self.catalog.history.pop(name, None)
         if not any(r.transient for r in replicas):
             self.ledger.note(name, self.catalog.last_version.get(name, 0))
-        if urgent or not self.catalog.of(name):
+        if urgent or not self.catalog.has(name):
             self.write(name)
         else:
             self.write_soon(name)
