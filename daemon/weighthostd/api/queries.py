@@ -136,6 +136,7 @@ def not_found(
 
 async def arrival(daemon: Daemon, replicas: Sequence[Replica]) -> tuple[ModelInfo, ...]:
     """A new version, with notes on the running followers that probably cannot update to it."""
+    rows = infos(daemon, replicas)  # Now, since the version may be replaced during an `await`.
     new = {(r.loaded.gpu_uuid, r.shard): r for r in replicas}
     notes: list[str] = []
     for old in daemon.catalog.of(replicas[0].name, State.CURRENT, State.DRAINING):
@@ -152,9 +153,7 @@ async def arrival(daemon: Daemon, replicas: Sequence[Replica]) -> tuple[ModelInf
             why = await asyncio.to_thread(_misfit, old.loaded.manifest, packed)
         if why:
             notes.append(f"this version does not fit {count} follower(s) of {old}: {why}")
-    return tuple(
-        dataclasses.replace(row, notes=(*row.notes, *notes)) for row in infos(daemon, replicas)
-    )
+    return tuple(dataclasses.replace(row, notes=(*row.notes, *notes)) for row in rows)
 
 
 def _rows(daemon: Daemon, name: str) -> list[ModelInfo]:
