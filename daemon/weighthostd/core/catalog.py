@@ -187,14 +187,16 @@ class Catalog:
         wanted = current[0].before if version is None else version
         if found := [r for r in self.earlier(name) if r.version == wanted]:
             return found
-        if version is None and not wanted:
+        if version == current[0].version:
+            why = f"{name}@{version} is the current version"
+        elif version is None and not wanted:
             why = f"{name}@{current[0].version} replaced no other version, so there is no way back"
         elif wanted and wanted == current[0].before:
             lost = (r.why_lost for r in self.of(name) if r.version == wanted and r.lost)
             why = f"{name}@{wanted} is no longer held and cannot be read again: "
             why += next(lost, current[0].before_is_gone)
         else:
-            why = f"{name}@{wanted} is the current version, or is not held"
+            why = f"{name}@{wanted} is not held, and its files are not open"
         remedy = self._way_back(name) or "load or publish the weights that you want"
         raise ModelNotFoundError(f"{why}; {remedy}")
 

@@ -160,9 +160,14 @@ class Evictor:
             )
         while segments := own():
             if replica.busy or not departures.can_go(segments):
+                if departures.failed:
+                    why = "the copy to host memory failed (the daemon's log says why)"
+                elif replica.tier == CPU:
+                    why = "its weights are in host memory already"
+                else:
+                    why = "it is on ipc, or the host's budget for parked models has no room"
                 raise OutOfMemoryError(
-                    f"cannot park {replica.name}: it is on the CPU or ipc, budget.parked is full, "
-                    "or the copy failed (see the daemon's log); and it cannot be read again: "
+                    f"cannot park {replica.name}: {why}, and it cannot be read again: "
                     f"{departures.why_not_dropped(segments) or 'it is being attached'}"
                 )
             departures.send_away(segments)
