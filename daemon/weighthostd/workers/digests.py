@@ -1,4 +1,4 @@
-"""Deciding when digests are taken: in the background, one at a time, unless somebody needs one.
+"""Deciding when digests are taken: in the background and in turn, unless somebody needs one.
 
 Every version gets a digest of its content, which tells whether files with new times have really
 changed. A replica also gets a digest of each part if some user may attach it but not load it: by
@@ -20,6 +20,7 @@ from weighthost._transport.channel import close_all, duplicate_all
 from weighthost.errors import MismatchError, SourceError, UsageError, WeightHostError
 from weighthostd.common.async_io import cancel_all
 from weighthostd.core import jobs
+from weighthostd.core.eviction import users_of
 from weighthostd.core.pool import PoolEntry
 from weighthostd.core.replicas import Replica, State
 from weighthostd.state import sources
@@ -49,7 +50,8 @@ class Digests:
     def __init__(self, state: DaemonState, loaders: Loaders) -> None:
         self._state, self._catalog, self._loaders = state, state.catalog, loaders
         self._tasks: dict[_Due, asyncio.Task[None]] = {}
-        self._background = Turns(lambda: 1)
+        # A queue for each kind, so that a large model's content does not hold up the parts.
+        self._turns = {"content": Turns(lambda: 1), "parts": Turns(lambda: 1)}
         state.on_free.append(self._freed)
 
     async def take(self, job: jobs.Work, fds: Sequence[int], what: str) -> tuple[bytes, ...]:
@@ -161,7 +163,7 @@ class Digests:
 
         async def await_turn(pause: float, turn: contextlib.AsyncExitStack) -> None:
             await asyncio.sleep(pause)
-            await turn.enter_async_context(self._background.take(urgent=urgent))
+            await turn.enter_async_context(self._turns[due.of].take(urgent=urgent))
 
         for attempt, pause in enumerate(waits, 1):
             async with contextlib.AsyncExitStack() as turn:
@@ -214,10 +216,16 @@ class Digests:
     async def _record_parts(self, replica: Replica) -> None:
         if replica not in self._catalog or not self._lacks_parts(replica):
             return
-        loaded, fds = replica.loaded, [self._state.pool[id].fd for id in replica.part_ids]
-        digests = await self.take(jobs.Digest(loaded.gpu_uuid, loaded.parts), fds, replica.name)
+        pool, loaded = self._state.pool, replica.loaded
+        # What it shares with other replicas, such as a fine-tune's base, is not read again.
+        others = users_of(pool[id] for id in replica.part_ids)
+        known = {id: d for r in others for id, d in zip(r.part_ids, r.digests, strict=False)}
+        if parts := tuple(part for part in loaded.parts if part.id not in known):
+            fds = [pool[part.id].fd for part in parts]
+            digests = await self.take(jobs.Digest(loaded.gpu_uuid, parts), fds, replica.name)
+            known.update(zip((part.id for part in parts), digests, strict=True))
         if replica.loaded is loaded and replica in self._catalog:
-            replica.digests = digests
+            replica.digests = tuple(known[id] for id in replica.part_ids)
             self._catalog.changed(replica.name)
             log.info("recorded the digests of %s", replica)
 
