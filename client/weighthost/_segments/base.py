@@ -13,7 +13,7 @@ from weighthost._protocol.names import CPU
 from weighthost._protocol.record import record
 from weighthost._segments import cuda
 from weighthost._segments.cuda import Gpu
-from weighthost.errors import OutOfMemoryError, UsageError, WeightHostError
+from weighthost.errors import OutOfMemoryError, UsageError
 
 # Writes the source's bytes into the buffer that it is given, all of it.
 Read = Callable[[memoryview], None]
@@ -95,12 +95,7 @@ class SegmentKind(Closing):
 
     def remap(self, address: int, old: Handle, new: Handle) -> None:
         """Map `new` in place of `old`, which has the same size. Nothing may be reading `old`."""
-        self.unmap(address, old.size)
-        try:
-            self.map_at(address, new)
-        except WeightHostError:
-            self.map_at(address, old)
-            raise
+        raise UsageError(f"{self.name} segments cannot keep their addresses")
 
     def unmap(self, address: int, size: int) -> None:
         """Let go of a mapped segment's memory, and keep its addresses for `map_at`."""

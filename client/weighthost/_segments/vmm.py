@@ -53,6 +53,17 @@ class Vmm(GpuKind):
             self._map(address, memory, handle.size, cuda.ACCESS_READ)
         return address
 
+    def remap(self, address: int, old: Handle, new: Handle) -> None:
+        # Import first: if that fails, `old` may not be importable again either.
+        with self.gpu.current(), _imported(new) as memory:
+            cuda.call("cuMemUnmap", address, old.size)
+            try:
+                self._map(address, memory, new.size, cuda.ACCESS_READ)
+            except WeightHostError:
+                self.gpu.release("cuMemUnmap", address, old.size)
+                self.map_at(address, old)
+                raise
+
     def unmap(self, address: int, size: int) -> None:
         with self.gpu.current():
             cuda.call("cuMemUnmap", address, size)
