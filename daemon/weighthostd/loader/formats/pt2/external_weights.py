@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import re
+import struct
 from collections.abc import Iterable, Mapping, Sequence
 
 from weighthost._common import render
@@ -20,13 +21,18 @@ from weighthostd.loader.contents import Contents, Storage, View
 from weighthostd.loader.formats import libraries
 from weighthostd.loader.formats.checkpoints.pickled import Pickle, checked_view
 from weighthostd.loader.formats.pt2.table import Entry
-from weighthostd.loader.formats.rewritten import converted, rearranged, tensor_of
+from weighthostd.loader.formats.rewritten import converted, rearranged
 from weighthostd.loader.formats.zips import Archive
 
 # Kernels are compiled to rely on this, for a constant that was so aligned at compile time.
 _KERNEL_ALIGNMENT = 16
 
 _NUMBER = re.compile(r"(?<![\w.])-?\d+(?:\.\d*)?(?:e[-+]?\d+)?")
+
+# By dtype, as `struct` spells it. A bfloat16 is the upper half of a float32.
+_PACKED = {"bfloat16": "f", "float16": "e", "float32": "f", "float64": "d", "bool": "?"}
+_PACKED |= {"int8": "b", "int16": "h", "int32": "i", "int64": "q"}
+_PACKED |= {"uint8": "B", "uint16": "H", "uint32": "I", "uint64": "Q"}
 
 
 class ExternalWeights:
@@ -94,7 +100,19 @@ def _may_be_inlined(view: View) -> bool:
     # Only training reads a batch norm's count.
     counter = view.name.rpartition(".")[2] == "num_batches_tracked"
     small = len(view.shape) <= 1 and 0 < math.prod(view.shape) <= 8
-    return small and not counter and not view.dtype.startswith(("complex", "float8", "float4"))
+    return small and not counter and view.dtype in _PACKED
+
+
+def _values(view: View) -> list[float]:
+    """Read without torch, whose import takes longer than most loads."""
+    width, values = dtypes.width(view.dtype), []
+    for index in range(math.prod(view.shape)):
+        at = view.storage_offset + index * sum(view.strides)
+        data = read(view.storage.span.part(at * width, width))
+        if view.dtype == "bfloat16":
+            data = bytearray(2) + data
+        values.append(float(struct.unpack(f"<{_PACKED[view.dtype]}", data)[0]))
+    return values
 
 
 def _check_inlined(views: Sequence[View], sources: Sequence[str]) -> list[str]:
@@ -103,7 +121,7 @@ def _check_inlined(views: Sequence[View], sources: Sequence[str]) -> list[str]:
     present, in_order = set(numbers), _spelt(filter(_is_telling, numbers))
     other, unknown = [], []
     for view in views:
-        values = [float(each) for each in tensor_of(view).flatten().tolist()]
+        values = _values(view)
         telling = dict.fromkeys(filter(_is_telling, values))
         absent = any(math.isfinite(value) and value not in present for value in values)
         if absent or (telling and _spelt(telling) not in in_order):
