@@ -197,6 +197,13 @@ def test_a_computed_buffer_may_be_sparse():
     assert lease.usage.unshared[0].tensors == ("table",)
 
 
+def test_a_computed_buffer_may_be_lazy():
+    net = Net()
+    net.register_buffer("table", nn.UninitializedBuffer(), persistent=False)
+    bind(net, *mapped(version(1))).report()
+    assert nn.parameter.is_lazy(net.table)
+
+
 def test_a_binding_does_not_keep_its_module():
     binding = bind(module := Net(), *mapped(version(1)))
     binding.cover(module)

@@ -68,8 +68,9 @@ class Link:
         self.is_view = False
         # Whether a library made the tensor up, and no version has had it yet.
         self.is_made_up = is_made_up
-        self.address = 0 if self.is_computed else tensor.data_ptr()  # It may be sparse.
-        self._form = _form(tensor)
+        # A computed buffer may be sparse or lazy, and so have no address or shape.
+        self.address = 0 if self.is_computed else tensor.data_ptr()
+        self._form = None if self.is_computed else _form(tensor)
 
     @property
     def is_computed(self) -> bool:
