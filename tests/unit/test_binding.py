@@ -204,6 +204,18 @@ def test_a_computed_buffer_may_be_lazy():
     assert nn.parameter.is_lazy(net.table)
 
 
+def test_a_library_s_modules_do_not_see_each_other_s_writes_to_an_integer_buffer():
+    weights, _ = mapped(version(0))
+    first, second = nn.Module(), nn.Module()
+    for module in (first, second):
+        view = weights.view(0)
+        module.register_buffer("seen", view.view(torch.int32).view(2, 2))
+        slots = slots_of(module)
+        Binding(weights, slots).link_loaded(slots, {0: view}, ())
+    first.seen.add_(1)
+    assert (first.seen.sum(), second.seen.sum()) == (4, 0)
+
+
 def test_a_binding_does_not_keep_its_module():
     binding = bind(module := Net(), *mapped(version(1)))
     binding.cover(module)

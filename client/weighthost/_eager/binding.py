@@ -126,7 +126,9 @@ class Binding:
             index = within.get(tensor.untyped_storage().data_ptr())
             if index is not None:
                 index = exact.get(form_of(tensor), index)
-                own = self.weights.is_private(index) or slot.may_be_written
+                # Even a quantised buffer is writable on the CPU, where that costs no copy.
+                is_writable = slot.may_be_written or (slot.is_buffer and tensor.is_cpu)
+                own = self.weights.is_private(index) or is_writable
                 if own:
                     point(slot.tensor, self.copies.storage(index), int(tensor.storage_offset()))
                 link = self.link(slot, index, own=own)
