@@ -2,6 +2,7 @@
 
 import gc
 import os
+import resource
 import weakref
 
 import pytest
@@ -214,6 +215,18 @@ def test_a_library_s_modules_do_not_see_each_other_s_writes_to_an_integer_buffer
         Binding(weights, slots).link_loaded(slots, {0: view}, ())
     first.seen.add_(1)
     assert (first.seen.sum(), second.seen.sum()) == (4, 0)
+
+
+def test_a_limit_on_writable_memory_is_named():
+    lease, size = version(1), 1 << 40
+    lease.manifest = Manifest(None, (Segment("memfd", size, 0),), ())
+    limits = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (size // 2, limits[1]))
+    try:
+        with pytest.raises(OSError, match="ulimit -d"):
+            mapped(lease)
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, limits)
 
 
 def test_a_binding_does_not_keep_its_module():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import os
 import weakref
@@ -74,7 +75,7 @@ class Mapping:
     def _map_rest(self, lease: Lease) -> None:
         """Map the segments that have no region yet."""
         self.regions += [
-            Region(index, self.kind(segment).map(_handle(lease, segment)))
+            Region(index, _map(self.kind(segment), _handle(lease, segment)))
             for index, segment in enumerate(lease.manifest.segments)
             if index >= len(self.regions)
         ]
@@ -85,7 +86,7 @@ class Mapping:
         It sleeps and wakes with the rest, and is unmapped once nothing refers to the result.
         """
         kind, segment = Memfd(), self.lease.manifest.segments[index]
-        region = Region(index, kind.map(_handle(self.lease, segment)))
+        region = Region(index, _map(kind, _handle(self.lease, segment)))
         release.when_unreachable(region, None, kind.close)
         self._further.add(region)
         return region
@@ -177,6 +178,20 @@ class Mapping:
         self.show(new)
         new.inherit_notices(old)
         old.close()
+
+
+def _map(kind: SegmentKind, handle: Handle) -> int:
+    try:
+        return kind.map(handle)
+    except OSError as error:
+        if error.errno != errno.ENOMEM:
+            raise
+        raise OSError(
+            errno.ENOMEM,
+            "the kernel refuses to map the weights: although they are shared, each process's "
+            "mapping counts in full toward `ulimit -d`, `ulimit -v` and, if vm.overcommit_memory "
+            "is 2, the commit limit; raise that limit",
+        ) from None
 
 
 def _handle(lease: Lease, segment: Segment) -> Handle:
