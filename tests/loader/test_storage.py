@@ -421,6 +421,18 @@ def test_a_redirect_half_way_through_a_load_takes_no_secret_either(web, tmp_path
     assert mirror.requests and "secret" not in repr(mirror.requests)
 
 
+@pytest.mark.parametrize("folder", ["m", "moved"])
+def test_connections_do_not_grow_with_the_number_of_shards(web, tmp_path, folder):
+    shards = {f"w{at}": f"model-{at + 1}-of-60.safetensors" for at in range(60)}
+    write(
+        tmp_path / "m", *shards.values(), ("model.safetensors.index.json", {"weight_map": shards})
+    )
+    web.redirects = lambda request: "/moved/" in request.path and request.path.replace("moved", "m")
+    before = len(os.listdir("/proc/self/fd"))
+    with load_request(f"{web.url}/{folder}"):
+        eventually(lambda: len(os.listdir("/proc/self/fd")) < before + 40)
+
+
 def test_a_redirect_is_asked_for_again_once_it_has_expired(web, tmp_path):
     (tmp_path / "first").write_bytes(saved(1))
     web.redirects = lambda request: request.path == "/w" and f"/{next(tmp_path.iterdir()).name}"

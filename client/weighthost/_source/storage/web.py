@@ -8,6 +8,7 @@ to those of an object store, which redirects only to itself.
 
 import base64
 import contextlib
+import functools
 import re
 import ssl
 import string
@@ -28,6 +29,9 @@ from weighthost.errors import SourceError
 _REDIRECTS = 301, 302, 303, 307, 308
 _MOST_REDIRECTS = 10
 
+# Each client keeps its connections open, and after redirects each file needs a client of its own.
+_MOST_CLIENTS = 8
+
 # As obstore dates an object that has no date.
 _NO_DATE = "1 Jan 1970 00:00 GMT"
 
@@ -46,7 +50,9 @@ class Web(Store):
             url = urlsplit(source.strip())
             self._user, _, host = url.netloc.rpartition("@")
             self._url = url._replace(netloc=host, fragment="")
-        self._direct: dict[str, HTTPStore] = {}
+        # Where obstore is to read an object: its client's URL, and its path below that.
+        self._direct: dict[str, tuple[SplitResult, str]] = {}
+        self._client = functools.lru_cache(_MOST_CLIENTS)(self._new_client)
         # Without the handlers that follow redirects, and that raise for a status.
         self._opener = urllib.request.OpenerDirector()
         self._opener.add_handler(urllib.request.ProxyHandler())
@@ -60,6 +66,13 @@ class Web(Store):
         pair = unquote_to_bytes(self._user if ":" in self._user else f"{self._user}:")
         return {"Authorization": f"Basic {base64.b64encode(pair).decode()}"}
 
+    def _new_client(self, url: SplitResult) -> HTTPStore:
+        return clients.for_web(url.geturl(), self._login_for(url))
+
+    def close(self) -> None:
+        super().close()
+        self._client.cache_clear()
+
     def listing(self, folder: str, depth: Depth) -> None:
         return None
 
@@ -68,7 +81,8 @@ class Web(Store):
         if key in self._direct:
             # A redirect often leads to a signed URL, which soon expires and is then found again.
             with contextlib.suppress(RefusedError), explained(shown, refusals=True):
-                return ask(self._direct[key], "", start, end, tag)
+                base, path = self._direct[key]
+                return ask(self._client(base), path, start, end, tag)
         url, answer = self._follow(key, {"Range": f"bytes={start}-{end - 1}"})
         headers = answer.headers
         sent = re.fullmatch(rf"bytes {start}-\d+/(\d+)", headers.get("Content-Range", ""))
@@ -76,15 +90,19 @@ class Web(Store):
             raise RefusedError(400, failure(shown, NO_RANGES))
         is_object_store = any(name in headers for name in _OBJECT_STORES)
         if is_object_store or not url.query:
-            self._direct[key] = clients.for_web(url.geturl(), self._login_for(url))
+            is_beside = key != self.path and url == self._url_of(key)
+            self._direct[key] = (url._replace(path="/"), key) if is_beside else (url, "")
         modified = parsedate_to_datetime(headers.get("Last-Modified", _NO_DATE))
         found = Object(int(sent[1]), headers["ETag"], modified, is_object_store)
         return Answer(found, _body(answer, end - start), resumes=False)
 
+    def _url_of(self, key: str) -> SplitResult:
+        # A signature covers the path as it is spelled.
+        return self._url if key == self.path else self._url._replace(path=f"/{quote(key)}")
+
     def _follow(self, key: str, headers: dict[str, str]) -> tuple[SplitResult, HTTPResponse]:
         """Where an object is, and the answer from there."""
-        # A signature covers the path as it is spelled.
-        url = self._url if key == self.path else self._url._replace(path=f"/{quote(key)}")
+        url = self._url_of(key)
         for _ in range(_MOST_REDIRECTS):
             answer = self._ask(url, headers | self._login_for(url), self.shown(key))
             if answer.status not in _REDIRECTS:
