@@ -180,10 +180,16 @@ def _listed() -> list[Node]:
     for place, known in places.items():
         places[place] = [each for each in known if each["Alive"]] or known[:1]
     hostnames = Counter(hostname for (hostname, _), known in places.items() for _ in known)
+
+    def name(hostname: str, address: str, node_id: str) -> str:
+        if hostnames[hostname] == 1:
+            return hostname
+        return f"{hostname}/{address if len(places[hostname, address]) == 1 else node_id[:8]}"
+
     return [
         Node(
             NodeReport(
-                node=hostname if hostnames[hostname] == 1 else f"{hostname}/{each['NodeID'][:8]}",
+                node=name(hostname, address, each["NodeID"]),
                 hostname=hostname,
                 address=address,
                 id=each["NodeID"],
