@@ -108,7 +108,7 @@ class Admin:
             if behind:
                 raise WaitTimeoutError("\n  ".join(["these followers have not updated:", *behind]))
 
-        gave_up = f"{current.name}@{current.version} is current, but {deadline.seconds:g} s are up"
+        gave_up = f"{current.name}@{current.version} is current; waited {deadline.seconds:g} s"
         deadline.retry(check, on=WaitTimeoutError, pause=0.1, gave_up=gave_up)
 
     def status(self) -> DaemonStatus:

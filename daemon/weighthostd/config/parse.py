@@ -144,7 +144,7 @@ def _path(file: str, value: Any) -> str:
 
 
 def _schema(file: str) -> dict[str, Any]:
-    """The keys that docs/configuration.md lists."""
+    """The keys that docs/operating.md lists."""
     path = functools.partial(_path, file)
     rights = {
         "attach_users": _list(_user),
