@@ -195,3 +195,20 @@ def test_a_child_that_is_forked_during_another_thread_s_request_works(daemon, ne
     assert worker("[ask_in_a_child() for _ in range(10)]") == [0] * 10
     weighthost.publish("net", {"w": torch.ones(4)}, socket=daemon.socket)
     assert worker("waited.result(30)") is None
+
+
+def test_a_child_that_native_code_has_forked_can_make_requests(daemon, new_worker):
+    worker = new_worker()
+    worker("""
+        import ctypes
+
+        def ask_in_a_child():
+            weighthost.Client().status()
+            if child := ctypes.PyDLL(None).fork():  # As uWSGI does: Python's hooks do not run.
+                return os.waitpid(child, 0)[1]
+            try:
+                os._exit(weighthost.Client().status().models)
+            finally:
+                os._exit(1)
+    """)
+    assert worker("ask_in_a_child()") == 0

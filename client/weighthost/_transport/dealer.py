@@ -22,6 +22,7 @@ _CONTEXT_FDS, _SOCKET_FDS = 6, 2
 _READABLE, _WRITABLE = int(zmq.POLLIN), int(zmq.POLLOUT)
 
 _context: zmq.Context[zmq.Socket[bytes]] | None = None
+_context_pid = 0
 # Reentrant, since a signal handler or a finalizer may talk to the daemon too.
 _starting = threading.RLock()
 # A dealer that drops out of here is closed by its socket's finalizer.
@@ -96,8 +97,12 @@ class Dealer:
 
 
 def _new_socket() -> zmq.Socket[bytes]:
-    global _context
+    global _context, _context_pid
     with _starting:
+        if _context and _context_pid != os.getpid():  # A fork by native code runs no hooks.
+            _context.term()
+            _context = None
+        _context_pid = os.getpid()
         _check_free(_SOCKET_FDS if _context else _CONTEXT_FDS + _SOCKET_FDS)
         _context = _context or zmq.Context()
         return _context.socket(zmq.DEALER, _Socket)
