@@ -212,3 +212,27 @@ def test_a_child_that_native_code_has_forked_can_make_requests(daemon, new_worke
                 os._exit(1)
     """)
     assert worker("ask_in_a_child()") == 0
+
+
+def test_a_forked_child_has_no_connection_in_its_parent_s_name(daemon, new_worker):
+    weighthost.publish("net", {"w": torch.ones(4)}, socket=daemon.socket)
+    worker = new_worker()
+    worker(f"""
+        import contextlib, socket
+
+        model = weighthost.attach('net')
+
+        def connections():
+            peers = []
+            for fd in os.listdir('/proc/self/fd'):
+                with contextlib.suppress(OSError), socket.fromfd(int(fd), 1, 1) as sock:
+                    peers.append(sock.getpeername())
+            return peers.count({str(daemon.socket)!r})
+
+        def connections_of_a_child():
+            if child := os.fork():
+                return os.waitpid(child, 0)[1]
+            os._exit(connections())
+    """)
+    assert worker("connections(), connections_of_a_child(), connections()") == (1, 0, 1)
+    assert worker("weighthost.Client().status().models") == 1

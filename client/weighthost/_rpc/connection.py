@@ -1,5 +1,6 @@
 """One session with the daemon: its plain socket, and its requests over ZeroMQ."""
 
+import _socket
 import contextlib
 import errno
 import math
@@ -285,8 +286,30 @@ def _connect(addresses: list[Address]) -> tuple[Address, socket.socket]:
 
 def _leave_to_parent() -> None:
     """In a forked child: an inherited socket would keep the parent's leases after its death."""
+    routers: set[object] = set()
     for connection in list(_open):
+        name = _peer_name(connection.fileno()) if connection.fileno() >= 0 else None
+        if isinstance(name, str) and name.endswith(".fd"):
+            routers.add(name.removesuffix(".fd"))
         connection.close()
+    # ZeroMQ's connections carry the parent's uid, and its sessions' tokens are in this memory.
+    # With both, a child that gives up its user would keep that user's rights.
+    if routers:
+        with contextlib.suppress(OSError):
+            fds = map(int, os.listdir("/proc/self/fd"))
+            close_all(fd for fd in fds if _peer_name(fd) in routers)
+
+
+def _peer_name(fd: int) -> object:
+    try:
+        # This class and this flag keep gevent and a default timeout from changing the socket.
+        sock = _socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0, fd)
+        try:
+            return sock.getpeername()
+        finally:
+            sock.detach()
+    except OSError:
+        return None
 
 
 os.register_at_fork(after_in_child=_leave_to_parent)
