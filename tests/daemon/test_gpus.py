@@ -86,6 +86,8 @@ def test_one_holder_serves_all_ipc_models_and_takes_them_with_it(daemon, host):
     for name in ("relu", "tanh"):
         host(name, Kind("ipc"))
     host("appended", Kind("vmm"))
+    for name in ("relu", "tanh", "appended"):
+        daemon.client.history(name)  # Or a digest's loader could start at any moment.
     daemon.cool_down()
     (holder,) = daemon.children()
     model = daemon.attach("relu")
