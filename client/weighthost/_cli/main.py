@@ -3,9 +3,6 @@
 import atexit
 import contextlib
 import gc
-import math
-import os
-import signal
 import sys
 import time
 from collections.abc import Callable
@@ -13,12 +10,11 @@ from typing import Any, TypeVar
 
 import click
 
-from weighthost._cli import display, fleet
+from weighthost._cli import display, fleet, run
 from weighthost._cli.options import json_option, print_json, socket, socket_option, source_options
 from weighthost._client import Client
 from weighthost._protocol import messages
 from weighthost._rpc.connection import Connection
-from weighthost._run import site
 from weighthost._source.request import load_request
 from weighthost._version import __version__
 from weighthost.errors import DaemonUnavailableError, SourceError, WeightHostError
@@ -44,12 +40,6 @@ class _Commands(click.Group):
 def main() -> None:
     """Manage the models that weighthostd holds."""
     atexit.register(gc.freeze)  # Or the interpreter scans all that was imported, once more.
-
-
-def _seconds(_: click.Context, __: click.Parameter, value: float | None) -> float | None:
-    if value is not None and not 0 < value < math.inf:
-        raise click.BadParameter("give a number of seconds above 0")
-    return value
 
 
 def _report(value: T, as_text: Callable[[T], str], as_json: bool) -> None:
@@ -128,43 +118,6 @@ def inspect(source: str, as_json: bool, **options: Any) -> None:
     if isinstance(answer, messages.Failure):
         raise answer.error()
     _report(answer, display.inspection, as_json)
-
-
-@main.command(context_settings={"allow_interspersed_args": False})
-@click.option("--follow", is_flag=True, help="Update to each new version of a hosted source.")
-@click.option(
-    "--sleep-after",
-    type=float,
-    callback=_seconds,
-    metavar="SECONDS",
-    help="Give up the GPU's memory after so long without a call.",
-)
-@click.option(
-    "--mps", is_flag=True, help="Start or join NVIDIA's MPS, so that the workers' kernels overlap."
-)
-@click.option("--strict", is_flag=True, help="Fail where weights cannot be shared.")
-@click.option(
-    "--private",
-    multiple=True,
-    metavar="PATTERN",
-    help="Give each process its own copy of these tensors. May be repeated.",
-)
-@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def run(command: tuple[str, ...], mps: bool, **options: object) -> None:
-    """Run COMMAND, whose Python processes then share the weights that they load."""
-    site.pass_on(options, with_mps=mps)
-    if named := socket():
-        os.environ["WEIGHTHOST_SOCKET"] = os.path.abspath(named)
-    # Python ignores these two, and the command would inherit that.
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
-    try:
-        # In place of this process, so that the command has its own signals, streams and status.
-        os.execvp(command[0], command)
-    except (OSError, ValueError) as error:
-        why = getattr(error, "strerror", error)
-        click.echo(f"Error: cannot run {command[0]!r}: {why}; check the command", err=True)
-        sys.exit(127 if isinstance(error, FileNotFoundError) else 126)  # As a shell does.
 
 
 @main.command("list")
@@ -298,6 +251,7 @@ def demo(device: str) -> None:
     show_demo(device)
 
 
+main.add_command(run.run)
 for verb in main.commands.values():
     socket_option(verb)
 main.add_command(fleet.fleet)

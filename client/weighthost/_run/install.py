@@ -64,6 +64,7 @@ def install(
         arguments.check(timeout=sleep_after)
         sleep_when_idle(sleep_after)
     inherited = {
+        "label": label,
         "follow": follow,
         "sleep_after": sleep_after and float(sleep_after),
         "strict": strict,

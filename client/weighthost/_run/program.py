@@ -12,8 +12,9 @@ from weighthost._common.torch import torch
 from weighthost._eager import hooks
 from weighthost._eager.figures import mark_of
 from weighthost._eager.slots import Slot, weights_of
-from weighthost._share import builds, content, conversions, loads
+from weighthost._share import content, conversions, loads
 from weighthost._share.aliased import aliased
+from weighthost._share.attached_build import in_use
 from weighthost._share.conversions import Conversion
 from weighthost._share.options import Options, busy, is_busy
 from weighthost.errors import UsageError
@@ -132,7 +133,7 @@ class Program:
                 content.share_slots(module, own, self.options)
 
     def _may_build(self, module: Module) -> bool:
-        return self._changes.get(module, 0) < MAX_CHANGES and len(builds.in_use) < MAX_BUILDS
+        return self._changes.get(module, 0) < MAX_CHANGES and len(in_use) < MAX_BUILDS
 
 
 def _size(slots: Mapping[str, Slot]) -> int:

@@ -16,6 +16,7 @@ from weighthost._publish.tensors import Item
 from weighthost._segments.cuda import Gpu
 from weighthost._segments.pages import MappedFiles
 from weighthost._share import builds
+from weighthost._share.attached_build import Build
 from weighthost._share.options import Options
 from weighthost._transport.address import StrPath
 from weighthost._weights.awake import stay_awake
@@ -110,7 +111,7 @@ def share_slots(module: torch.nn.Module, slots: Mapping[str, Slot], options: Opt
 
 def _take_equal(
     stem: str, own: Mapping[str, torch.Tensor], gpu: Gpu | None, options: Options
-) -> builds.Build:
+) -> Build:
     if gpu:
         gpu.synchronize()  # Another stream may still be writing the tensors.
     build = builds.get_or_build(

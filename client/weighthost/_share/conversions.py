@@ -12,6 +12,7 @@ from weighthost._eager.slots import weights_of
 from weighthost._eager.tensors import assign, is_dense, is_wrapper
 from weighthost._segments import cuda
 from weighthost._share import builds
+from weighthost._share.attached_build import Build
 from weighthost._share.content import intact_marks
 from weighthost._share.options import Options
 from weighthost._weights.devices import gpu_named
@@ -52,9 +53,7 @@ class Conversion(NamedTuple):
             Background(cuda.gpus).wait(0)
 
 
-def convert(
-    module: torch.nn.Module, conversion: Conversion, options: Options
-) -> list[builds.Build]:
+def convert(module: torch.nn.Module, conversion: Conversion, options: Options) -> list[Build]:
     """Convert the plain parameters whose origin is known, which then is the key.
 
     So a further process reads nothing, and allocates nothing. The caller converts the rest.
@@ -88,7 +87,7 @@ def _converted(
     conversion: Conversion,
     device: torch.device,
     options: Options,
-) -> builds.Build | None:
+) -> Build | None:
     def make() -> builds.Made:
         for tensor in tensors.values():
             _, dtype, _ = conversion.form_of(tensor)
@@ -108,5 +107,5 @@ def _converted(
     build = builds.get_or_build(builds.Key(stem, gpu_named(stem, device), values), make, options)
     if build:
         build.take(tensors)
-        build.kept += [owner for owner in owners if isinstance(owner, builds.Build)]
+        build.kept += [owner for owner in owners if isinstance(owner, Build)]
     return build

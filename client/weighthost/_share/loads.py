@@ -20,6 +20,7 @@ from weighthost._protocol.messages import ConfigurationFile
 from weighthost._segments import hashing
 from weighthost._segments.pages import MappedFiles
 from weighthost._share import builds, content
+from weighthost._share.attached_build import Build
 from weighthost._share.options import Options
 from weighthost._weights.devices import gpu_named
 from weighthost.errors import AccessDeniedError, IncompatibleError
@@ -175,7 +176,7 @@ class SharedLoad:
         self._made = builds.Made(description.hosted, [file])
         return self._made
 
-    def _replay(self, build: builds.Build) -> bool:
+    def _replay(self, build: Build) -> bool:
         """Fill the module as the builder's step did. Returns false if this process cannot."""
         module, weights = self.load.module, build.binding.weights
         rebuilder = Rebuilder(module, build.tensor, weights.device)
