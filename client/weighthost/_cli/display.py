@@ -131,6 +131,29 @@ def listing(replicas: Sequence[reports.ModelInfo]) -> str:
     return "\n".join([_columns(rows), *dict.fromkeys(notes)])
 
 
+def processes(found: Sequence[reports.ProcessInfo]) -> str:
+    if not found:
+        return "No process uses weighthost. Start one with `weightctl run -- COMMAND`."
+    rows = [
+        {
+            "PID": each.pid or (f"({each.own_pid})" if each.own_pid else "-"),
+            "USER": each.user,
+            "LABEL": each.label,
+            "STATE": each.role or ("asleep" if each.asleep else "awake"),
+            "SHARED": render.size(each.shared_bytes),
+            "PRIVATE": render.size(each.private_bytes),
+            "MODELS": render.some(_versions(each), 3) or "-",
+            "WHY": "; ".join(each.reasons) or None,
+        }
+        for each in found
+    ]
+    return _columns(rows)
+
+
+def _versions(process: reports.ProcessInfo) -> list[str]:
+    return list(dict.fromkeys(f"{use.name}@{use.version}" for use in process.models if use.version))
+
+
 def history(versions: Sequence[reports.VersionInfo]) -> str:
     rows = [
         (

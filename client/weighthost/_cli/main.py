@@ -128,6 +128,13 @@ def list_(as_json: bool) -> None:
 
 
 @main.command()
+@json_option
+def ps(as_json: bool) -> None:
+    """List every process that uses weighthost: what it shares, what it does not, and why."""
+    _report(Client(socket()).ps(), display.processes, as_json)
+
+
+@main.command()
 @click.argument("name")
 @json_option
 def show(name: str, as_json: bool) -> None:

@@ -12,6 +12,8 @@ from weighthost._protocol.reports import (
     DaemonStatus,
     ModelDetails,
     ModelInfo,
+    ModelUse,
+    ProcessInfo,
     Unshared,
     VersionInfo,
 )
@@ -28,6 +30,17 @@ class Tagged:
     def __init_subclass__(cls) -> None:
         cls.TAG = cls.__name__
         record(cls)
+
+
+@record
+class Process:
+    """Tells which sessions are one process's, where a PID namespace hides that from the daemon.
+
+    `family` is random, and a forked child inherits it. `pid` is as the process itself counts.
+    """
+
+    family: bytes
+    pid: int
 
 
 # Requests, over ZeroMQ.
@@ -120,6 +133,7 @@ class Attach(_Named):
     describe: bool = False
     # The daemon may send `Attached` by the plain socket, which is quicker.
     direct: bool = False
+    process: Process | None = None
 
 
 class Resume(_Named):
@@ -130,6 +144,7 @@ class Resume(_Named):
     label: str = ""
     follow: bool = False
     version: int = 0
+    process: Process | None = None
 
 
 class Sleep(_Named):
@@ -145,6 +160,7 @@ class Sleep(_Named):
     follow: bool = False
     note: str = ""
     shard: Shard = WHOLE
+    process: Process | None = None
 
 
 class MakeRoom(Tagged):
@@ -248,6 +264,10 @@ class List(Tagged):
     pass
 
 
+class Ps(Tagged):
+    pass
+
+
 class Status(Tagged):
     pass
 
@@ -258,7 +278,7 @@ class Metrics(Tagged):
 
 RequestBody = (
     Load | Borrow | Reserve | Publish | Build | Promote | Rollback | Park | Unload
-    | Find | Attach | Resume | Sleep | MakeRoom | Show | History | List | Status | Metrics
+    | Find | Attach | Resume | Sleep | MakeRoom | Show | History | List | Ps | Status | Metrics
 )  # fmt: skip
 
 
@@ -345,6 +365,10 @@ class Versions(Tagged):
     versions: tuple[VersionInfo, ...]
 
 
+class Processes(Tagged):
+    processes: tuple[ProcessInfo, ...]
+
+
 class Exposition(Tagged):
     text: str
 
@@ -368,7 +392,7 @@ class Failure(Tagged):
 
 ReplyBody = (
     Progress | Models | Loaded | Attached | Resumed | Lent | Reserved
-    | ModelDetails | DaemonStatus | Versions | Exposition | Failure
+    | ModelDetails | DaemonStatus | Versions | Processes | Exposition | Failure
 )  # fmt: skip
 
 
@@ -425,8 +449,21 @@ class Woke(Tagged):
     seconds: float
 
 
-Notice = Behind | Usage | MaySleep | Woke
-Frame = Hello | Descriptors | Attached | Replaced | PleaseSleep | Notice | Failure
+class Present(Tagged):
+    """From a process that registers, and again after each change: what its leases do not say."""
+
+    process: Process
+    label: str = ""
+    role: str = ""
+    models: tuple[ModelUse, ...] = ()
+
+
+class TryAgain(Tagged):
+    """To a registered process that has reported a model: room or a version may have come."""
+
+
+Notice = Behind | Usage | MaySleep | Woke | Present
+Frame = Hello | Descriptors | Attached | Replaced | PleaseSleep | TryAgain | Notice | Failure
 
 HEADER: Codec[Header] = Codec(Header)
 REQUEST: Codec[Request] = Codec(Request)

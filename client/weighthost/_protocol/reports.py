@@ -1,10 +1,14 @@
 """What the daemon tells about itself. These are the objects of `weightctl ... --json`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from weighthost._common import render
 from weighthost._protocol.codec import Metadata
 from weighthost._protocol.shards import Shard
+
+# Of what one process reports without a lease. With these, a report fits a frame.
+MAX_REPORTED_MODELS, MAX_REASONS, MAX_REASON_BYTES = 16, 4, 400
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,76 @@ class ClientInfo:
     def __str__(self) -> str:
         process = "" if self.pid is None else f"pid {self.pid}, "
         return f"{self.label} ({process}uid {self.uid})"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelUse:
+    """What one process has of one model. Without a `version`, the process holds no lease on it."""
+
+    name: str
+    version: int | None = None
+    device: str | None = None
+    source: str | None = None
+    shared_bytes: int = 0
+    unshared: tuple[Unshared, ...] = ()
+    # Why it is not on the current version.
+    behind: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessInfo:
+    """A process that uses weighthost, sharing or not. `reasons` say what is private or behind."""
+
+    # None where the daemon cannot see the process. `own_pid` is what the process calls itself.
+    pid: int | None
+    own_pid: int | None = None
+    uid: int
+    user: str
+    label: str
+    role: str | None = None
+    asleep: bool = False
+    shared_bytes: int = 0
+    private_bytes: int = 0
+    reasons: tuple[str, ...] = ()
+    models: tuple[ModelUse, ...] = ()
+
+
+def within_limits(uses: Sequence[ModelUse]) -> tuple[ModelUse, ...]:
+    """A process's own reports, short and printable. What is left out still counts in the bytes."""
+    ordered = sorted(uses, key=lambda use: (not use.behind, -_size(use.unshared)))
+    if len(ordered) > MAX_REPORTED_MODELS:
+        rest = ordered[MAX_REPORTED_MODELS - 1 :]
+        parts = tuple(part for use in rest for part in use.unshared)
+        ordered[-len(rest) :] = [ModelUse(name=f"{len(rest)} more models", unshared=parts)]
+    return tuple(
+        ModelUse(
+            name=_short(use.name, 200),
+            unshared=_by_reason(use.unshared),
+            behind=_short(use.behind or "", MAX_REASON_BYTES) or None,
+        )
+        for use in ordered
+    )
+
+
+def _by_reason(parts: Sequence[Unshared]) -> tuple[Unshared, ...]:
+    merged: dict[str, Unshared] = {}
+    for part in sorted(parts, key=lambda part: -part.bytes):
+        reason = _short(part.reason, MAX_REASON_BYTES)
+        if reason not in merged and len(merged) >= MAX_REASONS - 1:
+            reason = "other reasons"
+        names = tuple(_short(name, 80) for name in part.tensors[:4])
+        first = merged.get(reason, Unshared(reason, 0, names))
+        merged[reason] = replace(first, bytes=first.bytes + _size([part]))
+    return tuple(merged.values())
+
+
+def _size(parts: Sequence[Unshared]) -> int:
+    # A client may send any number, and a sum must still fit the wire.
+    return sum(min(max(0, part.bytes), 1 << 44) for part in parts)
+
+
+def _short(text: str, size: int) -> str:
+    return render.plain(text[:size]).encode()[:size].decode(errors="ignore")
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,13 @@ from typing import Any, Literal, TypeVar
 from weighthost._common import arguments
 from weighthost._protocol import messages
 from weighthost._protocol.names import split_version
-from weighthost._protocol.reports import DaemonStatus, ModelDetails, ModelInfo, VersionInfo
+from weighthost._protocol.reports import (
+    DaemonStatus,
+    ModelDetails,
+    ModelInfo,
+    ProcessInfo,
+    VersionInfo,
+)
 from weighthost._rpc.connection import Connection, OnProgress
 from weighthost._rpc.deadline import Deadline
 from weighthost._source.request import load_request
@@ -72,6 +78,10 @@ class Admin:
     def list(self) -> builtins.list[ModelInfo]:
         """Every version on every device, by name and newest first."""
         return list(self._ask(messages.List(), messages.Models).models)
+
+    def ps(self) -> builtins.list[ProcessInfo]:
+        """Every process that uses weighthost, sharing or not, as far as this user may see it."""
+        return list(self._ask(messages.Ps(), messages.Processes).processes)
 
     def show(self, name: str) -> ModelDetails:
         """The current version, with the name's others. With `name@3`, that version alone."""

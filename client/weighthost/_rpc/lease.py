@@ -5,8 +5,6 @@ import dataclasses
 import functools
 import math
 import os
-import socket
-import sys
 import threading
 import time
 import weakref
@@ -23,20 +21,13 @@ from weighthost._rpc.connection import Connection
 from weighthost._rpc.current import use_current
 from weighthost._rpc.deadline import Deadline
 from weighthost._rpc.pieces import Piece, joined
+from weighthost._rpc.presence import default_label as default_label
+from weighthost._rpc.presence import identity
 from weighthost._transport import dealer  # noqa: F401  A first attach must not wait for pyzmq.
 from weighthost._transport.channel import close_all, duplicate_all
 from weighthost.errors import AccessDeniedError, ModelNotFoundError, WeightHostError
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.25
-
-
-def default_label() -> str:
-    program = os.path.basename(sys.argv[0]) if sys.argv else ""
-    if program == "__main__.py":
-        program = os.path.basename(os.path.dirname(sys.argv[0]))
-    if program in ("", "-", "-c"):
-        program = os.path.basename(sys.executable)
-    return f"{socket.gethostname()}:{program}"
 
 
 class Target(NamedTuple):
@@ -139,7 +130,14 @@ class Lease(Closing):
         replies: list[messages.Attached] = []
         for gpu_uuid, shard in self.pieces:
             request = messages.Attach(
-                model.name, version, gpu_uuid, self.label, self.follow, shard, direct=True
+                model.name,
+                version,
+                gpu_uuid,
+                self.label,
+                self.follow,
+                shard,
+                direct=True,
+                process=identity(),
             )
             reply = connection.request(
                 request,
@@ -187,7 +185,9 @@ class Lease(Closing):
         name, version, _ = self.model
         with self._lock:
             self._sleep = [
-                messages.Sleep(name, version, gpu_uuid, self.label, self.follow, note, shard)
+                messages.Sleep(
+                    name, version, gpu_uuid, self.label, self.follow, note, shard, identity()
+                )
                 for gpu_uuid, shard in self.pieces
             ]
             self._close_fds()
@@ -299,7 +299,9 @@ class Lease(Closing):
         liveness: list[int] = []
         try:
             for copy, count in self._copies:
-                request = messages.Resume(name, copy, count, self.label, self.follow, version)
+                request = messages.Resume(
+                    name, copy, count, self.label, self.follow, version, identity()
+                )
                 reply = connection.request(request, messages.Resumed, fds=fds[:count])
                 liveness += connection.take_fds(reply.descriptors)
                 fds = fds[count:]

@@ -1,7 +1,6 @@
 """Leases: giving them out, telling followers of new versions, and ending transient models."""
 
 import asyncio
-import contextlib
 import dataclasses
 import logging
 import math
@@ -114,9 +113,11 @@ class Leases:
                     lease.may_sleep = True
                     self._catalog.touch(lease.replica)
 
-    def end(self, session: Session) -> None:
+    def end(self, session: Session) -> bool:
+        """Returns whether the session had a lease."""
         self._daemon.orphans.pop(session, None)
-        for lease in self._by_session.pop(session, ()):
+        leases = self._by_session.pop(session, ())
+        for lease in leases:
             log.info("%s left %s", lease.client, lease.replica)
             self._by_user[session.peer.uid] -= 1
             if lease.client.asleep:
@@ -128,6 +129,7 @@ class Leases:
             self._expire_later(lease.replica.name, self._daemon.settings.linger)
             # A replica that the session handed back is idle now, and not only at the next poll.
             self._recovery.look([lease.replica])
+        return bool(leases)
 
     def _check_limit(self, session: Session) -> None:
         uid, most = session.peer.uid, self._daemon.settings.limits.leases_per_user
@@ -144,13 +146,8 @@ class Leases:
         request: messages.Attach | messages.Resume | messages.Sleep,
     ) -> Lease:
         self._check_limit(session)
-
-        def tell(frame: messages.Frame) -> None:
-            # A client whose socket is full has many such frames still to read.
-            with contextlib.suppress(OSError):
-                session.channel.send(frame)
-
-        lease = Lease(replica, session.client(request.label, follow=request.follow), tell)
+        client = session.client(request.label, follow=request.follow)
+        lease = Lease(replica, client, session.tell, session.process(request.process))
         self._by_session.setdefault(session, []).append(lease)
         self._by_user[session.peer.uid] += 1
         self._catalog.attach(lease)

@@ -22,6 +22,8 @@ from weighthost._protocol.reports import (
 )
 from weighthost._version import __version__
 from weighthost.errors import IncompatibleError, ModelNotFoundError
+from weighthostd.api.processes import processes, why_behind
+from weighthostd.config.access import Peer
 from weighthostd.core.catalog import Visible
 from weighthostd.core.pool import PARKED
 from weighthostd.core.replicas import Replica, Residency, State
@@ -178,8 +180,9 @@ def models(daemon: Daemon, visible: Visible) -> tuple[ModelInfo, ...]:
     return tuple(row for name in names for row in _rows(daemon, name))
 
 
-def exposition(daemon: Daemon, visible: Visible) -> str:
-    return daemon.metrics.text(status(daemon, visible), models(daemon, visible))
+def exposition(daemon: Daemon, visible: Visible, asker: Peer | None = None) -> str:
+    running = processes(daemon, visible, asker)
+    return daemon.metrics.text(status(daemon, visible), models(daemon, visible), running)
 
 
 def info(
@@ -234,16 +237,15 @@ def _cut_off(daemon: Daemon, replica: Replica) -> tuple[str, ...]:
     draining = daemon.catalog.of(replica.name, State.DRAINING)
     absent = filter(daemon.locks.has_earlier_clients, draining)
     texts = [f"a client of {each} has not reconnected since the restart" for each in absent]
+    for each in daemon.registrations.values():
+        behind = (use.behind for use in each.models if use.behind and use.name == replica.name)
+        if daemon.settings.access.may_attach(each.peer, replica.name):
+            texts += [f"{each.client} is behind: {why}" for why in behind]
     return (*(text for name, text in daemon.orphans.values() if name == replica.name), *texts)
 
 
 def _clients(replica: Replica) -> tuple[ClientInfo, ...]:
-    def why_behind(client: ClientInfo) -> str | None:
-        if replica.state != State.DRAINING or not client.follow or client.asleep:
-            return None
-        return client.behind or "it has not begun a call since the version changed"
-
-    return tuple(dataclasses.replace(c, behind=why_behind(c)) for c in replica.clients)
+    return tuple(dataclasses.replace(c, behind=why_behind(replica, c)) for c in replica.clients)
 
 
 def infos(

@@ -11,6 +11,8 @@ from weighthost._protocol import messages
 from weighthost.errors import ProtocolError
 from weighthostd.api import queries
 from weighthostd.api.leases import Leases
+from weighthostd.api.processes import processes
+from weighthostd.api.registrations import Registrations
 from weighthostd.api.session import Session
 from weighthostd.config.access import Access
 from weighthostd.core.catalog import Visible
@@ -31,7 +33,7 @@ class Service:
         self._publications = Publications(daemon)
         self._recovery = Recovery(daemon, daemon.digests)
         self._leases = Leases(daemon, self._recovery)
-        self.notice = self._leases.notice
+        self._registrations = Registrations(daemon)
         self.preloads = Preloads(daemon)
 
     @contextlib.asynccontextmanager
@@ -61,6 +63,12 @@ class Service:
     def _visible(self, session: Session) -> Visible:
         return lambda name: self._access.may_attach(session.peer, name)
 
+    def notice(self, session: Session, notice: messages.Notice) -> None:
+        if isinstance(notice, messages.Present):
+            self._registrations.note(session, notice)
+        else:
+            self._leases.notice(session, notice)
+
     async def handle(
         self, session: Session, request: messages.Request, report: Report
     ) -> messages.ReplyBody:
@@ -71,8 +79,10 @@ class Service:
 
     def _check(self, session: Session, body: messages.RequestBody) -> None:
         match body:
-            case messages.List() | messages.Status() | messages.Metrics() | messages.MakeRoom():
-                pass  # These name no model.
+            case messages.List() | messages.Ps() | messages.Status() | messages.Metrics():
+                pass  # Their answers are filtered.
+            case messages.MakeRoom():
+                pass  # It names no model.
             case messages.Load():
                 pass  # Its right depends on whether the source is hosted already.
             case messages.Rollback() | messages.Promote() | messages.Park() | messages.Unload():
@@ -146,10 +156,12 @@ class Service:
                 return await queries.history(daemon, body, visible)
             case messages.List():
                 return messages.Models(queries.models(daemon, visible))
+            case messages.Ps():
+                return messages.Processes(processes(daemon, visible, session.peer))
             case messages.Status():
                 return queries.status(daemon, visible)
             case messages.Metrics():
-                return messages.Exposition(queries.exposition(daemon, visible))
+                return messages.Exposition(queries.exposition(daemon, visible, session.peer))
 
     async def _load(
         self, session: Session, request: messages.Load, files: list[int], report: Report
@@ -197,4 +209,6 @@ class Service:
     def end(self, session: Session) -> None:
         self._publications.end(session)
         self._daemon.evictor.end(session)
-        self._leases.end(session)
+        self._registrations.end(session)
+        if self._leases.end(session):
+            self._registrations.note_chance()

@@ -16,6 +16,7 @@ from weighthost._version import __version__
 from weighthost.errors import ProtocolError
 from weighthostd.common.async_io import receive
 from weighthostd.config.access import Peer
+from weighthostd.core.replicas import ProcessId
 
 # What a client may have sent ahead of its requests, and so make the daemon keep open.
 MAX_UNCLAIMED_DESCRIPTORS = 1024
@@ -37,6 +38,20 @@ class Session:
     def client(self, label: str, *, follow: bool = False) -> ClientInfo:
         shown = render.plain(label[:200])  # It is for a table's cell.
         return ClientInfo(self.peer.uid, self.peer.pid, shown, follow)
+
+    def process(self, claimed: messages.Process | None) -> ProcessId:
+        """Which process this is: by the kernel's word, or else by its own, among its user's."""
+        uid, user, pid = self.peer.uid, self.peer.user, self.peer.pid
+        if pid:
+            return ProcessId(uid, user, pid)
+        if claimed:
+            return ProcessId(uid, user, None, claimed.family[:16], claimed.pid)
+        return ProcessId(uid, user, None, self.token)
+
+    def tell(self, frame: messages.Frame) -> None:
+        # A client whose socket is full has many such frames still to read.
+        with contextlib.suppress(OSError):
+            self.channel.send(frame)
 
     async def run(self, on_notice: Callable[[messages.Notice], None]) -> None:
         """Greet the client, and return when it has gone."""

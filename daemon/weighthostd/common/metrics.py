@@ -7,7 +7,7 @@ import prometheus_client
 from prometheus_client.core import CollectorRegistry, Counter, GaugeMetricFamily, Histogram
 from prometheus_client.registry import Collector
 
-from weighthost._protocol.reports import DaemonStatus, ModelInfo
+from weighthost._protocol.reports import DaemonStatus, ModelInfo, ProcessInfo
 
 # For each version on each device: the metric's name, its help, and its value.
 _OF_A_MODEL: list[tuple[str, str, Callable[[ModelInfo], int]]] = [
@@ -22,6 +22,22 @@ _OF_A_MODEL: list[tuple[str, str, Callable[[ModelInfo], int]]] = [
     ),
     ("fell_back", "1 where a restart lost a later version.", lambda m: bool(m.fell_back)),
 ]
+
+# The same, summed over the processes that have one label.
+_OF_A_PROCESS: list[tuple[str, str, Callable[[ProcessInfo], int]]] = [
+    ("processes", "Processes that use weighthost, sharing or not.", lambda p: 1),
+    ("processes_asleep", "Those that sleep.", lambda p: p.asleep),
+    (
+        "processes_behind",
+        "Those that are not on a model's current version.",
+        lambda p: any(use.behind for use in p.models),
+    ),
+    ("process_shared_bytes", "The weights that they share.", lambda p: p.shared_bytes),
+    ("process_private_bytes", "The weights that they keep private.", lambda p: p.private_bytes),
+]
+
+# Clients choose their labels, and each label is five series. Further ones are summed as "other".
+MAX_LABELS = 100
 
 
 class Metrics:
@@ -50,8 +66,10 @@ class Metrics:
             "weighthost_errors", "Refused and failed requests.", ["code"], registry=registry
         )
 
-    def text(self, status: DaemonStatus, models: Sequence[ModelInfo]) -> str:
-        parts: list[Collector] = [_Snapshot(status, models), self._registry]
+    def text(
+        self, status: DaemonStatus, models: Sequence[ModelInfo], processes: Sequence[ProcessInfo]
+    ) -> str:
+        parts: list[Collector] = [_Snapshot(status, models, processes), self._registry]
         return b"".join(map(prometheus_client.generate_latest, parts)).decode()
 
 
@@ -59,6 +77,7 @@ class Metrics:
 class _Snapshot(Collector):
     status: DaemonStatus
     models: Sequence[ModelInfo]
+    processes: Sequence[ProcessInfo]
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         status = self.status
@@ -88,4 +107,18 @@ class _Snapshot(Collector):
             combine = max if name in ("private_bytes", "fell_back") else sum
             for values, shards in series.items():
                 gauge.add_metric(values, float(combine(map(measure, shards))))
+            yield gauge
+        yield from self._by_label()
+
+    def _by_label(self) -> Iterator[GaugeMetricFamily]:
+        groups: dict[str, list[ProcessInfo]] = {}
+        for process in self.processes:
+            groups.setdefault(process.label, []).append(process)
+        for label in sorted(groups, key=lambda label: (-len(groups[label]), label))[MAX_LABELS:]:
+            rest = groups.pop(label)
+            groups.setdefault("other", []).extend(rest)
+        for name, text, measure in _OF_A_PROCESS:
+            gauge = GaugeMetricFamily(f"weighthost_{name}", text, labels=["label"])
+            for label, group in groups.items():
+                gauge.add_metric([label], float(sum(map(measure, group))))
             yield gauge

@@ -115,6 +115,17 @@ class ReloadSpec:
     files: tuple[SourceFile, ...]
 
 
+@dataclass(frozen=True)
+class ProcessId:
+    """Equal for all sessions of a process. One without a `pid` is known by the other two fields."""
+
+    uid: int
+    user: str = field(compare=False)
+    pid: int | None
+    family: bytes = b""
+    own_pid: int | None = None
+
+
 @dataclass(eq=False)
 class Lease:
     """One client's hold on a replica. `tell` sends that client a frame, if it can."""
@@ -122,6 +133,7 @@ class Lease:
     replica: "Replica"
     client: ClientInfo
     tell: Callable[[Frame], None]
+    process: ProcessId = ProcessId(0, "", None)
     # The last version that a follower was told of.
     told: int = 0
     may_sleep: bool = False

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from weighthost._protocol.messages import Borrow, Load, Progress
+from weighthost._protocol.reports import ClientInfo, ModelUse
 from weighthost.errors import ModelInUseError
 from weighthostd.common.async_io import cancel_all
 from weighthostd.common.metrics import Metrics
+from weighthostd.config.access import Peer
 from weighthostd.config.settings import Settings
-from weighthostd.core.replicas import Replica, Source
+from weighthostd.core.replicas import ProcessId, Replica, Source
 from weighthostd.memory.budgets import Budgets
 from weighthostd.memory.evictor import Evictor
 from weighthostd.state.daemon_state import DaemonState
@@ -52,6 +54,17 @@ class Running:
         return None if self.task.cancelled() else self.task.result()
 
 
+@dataclass(frozen=True)
+class Registration:
+    """A process that has registered, and what it last said beyond what its leases say."""
+
+    peer: Peer
+    process: ProcessId
+    client: ClientInfo
+    role: str | None
+    models: tuple[ModelUse, ...]
+
+
 class Daemon(DaemonState):
     """The state, with the parts that work on it and the work that is under way."""
 
@@ -73,6 +86,8 @@ class Daemon(DaemonState):
         self.failures: dict[str, str] = {}
         # By session: the name whose version a follower runs but the daemon lacks, and a sentence.
         self.orphans: dict[object, tuple[str, str]] = {}
+        # By session.
+        self.registrations: dict[object, Registration] = {}
 
     def need_idle(self, name: str) -> None:
         if name in self.loads:

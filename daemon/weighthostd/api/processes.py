@@ -1,0 +1,79 @@
+"""`weightctl ps`: the leases and the registrations, joined by process."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from weighthost._common import render
+from weighthost._protocol.reports import ClientInfo, ModelUse, ProcessInfo
+from weighthostd.config.access import Peer
+from weighthostd.core.catalog import Visible
+from weighthostd.core.replicas import Lease, ProcessId, Replica, State
+from weighthostd.lifecycle.daemon import Daemon, Registration
+
+
+def processes(daemon: Daemon, visible: Visible, asker: Peer | None) -> tuple[ProcessInfo, ...]:
+    """Of other users' processes, an `asker` sees only the leases that `show` would list."""
+    leases: dict[ProcessId, list[Lease]] = defaultdict(list)
+    for replica in daemon.catalog:
+        if visible(replica.name):
+            for lease in (*replica.leases, *replica.sleepers):
+                leases[lease.process].append(lease)
+    sees_all = asker is None or daemon.settings.access.is_owner(asker)
+    registered = {
+        each.process: each
+        for each in daemon.registrations.values()
+        if sees_all or (asker and asker.uid == each.process.uid)
+    }
+    found = [_info(id, leases[id], registered.get(id)) for id in {*leases, *registered}]
+    return tuple(sorted(found, key=lambda each: (each.label, each.pid or each.own_pid or 0)))
+
+
+def why_behind(replica: Replica, client: ClientInfo) -> str | None:
+    if replica.state != State.DRAINING or not client.follow or client.asleep:
+        return None
+    return client.behind or "it has not begun a call since the version changed"
+
+
+def _info(id: ProcessId, leases: Sequence[Lease], registered: Registration | None) -> ProcessInfo:
+    uses = (*map(_use, leases), *(registered.models if registered else ()))
+    notes = [lease.client.sleep_note for lease in leases if lease.client.sleep_note]
+    return ProcessInfo(
+        pid=id.pid,
+        own_pid=id.own_pid,
+        uid=id.uid,
+        user=id.user,
+        label=(registered or leases[0]).client.label,
+        role=registered.role if registered else None,
+        asleep=bool(leases) and all(lease.client.asleep for lease in leases),
+        shared_bytes=sum(use.shared_bytes for use in uses),
+        private_bytes=sum(part.bytes for use in uses for part in use.unshared),
+        reasons=tuple(dict.fromkeys([*_reasons(uses), *notes])),
+        models=uses,
+    )
+
+
+def _use(lease: Lease) -> ModelUse:
+    """Until a client has reported its own figures, they are those that the loader expects."""
+    replica, client = lease.replica, lease.client
+    shared, unshared = client.shared_bytes, client.unshared
+    if shared is None:
+        shared = replica.loaded.shared_bytes
+        unshared = tuple(part for part in replica.loaded.unshared if part.certain)
+    return ModelUse(
+        name=replica.name,
+        version=replica.version,
+        device=replica.loaded.device,
+        source=replica.source.path,
+        shared_bytes=shared,
+        unshared=unshared,
+        behind=why_behind(replica, client),
+    )
+
+
+def _reasons(uses: Sequence[ModelUse]) -> Iterator[str]:
+    for use in uses:
+        if use.behind:
+            yield f"{use.name} is behind: {use.behind}"
+        for part in use.unshared:
+            size = render.size(part.bytes)
+            yield render.plain(f"{size} of {use.name} is private: {part.reason}")

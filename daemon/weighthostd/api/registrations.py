@@ -1,0 +1,51 @@
+"""The processes that have registered, and telling them when sharing is worth another try."""
+
+import asyncio
+
+from weighthost._common import render
+from weighthost._protocol import messages
+from weighthost._protocol.reports import within_limits
+from weighthostd.api.session import Session
+from weighthostd.lifecycle.daemon import Daemon, Registration
+
+# A try may cost a process a pass over its weights, so changes that come together count as one.
+_GATHER_SECONDS = 1.0
+
+
+class Registrations:
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+        # By session: whether something has changed since it was last told to try again.
+        self._is_owed: dict[Session, bool] = {}
+        self._telling: asyncio.TimerHandle | None = None
+        daemon.on_change.append(lambda _: self.note_chance())
+
+    def note(self, session: Session, present: messages.Present) -> None:
+        role = render.plain(present.role[:40]) or None
+        client = session.client(present.label)
+        process, models = session.process(present.process), within_limits(present.models)
+        self._daemon.registrations[session] = Registration(
+            session.peer, process, client, role, models
+        )
+        self._is_owed.setdefault(session, False)
+        self._tell_if_owed(session)
+
+    def end(self, session: Session) -> None:
+        self._daemon.registrations.pop(session, None)
+        self._is_owed.pop(session, None)
+
+    def note_chance(self) -> None:
+        """Call this when room, a model or a right may have come."""
+        if self._is_owed and not self._telling:
+            self._telling = asyncio.get_running_loop().call_later(_GATHER_SECONDS, self._tell_all)
+
+    def _tell_all(self) -> None:
+        self._telling = None
+        for session in self._is_owed:
+            self._is_owed[session] = True
+            self._tell_if_owed(session)
+
+    def _tell_if_owed(self, session: Session) -> None:
+        if self._is_owed[session] and self._daemon.registrations[session].models:
+            self._is_owed[session] = False
+            session.tell(messages.TryAgain())
