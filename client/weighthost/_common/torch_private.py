@@ -111,3 +111,9 @@ def exported_program(graph: bytes, weights: dict[str, Any], constants: dict[str,
             key = spec.parameter.parameter_name
             weights[key] = torch.nn.Parameter(weights[key], False)
     return serialize.ExportedProgramDeserializer().deserialize(stored, weights, constants)
+
+
+def active_modes() -> list[object]:
+    """This thread's torch function modes and dispatch modes."""
+    functions: list[object] = torch.overrides._get_current_function_mode_stack()
+    return [*functions, *dispatch._get_current_dispatch_mode_stack()]
