@@ -83,7 +83,8 @@ async def _reconfigure(
         return
     if (new.address, new.metrics) != (old.address, old.metrics):
         log.warning("socket and metrics change only with a restart")
-    daemon.settings = dataclasses.replace(new, address=old.address, metrics=old.metrics)
+    daemon.configure(dataclasses.replace(new, address=old.address, metrics=old.metrics))
+    service.apply_rights()
     logs.set_up(new.log_format)
     _warn(new)
     service.preloads.apply(again=True)

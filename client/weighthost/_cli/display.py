@@ -123,6 +123,7 @@ def listing(replicas: Sequence[reports.ModelInfo]) -> str:
             "PRIVATE": render.size(each.private_bytes) if each.private_bytes else None,
             "SHARD": None if each.shard.is_whole else each.shard,
             "ASLEEP": sum(client.asleep for client in each.clients) or None,
+            "CHECKPOINT": each.checkpoint,
         }
         for each in replicas
     ]
@@ -151,7 +152,9 @@ def processes(found: Sequence[reports.ProcessInfo]) -> str:
 
 
 def _versions(process: reports.ProcessInfo) -> list[str]:
-    return list(dict.fromkeys(f"{use.name}@{use.version}" for use in process.models if use.version))
+    """A build's own name says little, so its checkpoint stands for it."""
+    leased = (use for use in process.models if use.version)
+    return list(dict.fromkeys(use.checkpoint or f"{use.name}@{use.version}" for use in leased))
 
 
 def history(versions: Sequence[reports.VersionInfo]) -> str:
@@ -249,6 +252,7 @@ def _about(replica: reports.ModelInfo) -> dict[str, object]:
         "state": state,
         "fell back": replica.fell_back,
         "source": replica.source,
+        "checkpoint": replica.checkpoint,
         "files": render.some(replica.files),
         "device": f"{replica.device} ({replica.gpu_uuid})" if replica.gpu_uuid else replica.device,
     }

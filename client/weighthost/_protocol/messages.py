@@ -181,6 +181,8 @@ class Build(_Named):
     rank: int = 0
     # Wait for the turn even if `name` is hosted, to publish its next version.
     again: bool = False
+    # "cpu" or a GPU's UUID, if the builder is yet to load the weights there. Idle builds make way.
+    tier: str | None = None
 
 
 class Borrow(_Named):
@@ -191,6 +193,8 @@ class Borrow(_Named):
     samples: bytes = b""
     update: bool = False
     shard: Shard = WHOLE
+    # Of a build: a hash of all its bytes, which is never shown. It opens other users' equal builds.
+    proof: bytes = b""
 
 
 class Reserve(_Named):
@@ -200,6 +204,8 @@ class Reserve(_Named):
     size: int
     total: int
     kept: tuple[bytes, ...] = ()
+    # What the device has now. Idle builds make way for what is lacking, whatever the budget.
+    free: int | None = None
 
 
 class Publish(_Named):
@@ -218,6 +224,8 @@ class Publish(_Named):
     timeout: float = GATHER_SECONDS
     # It brings its own code or has none, whatever the current version has.
     own_code: bool = False
+    # Of a build: every client loads its own copy first, and then finds this one by its content.
+    by_content: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -410,6 +418,9 @@ class Hello(Tagged):
     protocols: tuple[int, ...]
     version: str
     features: tuple[str, ...] = ()
+    # The client's user as the daemon sees it, which a user namespace hides from the client.
+    uid: int = 0
+    has_other_users: bool = False
 
 
 class Descriptors(Tagged):

@@ -26,6 +26,7 @@ _DTYPE_ALIASES = {
     "double": "float64",
 }
 _VERSIONED = re.compile(r"[^@]+@[0-9]+")
+_BUILD = re.compile(r"(.*?)-[0-9a-f]{32}(?:-u([0-9]{1,10}))?(?:-[0-9a-f]{16})?")
 _DEVICE = re.compile(r"cpu|cuda:(0|[1-9][0-9]{0,3})|GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
@@ -56,6 +57,22 @@ def split_version(text: str) -> tuple[str, int | None]:
             f"{version!r:.40} is not a version's number; write {name} alone for the current one"
         )
     return name, int(version) if at else None
+
+
+def build_name(keyed: str, uid: int) -> str:
+    """The name of one user's build. `keyed` is a stem, a hyphen and 32 hexadecimal digits."""
+    return f"{keyed}-u{uid}"
+
+
+def builder_in(name: str) -> int | None:
+    """The user for whose builds this name is kept, if it is such a name."""
+    found = _BUILD.fullmatch(name)
+    return int(found[2]) if found and found[2] else None
+
+
+def stem_of_build(name: str) -> str:
+    found = _BUILD.fullmatch(name)
+    return found[1] if found else name
 
 
 def check_device(device: str) -> str:

@@ -54,6 +54,7 @@ class ModelUse:
     version: int | None = None
     device: str | None = None
     source: str | None = None
+    checkpoint: str | None = None
     shared_bytes: int = 0
     unshared: tuple[Unshared, ...] = ()
     # Why it is not on the current version.
@@ -164,6 +165,8 @@ class ModelInfo:
     pieces: int = 1
     # Who published the version, by the kernel's word. None for one that was loaded from a source.
     publisher_uid: int | None = None
+    # Of a build: what its builder says it loaded.
+    checkpoint: str | None = None
 
     @property
     def shard(self) -> Shard:

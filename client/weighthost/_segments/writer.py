@@ -48,11 +48,13 @@ class ReplicaWriter(Closing):
         # Full segments that are not in `parts` yet.
         self._filled: collections.deque[Handle] = collections.deque()
 
-    def borrow(self, hashes: bytes, *, update: bool = False) -> ReusableParts:
+    def borrow(self, hashes: bytes, *, update: bool = False, proof: bytes = b"") -> ReusableParts:
         """Get the current version's parts, and other models' that have these prefix hashes."""
         self.offered.close()
         kind = self.kind
-        request = messages.Borrow(self.name, self.gpu_uuid, kind.name, hashes, update, self._shard)
+        request = messages.Borrow(
+            self.name, self.gpu_uuid, kind.name, hashes, update, self._shard, proof
+        )
         self.offered = ReusableParts(*self._ask(request, messages.Lent), kind.gpu)
         return self.offered
 
@@ -116,7 +118,9 @@ class ReplicaWriter(Closing):
         """Give back the offered parts but the `kept` ones, and have room made for new segments."""
         ids = self.offered.keep_only(kept)
         size, total = self.device_bytes(plans), self.kind.total_bytes()
-        request = messages.Reserve(self.name, self.gpu_uuid, size, total, ids)
+        request = messages.Reserve(
+            self.name, self.gpu_uuid, size, total, ids, self.kind.free_bytes()
+        )
         self._ask(request, messages.Reserved)
 
     def create(self, plans: Sequence[Plan[Any]], file_bytes: int = 0) -> Iterator[WritableSegment]:

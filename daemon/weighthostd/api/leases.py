@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import functools
 import logging
 import math
 import time
@@ -17,12 +18,10 @@ from weighthostd.core.replicas import Lease, Replica, State
 from weighthostd.lifecycle.daemon import Daemon
 from weighthostd.lifecycle.recovery import Recovery
 from weighthostd.lifecycle.unparking import unpark
+from weighthostd.memory.builds import FIRST_CLIENT_SECONDS
 
 log = logging.getLogger(__name__)
 
-
-# A transient model's first client is on its way, however short the linger.
-_FIRST_CLIENT_SECONDS = 5.0
 
 # Of what a client says about itself, for a line of `weightctl show`.
 _MAX_REASON_LENGTH = 1000
@@ -68,9 +67,9 @@ class Leases:
     async def resume(
         self, session: Session, request: messages.Resume, request_id: int, fds: list[int]
     ) -> messages.Resumed:
-        trusted = self._daemon.settings.access.may_load(session.peer, request.name)
+        trusts = functools.partial(self._daemon.settings.access.is_trusted_with, session.peer)
         try:
-            replica = await self._recovery.resume(request, fds, trusted=trusted)
+            replica = await self._recovery.resume(request, fds, trusts)
         except ModelNotFoundError:
             client = session.client(request.label)
             text = f"{client} runs version {request.version}, which this daemon does not hold"
@@ -129,7 +128,18 @@ class Leases:
             self._expire_later(lease.replica.name, self._daemon.settings.linger)
             # A replica that the session handed back is idle now, and not only at the next poll.
             self._recovery.look([lease.replica])
+            if lease.replica.is_build and not lease.replica.wanted:
+                self._daemon.evictor.builds.trim(lease.replica.tier)
         return bool(leases)
+
+    def apply_rights(self) -> None:
+        """End the leases of users who have lost the right to them."""
+        access = self._daemon.settings.access
+        for session, leases in self._by_session.items():
+            allowed = (access.may_attach(session.peer, lease.replica.name) for lease in leases)
+            if not (access.may_connect(session.peer) and all(allowed)):
+                log.warning("%s has lost the right to %s", session, leases[0].replica.name)
+                session.hang_up()
 
     def _check_limit(self, session: Session) -> None:
         uid, most = session.peer.uid, self._daemon.settings.limits.leases_per_user
@@ -185,7 +195,7 @@ class Leases:
             lease.tell(messages.Replaced())
 
     def expect_client(self, name: str) -> None:
-        self._expire_later(name, max(self._daemon.settings.linger, _FIRST_CLIENT_SECONDS))
+        self._expire_later(name, max(self._daemon.settings.linger, FIRST_CLIENT_SECONDS))
 
     def _expire_later(self, name: str, seconds: float) -> None:
         def idle() -> list[Replica]:

@@ -24,7 +24,7 @@ def processes(daemon: Daemon, visible: Visible, asker: Peer | None) -> tuple[Pro
         for each in daemon.registrations.values()
         if sees_all or (asker and asker.uid == each.process.uid)
     }
-    found = [_info(id, leases[id], registered.get(id)) for id in {*leases, *registered}]
+    found = [_info(daemon, id, leases[id], registered.get(id)) for id in {*leases, *registered}]
     return tuple(sorted(found, key=lambda each: (each.label, each.pid or each.own_pid or 0)))
 
 
@@ -34,8 +34,10 @@ def why_behind(replica: Replica, client: ClientInfo) -> str | None:
     return client.behind or "it has not begun a call since the version changed"
 
 
-def _info(id: ProcessId, leases: Sequence[Lease], registered: Registration | None) -> ProcessInfo:
-    uses = (*map(_use, leases), *(registered.models if registered else ()))
+def _info(
+    daemon: Daemon, id: ProcessId, leases: Sequence[Lease], registered: Registration | None
+) -> ProcessInfo:
+    uses = (*(_use(daemon, lease) for lease in leases), *(registered.models if registered else ()))
     notes = [lease.client.sleep_note for lease in leases if lease.client.sleep_note]
     return ProcessInfo(
         pid=id.pid,
@@ -52,7 +54,7 @@ def _info(id: ProcessId, leases: Sequence[Lease], registered: Registration | Non
     )
 
 
-def _use(lease: Lease) -> ModelUse:
+def _use(daemon: Daemon, lease: Lease) -> ModelUse:
     """Until a client has reported its own figures, they are those that the loader expects."""
     replica, client = lease.replica, lease.client
     shared, unshared = client.shared_bytes, client.unshared
@@ -64,6 +66,7 @@ def _use(lease: Lease) -> ModelUse:
         version=replica.version,
         device=replica.loaded.device,
         source=replica.source.path,
+        checkpoint=daemon.catalog.checkpoint(replica),
         shared_bytes=shared,
         unshared=unshared,
         behind=why_behind(replica, client),

@@ -209,6 +209,7 @@ def info(
         handles=loaded.handles,
         source=replica.source.path,
         publisher_uid=replica.source.publisher_uid,
+        checkpoint=daemon.catalog.checkpoint(replica),
         transient=replica.transient,
         pinned=replica.pinned,
         bytes=loaded.bytes,

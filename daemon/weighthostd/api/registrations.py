@@ -34,6 +34,12 @@ class Registrations:
         self._daemon.registrations.pop(session, None)
         self._is_owed.pop(session, None)
 
+    def apply_rights(self) -> None:
+        for session in self._is_owed:
+            if not self._daemon.settings.access.may_connect(session.peer):
+                session.hang_up()
+        self.note_chance()
+
     def note_chance(self) -> None:
         """Call this when room, a model or a right may have come."""
         if self._is_owed and not self._telling:

@@ -80,7 +80,8 @@ class Server:
         try:
             self._check_rights(session)
             self._check_room(session)
-            await session.run(functools.partial(self._service.notice, session))
+            on_notice = functools.partial(self._service.notice, session)
+            await session.run(on_notice, self._daemon.settings.access.has_other_users)
         except errors.WeightHostError as error:
             self._note(str(session), error, refusal=True)
             with contextlib.suppress(OSError):
@@ -96,7 +97,7 @@ class Server:
 
     def _check_rights(self, session: Session) -> None:
         access = self._daemon.settings.access
-        if session.peer.is_unknown and access.socket_mode != 0o600:
+        if session.peer.is_unknown and access.has_other_users:
             raise errors.AccessDeniedError(
                 "this kernel does not tell the daemon who its clients are, as older releases of "
                 "gVisor do not; upgrade it, or give no rights to other users"

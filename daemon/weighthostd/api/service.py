@@ -8,7 +8,7 @@ import logging
 from collections.abc import AsyncIterator
 
 from weighthost._protocol import messages
-from weighthost.errors import ProtocolError
+from weighthost.errors import ProtocolError, UsageError
 from weighthostd.api import queries
 from weighthostd.api.leases import Leases
 from weighthostd.api.processes import processes
@@ -113,7 +113,7 @@ class Service:
             case messages.Load():
                 return await self._load(session, body, fds, report)
             case messages.Borrow():
-                offered, lent = await self._publications.borrow(session, body)
+                offered, lent = await self._publications.borrow(session, body, session.peer)
                 session.send_fds(request.id, lent)
                 return offered
             case messages.Reserve():
@@ -172,6 +172,8 @@ class Service:
             request = dataclasses.replace(request, name=name, pin=None)
 
         def check_may_start() -> None:
+            if self._access.builder_of(request.name) is not None:
+                raise UsageError(f"{request.name} is the name of a build; choose another --name")
             devices = [f"--device={device}" for device in request.devices]
             self._access.need_load(session.peer, request.name, "load", source.path, *devices)
 
@@ -205,6 +207,11 @@ class Service:
             daemon.write(name)
         log.info("uid %d unloaded %s", session.peer.uid, name)
         return messages.Models(infos)
+
+    def apply_rights(self) -> None:
+        """Call this once the rights may have changed."""
+        self._leases.apply_rights()
+        self._registrations.apply_rights()
 
     def end(self, session: Session) -> None:
         self._publications.end(session)

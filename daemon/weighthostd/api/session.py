@@ -53,11 +53,12 @@ class Session:
         with contextlib.suppress(OSError):
             self.channel.send(frame)
 
-    async def run(self, on_notice: Callable[[messages.Notice], None]) -> None:
+    async def run(
+        self, on_notice: Callable[[messages.Notice], None], has_other_users: bool
+    ) -> None:
         """Greet the client, and return when it has gone."""
-        self.channel.send(
-            messages.Hello(self.token, _protocol.VERSIONS, __version__, _protocol.FEATURES)
-        )
+        release = _protocol.VERSIONS, __version__, _protocol.FEATURES
+        self.channel.send(messages.Hello(self.token, *release, self.peer.uid, has_other_users))
         loop = asyncio.get_running_loop()
         # A child forked by native code keeps the socket open after its parent's death.
         if (process := self.peer.watch()) is not None:

@@ -9,9 +9,10 @@ import pwd
 import shlex
 import socket
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from weighthost._protocol.names import builder_in
 from weighthost.errors import AccessDeniedError
 
 _SO_PEERGROUPS = 59
@@ -86,34 +87,39 @@ class Rule:
     def audience(self) -> Rights:
         return self.attach | self.load
 
-    @property
-    def has_mere_attachers(self) -> bool:
-        return self.audience != self.load
-
 
 @dataclass(frozen=True)
 class Access:
-    """The daemon's own user and root have every right. A model's own rule replaces `default`."""
+    """The daemon's own user and root have every right. A model's own rule replaces `default`.
+
+    A build is its builder's alone, whatever the rules say.
+    """
 
     owner: int
     default: Rule = Rule()
     models: Mapping[str, Rule] = field(default_factory=dict)
+    builder_of: Callable[[str], int | None] = field(default=builder_in, compare=False)
 
     def rule(self, name: str) -> Rule:
-        return self.models.get(name, self.default)
+        builder = self.builder_of(name)
+        if builder is None:
+            return self.models.get(name, self.default)
+        if builder in (0, self.owner):
+            return Rule()
+        return Rule(load=frozenset({("user", builder)}))
+
+    @property
+    def has_other_users(self) -> bool:
+        return bool(self._anybody)
 
     @property
     def socket_mode(self) -> int:
         # A file has one group, so with any others the daemon does the checking.
-        return 0o666 if self._anybody else 0o600
+        return 0o666 if self.has_other_users else 0o600
 
     @functools.cached_property
     def _anybody(self) -> Rights:
         return self.default.audience.union(*(rule.audience for rule in self.models.values()))
-
-    @functools.cached_property
-    def has_mere_attachers(self) -> bool:
-        return any(rule.has_mere_attachers for rule in (self.default, *self.models.values()))
 
     def is_owner(self, peer: Peer) -> bool:
         return peer.uid in (0, self.owner)
@@ -124,11 +130,28 @@ class Access:
     def may_load(self, peer: Peer, name: str) -> bool:
         return self.is_owner(peer) or peer.is_among(self.rule(name).load)
 
+    def is_loader(self, peer: Peer) -> bool:
+        """Whether the peer may load under names that have no rule of their own."""
+        return self.is_owner(peer) or peer.is_among(self.default.load)
+
+    def is_trusted_with(self, peer: Peer, name: str) -> bool:
+        """Whether the peer's word for the model's bytes is enough."""
+        is_build = self.builder_of(name) is not None
+        return self.may_load(peer, name) or (is_build and self.is_loader(peer))
+
     def may_attach(self, peer: Peer, name: str) -> bool:
         return self.is_owner(peer) or peer.is_among(self.rule(name).audience)
 
+    def _refuse_build(self, peer: Peer, name: str) -> None:
+        if self.builder_of(name) is not None:
+            raise AccessDeniedError(
+                f"{name} is another user's build, which uid {peer.uid} may not use; load the "
+                "weights in this user's own program"
+            )
+
     def need_attach(self, peer: Peer, name: str) -> None:
         if not self.may_attach(peer, name):
+            self._refuse_build(peer, name)
             raise AccessDeniedError(
                 f"uid {peer.uid} may not attach {name}; ask to be among its attach_users or "
                 f"attach_groups in the daemon's configuration{peer.caveat}"
@@ -136,6 +159,7 @@ class Access:
 
     def need_load(self, peer: Peer, name: str, *command: str) -> None:
         if not self.may_load(peer, name):
+            self._refuse_build(peer, name)
             raise AccessDeniedError(
                 f"uid {peer.uid} may attach models but not {command[0]} them; ask someone with "
                 f"the right to load {name} to run `weightctl {shlex.join(command)}`"

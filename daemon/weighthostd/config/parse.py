@@ -164,6 +164,7 @@ def _schema(file: str) -> dict[str, Any]:
     return {
         "socket": path,
         "device": lambda value: value if value == "auto" else check_device(_string(value)),
+        "build_share": parse_size,
         "linger": _seconds,
         "loader_idle": _seconds,
         "metrics": _endpoint,

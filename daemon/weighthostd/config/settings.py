@@ -57,6 +57,7 @@ class Settings:
     # What is allowed, but probably not meant.
     warnings: tuple[str, ...]
     device: str = "auto"
+    build_share: Size = Size(share=Fraction(1, 2))
     linger: float = 60.0
     loader_idle: float = 60.0
     log_format: str = "text"

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from weighthost._common import render
 from weighthost._protocol.messages import Load
+from weighthost._protocol.names import builder_in
 from weighthost._protocol.shards import WHOLE, Shard
 from weighthost.errors import ModelInUseError, ModelNotFoundError, NameConflictError
 from weighthostd.core.history import MAX_REMEMBERED, Version
@@ -48,6 +49,16 @@ class Catalog:
 
     def has(self, name: str) -> bool:
         return name in self._replicas
+
+    def builder_of(self, name: str) -> int | None:
+        """Whose build this is, or would be. An earlier release put no user into the name."""
+        uid, first = builder_in(name), next(iter(self._replicas.get(name, ())), None)
+        if uid is None and first and first.is_build:
+            return first.source.publisher_uid
+        return uid
+
+    def checkpoint(self, replica: Replica) -> str | None:
+        return self.version(replica).checkpoint if replica.is_build else None
 
     def listed(self, name: str) -> list[Replica]:
         return self.of(name, State.CURRENT, State.STAGED, State.DRAINING)

@@ -1,8 +1,11 @@
 """What each version of each name was, also after its weights have gone. No I/O."""
 
 import hashlib
+import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+
+from weighthost._common import render
 
 # Of one name, beside the versions that are still held. A trainer may publish thousands.
 MAX_REMEMBERED = 100
@@ -26,6 +29,13 @@ class Version:
     replaced: int = 0
     digest: bytes = b""
     files_digest: bytes = b""
+    by_content: bool = False
+
+    @property
+    def checkpoint(self) -> str | None:
+        """What the publisher of a build says it loaded."""
+        source = json.loads(self.metadata).get("source")
+        return render.plain(source) if isinstance(source, str) else None
 
     def matches(self, digests: Sequence[bytes], *, inherits_files: bool) -> bool:
         return digests[0] == self.digest and (inherits_files or digests[1] == self.files_digest)

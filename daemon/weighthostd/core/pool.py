@@ -18,6 +18,8 @@ class PoolEntry:
     gpu_uuid: str | None
     fd: int
     parked: bool = False
+    # That of the build which brought this part. Whoever has it holds all the part's bytes already.
+    proof: bytes = b""
     users: set[object] = field(default_factory=set)
     arrival: int = field(default_factory=itertools.count().__next__)
 

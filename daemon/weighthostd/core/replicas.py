@@ -188,6 +188,10 @@ class Replica:
         return f"{self.name}@{self.version}{which} on {self.loaded.device}"
 
     @property
+    def is_build(self) -> bool:
+        return self.transient and self.source.published
+
+    @property
     def shard(self) -> Shard:
         return self.loaded.shard
 

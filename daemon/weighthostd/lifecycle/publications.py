@@ -1,6 +1,7 @@
 """Taking over the parts that a client has filled with `weighthost.publish`, after checking them."""
 
 import asyncio
+import functools
 import json
 import logging
 import os
@@ -21,16 +22,18 @@ from weighthost._protocol.manifest import (
     used_bytes,
 )
 from weighthost._protocol.messages import Borrow, Build, ConfigurationFile, Lent, Publish, Reserve
-from weighthost._protocol.names import CPU
+from weighthost._protocol.names import CPU, builder_in, check_device
 from weighthost._protocol.reports import ClientInfo, RunnerInfo
 from weighthost._protocol.shards import Shard
 from weighthost.errors import NameConflictError, ProtocolError, WaitTimeoutError
 from weighthostd.common.job_channel import MAX_FRAME_BYTES
+from weighthostd.config.access import Peer
 from weighthostd.core.gathering import Gathering
 from weighthostd.core.history import Version
 from weighthostd.core.jobs import LoadResult
 from weighthostd.core.pool import Pool
 from weighthostd.core.replicas import PUBLISHED_IDENTITY_BYTES, Replica, Source
+from weighthostd.lifecycle import build_limits
 from weighthostd.lifecycle.daemon import Daemon
 from weighthostd.lifecycle.reservations import Reservation
 from weighthostd.lifecycle.versions import NewVersion
@@ -41,6 +44,9 @@ log = logging.getLogger(__name__)
 # A larger manifest is read on a thread, so as not to hold up other requests.
 _SMALL_BYTES = 256 << 10
 
+# One for each rank that a version may have.
+_MAX_TURNS = 256
+
 
 @dataclass(eq=False)
 class _Publisher:
@@ -50,12 +56,16 @@ class _Publisher:
     gathering: Gathering
     # What the session is filling now.
     shard: Shard
+    # The user, if this is a build that counts against that user's share.
+    limited: int | None
 
 
 class Publications:
     def __init__(self, daemon: Daemon) -> None:
         self._daemon = daemon
         self._by_session: dict[object, _Publisher] = {}
+        # Also those whose last request is being answered.
+        self._all: set[_Publisher] = set()
         # By name: the gathering that a further rank joins.
         self._open: dict[str, Gathering] = {}
         # By name and rank: the session whose turn it is to publish a build.
@@ -73,11 +83,15 @@ class Publications:
                 return replicas
             if not replicas and self._builders.get(key, session) is session:
                 check_may_build()
+                if list(self._builders.values()).count(session) > _MAX_TURNS:
+                    raise ProtocolError(f"a session may have {_MAX_TURNS} turns to build")
                 self._builders[key] = session
+                if request.tier:
+                    await self._daemon.evictor.clear_for_a_load(request.tier)
                 return []
             await self._daemon.wait_for_change(name)
 
-    async def borrow(self, session: object, request: Borrow) -> tuple[Lent, list[int]]:
+    async def borrow(self, session: object, request: Borrow, peer: Peer) -> tuple[Lent, list[int]]:
         """Begin a replica: the session's first, or a further one of the same version."""
         name, publisher = request.name, self._by_session.get(session)
         if not (publisher and publisher.new.name == name and publisher.new.finished):
@@ -89,7 +103,13 @@ class Publications:
                 gathering = Gathering(name, 1)
             elif gathering is None or gathering.has_ended:
                 gathering = self._open[name] = Gathering(name, request.shard.world_size)
-            publisher = _Publisher(NewVersion(self._daemon, name, None), gathering, request.shard)
+            new, access = NewVersion(self._daemon, name, None), self._daemon.settings.access
+            is_build = access.builder_of(name) == peer.uid
+            if is_build:
+                new.may_read = functools.partial(access.may_attach, peer)
+            limited = peer.uid if is_build and not access.is_loader(peer) else None
+            publisher = _Publisher(new, gathering, request.shard, limited)
+            self._all.add(publisher)
             self._by_session[session] = publisher
         publisher.shard = request.shard
         try:
@@ -99,7 +119,19 @@ class Publications:
         return await publisher.new.offer(request)
 
     async def reserve(self, session: object, request: Reserve) -> None:
-        await self._publisher(session, request.name).new.reserve(request)
+        publisher, tier = self._publisher(session, request.name), request.gpu_uuid or CPU
+        budgets = self._daemon.budgets
+        if publisher.limited is not None:
+            budgets.totals.setdefault(check_device(tier), request.total)
+            await budgets.name_of(tier)
+        elif request.gpu_uuid:  # Budgets depend on it, so a loader's word replaces any other.
+            budgets.totals[tier] = request.total
+        await publisher.new.reserve(request, functools.partial(self._check_share, publisher, tier))
+
+    def _check_share(self, publisher: _Publisher, tier: str, more: int = 0) -> None:
+        if publisher.limited is not None:
+            under_way = [each.new for each in self._all if each.limited == publisher.limited]
+            build_limits.check_share(self._daemon, publisher.limited, tier, more, under_way)
 
     async def publish(
         self, session: object, request: Publish, fds: Sequence[int], client: ClientInfo, user: str
@@ -112,7 +144,10 @@ class Publications:
             if request.shard != publisher.shard:
                 raise ProtocolError("Borrow and Publish name the same shard")
             loaded = await _describe(self._daemon, request, fds, publisher.new)
+            if builder_in(request.name) is not None or publisher.limited is not None:
+                build_limits.check_form(self._daemon, request, loaded)
             publisher.new.take(loaded, fds[:-1])
+            self._check_share(publisher, CPU)  # No room is reserved for files.
             if request.more:
                 self._by_session[session] = publisher
                 return []
@@ -145,6 +180,7 @@ class Publications:
     def _close(self, publisher: _Publisher) -> None:
         gathering = publisher.gathering
         gathering.leave(publisher)
+        self._all.discard(publisher)
         if self._open.get(gathering.name) is gathering:
             del self._open[gathering.name]
             self._daemon.notify_change(gathering.name)
@@ -188,7 +224,9 @@ class Publications:
         before = object()
         pool.hold(before, [id for each in current for id in each.part_ids])
         asyncio.get_running_loop().call_soon(pool.release, before)
-        about = Version(source=source.path, user=user, metadata=request.metadata)
+        about = Version(
+            source=source.path, user=user, metadata=request.metadata, by_content=request.by_content
+        )
         replicas = publisher.new.commit(source, results, about, request)
         for each in replicas[0].shards:
             log.info("%s was %s: %s", each, source.path, render.size(each.loaded.bytes))

@@ -6,7 +6,7 @@ import os
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from weighthost._protocol import messages
 from weighthost.errors import AccessDeniedError, ModelNotFoundError, ProtocolError
@@ -161,10 +161,11 @@ class Recovery:
                     state.catalog.changed(replica.name)
 
     async def resume(
-        self, request: messages.Resume, fds: Sequence[int], *, trusted: bool
+        self, request: messages.Resume, fds: Sequence[int], trusts: Callable[[str], bool]
     ) -> Replica:
         """The replica that a client still holds, taken back from that client if need be."""
         catalog = self._state.catalog
+        trusted = trusts(request.name) and catalog.builder_of(request.name) is None
         if trusted and catalog.last_version.get(request.name, 0) < request.version < _MOST_VERSIONS:
             catalog.last_version[request.name] = request.version  # Its record has been lost.
             catalog.changed(request.name)
@@ -178,7 +179,9 @@ class Recovery:
         for part, fd in zip(replica.loaded.parts, fds, strict=True):
             if part.kind != "vmm" and sealed_size(fd) != part.size:
                 raise ProtocolError(f"what was handed back for {replica} has another size")
-        if not trusted:
+        # The parts would go to every replica that lacks them, and a build's may be another's too.
+        lacking = (other for id in replica.part_ids for other in self._lacking.get(id, ()))
+        if not all(trusts(each.name) for each in (replica, *lacking)):
             async with self._checking:
                 if not self._replica_of(request).in_memory:
                     await self._check(replica, fds)

@@ -5,12 +5,14 @@ import dataclasses
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from weighthost._common.closing import Closing
 from weighthost._protocol import messages
 from weighthost._protocol.manifest import HASH_BYTES
 from weighthost._protocol.names import CPU
+from weighthost.errors import WeightHostError
+from weighthostd.core.catalog import Visible
 from weighthostd.core.jobs import LoadResult
 from weighthostd.core.pool import PoolEntry
 from weighthostd.core.replicas import ReloadSpec, Replica
@@ -42,6 +44,9 @@ class Reservation(Closing):
         self.package: ReloadSpec | None = None
         # The replicas that have been handed over. They become visible together.
         self.finished: list[LoadResult] = []
+        # Of a build: which models its builder may attach, and the proof of its bytes.
+        self.may_read: Visible = lambda name: False
+        self._proof = b""
         self._owes_small_files = False
         self._settled: set[bytes] = set()
         self._arriving: Counter[str] = Counter()
@@ -62,7 +67,7 @@ class Reservation(Closing):
         self.packages[package.gpu_uuid], self.package = package, spec
 
     async def offer(self, request: messages.Borrow) -> tuple[messages.Lent, list[int]]:
-        pool = self._daemon.pool
+        pool, self._proof = self._daemon.pool, request.proof[:32]
         layout, ids = await self._layout(request)
         pool.hold(self, ids)
         offered = [pool[id] for id in ids]
@@ -76,20 +81,32 @@ class Reservation(Closing):
         parts = tuple(entry.part for entry in offered)
         return messages.Lent(layout, parts, configuration), [entry.fd for entry in offered]
 
-    async def reserve(self, request: messages.Reserve) -> None:
+    async def reserve(
+        self, request: messages.Reserve, check: Callable[[int], None] = lambda more: None
+    ) -> None:
+        """`check` may refuse so many more bytes."""
         tier, size = request.gpu_uuid or CPU, max(0, request.size)
         self._settled.update(request.kept)
         self._daemon.pool.release(self, but=self._settled)
         self._give_up(tier)
         self._daemon.budgets.totals.setdefault(tier, request.total)
-        await self._daemon.evictor.reserve(self.name, tier, size)
+        check(size)
+        await self._daemon.evictor.reserve(self.name, tier, size, request.free)
         self.reserved[tier] = self._arriving[tier] = size
         self._daemon.budgets.arriving[tier] += size
+        try:
+            check(0)  # Others may have reserved meanwhile.
+        except WeightHostError:
+            self._give_up(tier)
+            raise
 
     def take(self, loaded: LoadResult, fds: Sequence[int]) -> None:
         """Hold a finished replica's parts, in place of the room that was reserved for them."""
         tier = loaded.gpu_uuid or CPU
+        new = [part.id for part in loaded.parts if part.id not in self._daemon.pool]
         self._daemon.take(self, loaded.parts, loaded.gpu_uuid, fds)
+        for id in new:
+            self._daemon.pool[id].proof = self._proof
         self._settled.update(part.id for part in loaded.parts)
         self._daemon.budgets.reserved[tier] -= self.reserved.pop(tier, 0)
         if not loaded.shard.is_whole:
@@ -139,13 +156,19 @@ class Reservation(Closing):
     def _alike(self, request: messages.Borrow) -> list[PoolEntry]:
         """The segments that may hold one of the tensors, oldest first."""
 
-        def offers(user: object) -> bool:
+        def offers(user: object, entry: PoolEntry) -> bool:
             if not (isinstance(user, Replica) and user.on_device):
                 return False
+            # Nobody can change a sealed memfd, so it is enough that a builder may know its bytes.
+            is_known = self.may_read(user.name) or (entry.proof and entry.proof == self._proof)
+            if is_known and request.kind == "memfd" and user.loaded.gpu_uuid is None:
+                return True
             return self._may_share(request, user.name, user.loaded.gpu_uuid, user.loaded.handles)
 
         likely = self._daemon.pool.with_any(_hashes(request))
-        return [e for e in likely if e.part.kind == request.kind and any(map(offers, e.users))]
+        return [
+            e for e in likely if e.part.kind == request.kind and any(offers(u, e) for u in e.users)
+        ]
 
     def _may_share(self, ours: messages.Borrow, name: str, gpu_uuid: str | None, kind: str) -> bool:
         """Models share only where the same users may attach them."""

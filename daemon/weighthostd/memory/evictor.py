@@ -17,6 +17,7 @@ from weighthostd.core.eviction import size_of
 from weighthostd.core.pool import PARKED, PoolEntry
 from weighthostd.core.replicas import Lease, Replica, Residency, State
 from weighthostd.memory.budgets import Budgets
+from weighthostd.memory.builds import BuildCache
 from weighthostd.memory.parking import Departures, Mover, update_residency
 from weighthostd.state.daemon_state import OTHER_LOAD_SECONDS, DaemonState
 from weighthostd.state.sources import why_not_readable
@@ -39,14 +40,20 @@ class Evictor:
         self._state, self._catalog, self._pool = state, state.catalog, state.pool
         self._budgets, self._loaders, self._digests = budgets, loaders, digests
         self.mover = Mover(state, budgets, loaders, digests)
-        self._departures = functools.partial(Departures, state, budgets, loaders, self.mover)
+        self.builds = BuildCache(state, budgets)
+        self._departures = functools.partial(
+            Departures, state, budgets, loaders, self.mover, self.builds
+        )
         # Segments move for one request at a time. Nobody waits for a client or a load in its turn.
         self._moving = asyncio.Lock()
         # By client: the room that is set aside for its CUDA context while it wakes.
         self._contexts: dict[object, messages.MakeRoom] = {}
 
-    async def reserve(self, name: str, tier: str, size: int) -> None:
-        """Add `size` to what is reserved there, after making room for it."""
+    async def reserve(self, name: str, tier: str, size: int, free: int | None = None) -> None:
+        """Add `size` to what is reserved there, after making room for it. The device has `free`."""
+        if free is not None and size > free:
+            self.builds.free(tier, size - free)
+            await self.mover.settle()
         if tier == CPU and self.mover.yield_to(size) and self.mover.unpinning:
             await asyncio.wait([self.mover.unpinning])
         if size and self._state.settings.budgets.keys() != {PARKED}:
@@ -54,6 +61,13 @@ class Evictor:
             await self._despite_touches(lambda: self._make_room(name, tier, size))
         self._budgets.reserved[tier] += size
         self._fit_loaders()
+
+    async def clear_for_a_load(self, tier: str) -> None:
+        """Have idle builds make way for a process that is about to load its own weights."""
+        before = self._pool.usage[tier]
+        self.builds.clear_for_a_load(tier)
+        if self._pool.usage[tier] < before:
+            await self.mover.settle()
 
     async def unpark(self, replica: Replica) -> None:
         """Bring a replica back from host memory. The caller keeps the replica busy."""
@@ -229,8 +243,12 @@ class Evictor:
             )
 
     def _no_room(self, name: str, tier: str, size: int) -> OutOfMemoryError:
+        """Whoever may attach `name` may come to read this, so it names only what they may see."""
+        rule = self._state.settings.access.rule
         lines, counted = [], set[PoolEntry]()
         for replica in self._catalog:
+            if not rule(name).audience <= rule(replica.name).audience:
+                continue
             if there := [each for each in self._pool.of(replica) if each.tier == tier]:
                 # Each segment counts once, so that the lines add up.
                 own = render.size(size_of(each for each in there if each not in counted))
@@ -239,6 +257,10 @@ class Evictor:
                 why = _why_it_stays(self._state, replica)
                 lines.append(f"\n  {replica.name}@{replica.version}: {own}, {why}")
                 counted.update(there)
+        if others := self._pool.usage[tier] - size_of(counted):
+            lines.append(
+                f"\n  others, which `weightctl list` shows to their users: {render.size(others)}"
+            )
         if reserved := self._budgets.reserved[tier]:
             lines.append(f"\n  loads under way: {render.size(reserved)}")
         return OutOfMemoryError(

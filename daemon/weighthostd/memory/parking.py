@@ -18,6 +18,7 @@ from weighthostd.core.eviction import size_of, users_of
 from weighthostd.core.pool import PARKED, PoolEntry
 from weighthostd.core.replicas import Replica, Residency
 from weighthostd.memory.budgets import Budgets
+from weighthostd.memory.builds import BuildCache
 from weighthostd.state.daemon_state import DaemonState
 from weighthostd.state.sources import why_not_readable
 from weighthostd.workers.digests import Digests
@@ -153,10 +154,16 @@ class Departures:
     """What one request sends away from `tier`, to make room for `size` bytes within the budget."""
 
     def __init__(
-        self, state: DaemonState, budgets: Budgets, loaders: Loaders, mover: Mover, tier: str
+        self,
+        state: DaemonState,
+        budgets: Budgets,
+        loaders: Loaders,
+        mover: Mover,
+        builds: BuildCache,
+        tier: str,
     ) -> None:
         self._state, self._budgets, self._loaders, self._mover = state, budgets, loaders, mover
-        self._tier = tier
+        self._builds, self._tier = builds, tier
         self.size = 0
         # So many bytes leave host memory in exchange.
         self.returning = 0
@@ -180,6 +187,7 @@ class Departures:
     async def make_room(self, replica: Replica | None = None) -> int:
         """Send idle models away, and unpark `replica`. If too few can go, return the lack."""
         while True:
+            self._builds.give_way(self._tier, lambda: self.excess() > size_of(self._to_copy))
             if lacking := self._lacking(self.excess()):
                 # Several models could each be parked, but host memory has no room for them all.
                 self._end()

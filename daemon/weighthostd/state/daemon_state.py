@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -40,9 +41,8 @@ def stored_name(id: bytes, *, parked: bool) -> str:
 
 class DaemonState:
     def __init__(self, directory: Path, notifier: Notifier, settings: Settings) -> None:
-        # SIGHUP replaces them.
-        self.settings = settings
         self.catalog = Catalog(self._changed)
+        self.configure(settings)
         self.pool = Pool(self._freed)
         self.records = Records(directory)
         self.locks = LivenessLocks(directory)
@@ -57,6 +57,11 @@ class DaemonState:
         self._changes: dict[str | None, asyncio.Event] = {}
         self._unwritten: dict[str, asyncio.TimerHandle] = {}
         self._failing: set[str] = set()
+
+    def configure(self, settings: Settings) -> None:
+        """At the start, and again on SIGHUP."""
+        access = dataclasses.replace(settings.access, builder_of=self.catalog.builder_of)
+        self.settings = dataclasses.replace(settings, access=access)
 
     async def wait_for_change(self, name: str | None = None) -> None:
         """Wait until something has changed, or something of `name`."""

@@ -1,8 +1,8 @@
 """Deciding when digests are taken: in the background and in turn, unless somebody needs one.
 
 Every version gets a digest of its content, which tells whether files with new times have really
-changed. A replica also gets a digest of each part if some user may attach it but not load it: by
-those, the next daemon checks what such a user hands back.
+changed. A replica also gets a digest of each part if some user may attach it but not load it, or
+a model that shares its parts: by those, the next daemon checks what such a user hands back.
 """
 
 import asyncio
@@ -133,7 +133,7 @@ class Digests:
     async def watch(self) -> None:
         """Record the digests of the parts of each replica that comes to need them."""
         while True:
-            if self._state.settings.access.has_mere_attachers:
+            if self._state.settings.access.has_other_users:
                 begun = {due.replica for due in self._tasks if due.of == "parts"}
                 lacking = [r for r in self._catalog if r not in begun and self._lacks_parts(r)]
                 for replica in lacking:
@@ -210,8 +210,14 @@ class Digests:
             and replica.on_device
             and replica.state != State.UNLOADED
             and replica.loaded.handles != "ipc"
-            and self._state.settings.access.rule(replica.name).has_mere_attachers
+            and self._may_come_unvouched(replica)
         )
+
+    def _may_come_unvouched(self, replica: Replica) -> bool:
+        """Whether a user may hand its parts back who may not load every model that has them."""
+        rule = self._state.settings.access.rule
+        audience, sharers = rule(replica.name).audience, users_of(self._state.pool.of(replica))
+        return any(not audience <= rule(each.name).load for each in sharers)
 
     async def _record_parts(self, replica: Replica) -> None:
         if replica not in self._catalog or not self._lacks_parts(replica):
