@@ -32,12 +32,14 @@ class Contents:
     """`source` is the module or dict that `named` came from.
 
     With `in_steps`, the tensors themselves move into the segments, and free their memory.
+    `check` is called once they have been read, and may raise to keep them from being hosted.
     """
 
     named: Named
     files: Sequence[messages.ConfigurationFile] = ()
     source: object = None
     in_steps: bool = False
+    check: Callable[[], None] | None = None
 
 
 class Publisher(ReplicaWriter):
@@ -55,7 +57,8 @@ class Publisher(ReplicaWriter):
         self._connection = connection
 
     def _request(self, request: messages.RequestBody, expected: type[Any]) -> tuple[Any, list[int]]:
-        answer = self._connection.request(request, expected)
+        others = f"room for {self.name}, or for another load that has some of its tensors"
+        answer = self._connection.request(request, expected, waits_for=others)
         if isinstance(answer, messages.Lent):
             return answer, self._connection.take_fds(len(answer.parts))
         return answer, []
@@ -118,6 +121,8 @@ def publish_replica(
             finally:
                 if gpu:  # After a failure too, since copies may be on their way into the segments.
                     torch.cuda.current_stream(gpu.index).synchronize()
+            if contents.check:
+                contents.check()
             return writer.hand_over(request, publication, meanwhile=writer.kind.close)
         except OSError as error:
             if isinstance(error, WeightHostError):

@@ -16,6 +16,7 @@ from weighthost import _protocol, errors
 from weighthost._common.closing import Closing
 from weighthost._protocol import messages
 from weighthost._rpc.deadline import Deadline
+from weighthost._rpc.waiting import Notice
 from weighthost._transport.address import Address, StrPath, candidates
 from weighthost._transport.channel import Channel, batches, close_all
 from weighthost._version import __version__
@@ -70,6 +71,7 @@ class Connection(Closing):
                 f"weighthostd {hello.version} speaks protocol {hello.protocols} and this client "
                 f"speaks {_protocol.VERSIONS}; upgrade the older of the two"
             )
+        self.hello = hello
         self._session, self._version = hello.session, max(common)
 
     def notify(self, notice: messages.Notice) -> None:
@@ -88,10 +90,12 @@ class Connection(Closing):
         on_progress: OnProgress | None = None,
         meanwhile: Callable[[], object] | None = None,
         on_frame: OnFrame | None = None,
+        waits_for: str | None = None,
     ) -> R:
         """Send a request and wait for its answer. A Failure is raised as its error.
 
         With `on_frame`, the answer may come by the plain socket, whose other frames go there.
+        `waits_for` is what to tell the person if the daemon makes the request wait.
         """
         self._last_id += 1
         request = messages.Request(self._version, self._session, self._last_id, body)
@@ -104,6 +108,7 @@ class Connection(Closing):
         # The deadline itself counts only once the daemon has said that the request has to wait.
         deadline = deadline or Deadline()
         limit = deadline.at_least(_GRACE_SECONDS)
+        notice = Notice(waits_for, deadline.seconds) if waits_for else None
         with self._explained():
             dealer = _dealers().borrow(self.address.path)
         try:
@@ -114,7 +119,7 @@ class Connection(Closing):
             if meanwhile:
                 meanwhile()
             while isinstance(
-                reply := self._await_reply(dealer, limit, on_frame), messages.Progress
+                reply := self._await_reply(dealer, limit, on_frame, notice), messages.Progress
             ):
                 limit = deadline
                 if on_progress and reply.total:
@@ -138,9 +143,11 @@ class Connection(Closing):
         return fds
 
     def _await_reply(
-        self, dealer: "Dealer", limit: Deadline, on_frame: OnFrame | None
+        self, dealer: "Dealer", limit: Deadline, on_frame: OnFrame | None, notice: Notice | None
     ) -> messages.ReplyBody:
         def take() -> messages.ReplyBody | None:
+            if notice:
+                notice()
             while on_frame and (frame := self._next_frame()):
                 if isinstance(frame, messages.Attached):
                     return frame

@@ -1,6 +1,8 @@
-"""The one thread that listens on this process's leases, and renews them after a restart."""
+"""The one thread that listens on this process's leases, and renews them after a restart.
 
-import contextlib
+gevent makes it a greenlet, and leaves `select.poll` as the way to wait that lets the others run.
+"""
+
 import os
 import select
 import threading
@@ -13,16 +15,15 @@ Listener = Callable[[], None]
 
 class _Monitor:
     def __init__(self) -> None:
-        self.epoll = select.epoll()
         self.listeners: dict[int, Listener] = {}
         # Any thread may add to this list. Only the monitor's thread takes from it.
         self.planned: list[tuple[float, Listener]] = []
         self.bell = os.eventfd(0)
-        self.epoll.register(self.bell, select.EPOLLIN)
+        self.ended = False
         threading.Thread(target=self._run, name="weighthost", daemon=True).start()
 
     def _run(self) -> None:
-        while True:
+        while not self.ended:
             try:
                 self._step()
             except Exception:  # Such as a warning that is an error. The other leases need us.
@@ -30,8 +31,14 @@ class _Monitor:
 
     def _step(self) -> None:
         moments = [moment for moment, _ in self.planned]
-        wait = max(0.0, min(moments) - time.monotonic()) if moments else None
-        for fd, _ in self.epoll.poll(wait):
+        wait = 1000 * max(0.0, min(moments) - time.monotonic()) if moments else None
+        poller = select.poll()
+        for fd in (self.bell, *self.listeners.copy()):
+            poller.register(fd, select.POLLIN)
+        ready = poller.poll(wait)
+        if self.ended:
+            return
+        for fd, _ in ready:
             if fd == self.bell:
                 os.eventfd_read(self.bell)
             elif listener := self.listeners.get(fd):
@@ -58,13 +65,12 @@ def listen(fd: int, listener: Listener) -> None:
     """Call `listener` whenever there may be something to read."""
     monitor = running()
     monitor.listeners[fd] = listener
-    monitor.epoll.register(fd, select.EPOLLIN)
+    os.eventfd_write(monitor.bell, 1)
 
 
 def forget(fd: int) -> None:
     if _monitor and _monitor.listeners.pop(fd, None):
-        with contextlib.suppress(OSError):
-            _monitor.epoll.unregister(fd)
+        os.eventfd_write(_monitor.bell, 1)  # A socket stays open for as long as it is polled.
 
 
 def call_later(seconds: float, action: Listener) -> None:
@@ -76,7 +82,7 @@ def call_later(seconds: float, action: Listener) -> None:
 def _leave_to_parent() -> None:
     global _monitor, _starting
     if _monitor:
-        _monitor.epoll.close()
+        _monitor.ended = True  # Unlike a thread, a greenlet lives on in the child.
         os.close(_monitor.bell)
     _monitor, _starting = None, threading.RLock()
 

@@ -1,11 +1,13 @@
 """One builder for a key: of the processes that want the same tensors, one hosts them.
 
 The others wait, and then attach. The daemon hands the task on if the builder ends without a result.
+A builder may also be suspended, so the others give up after a time that grows with the build.
 """
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import json
@@ -14,18 +16,29 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from weighthost._common import torch_private
+from weighthost._common import address_space, torch_private
 from weighthost._common.torch import torch
 from weighthost._protocol import messages
+from weighthost._protocol.names import pack_metadata
 from weighthost._protocol.reports import ModelInfo
 from weighthost._publish.replica import Contents, publish_pieces
 from weighthost._rpc.connection import Connection
 from weighthost._rpc.contact import Contact
+from weighthost._rpc.deadline import Deadline
 from weighthost._rpc.lease import default_label
 from weighthost._segments.cuda import Gpu
+from weighthost._segments.spans import THREADS
 from weighthost._share.attached_build import Build
+from weighthost._share.checkpoint import Checkpoint
 from weighthost._share.options import Options
-from weighthost.errors import ModelNotFoundError
+from weighthost.errors import ModelNotFoundError, WaitTimeoutError
+
+# A builder gets this long, and as much again as a slow network disk takes to read the tensors.
+_PATIENCE_SECONDS = 20.0
+_SLOW_BYTES_PER_SECOND = 20e6
+
+# What a process maps besides the tensors: threads' heaps, buffers, and the modules that it imports.
+_WORKING_BYTES = 256 << 20
 
 
 class Key(NamedTuple):
@@ -34,13 +47,22 @@ class Key(NamedTuple):
     stem: str
     gpu: Gpu | None
     values: object
+    nbytes: int = 0
+
+    def name(self, *more: object) -> str:
+        return name_for(self.stem, self.gpu, self.values, *more)
 
 
 class Made(NamedTuple):
-    """What a builder hosts. The tensors move into the new segments as those are filled."""
+    """What a builder hosts. The tensors move into the new segments as those are filled.
+
+    `source` tells the operator where they came from. `checkpoint` is what they were read from.
+    """
 
     tensors: Mapping[str, torch.Tensor]
     files: Sequence[messages.ConfigurationFile] = ()
+    source: str = ""
+    checkpoint: Checkpoint | None = None
 
 
 def get_or_build(
@@ -54,11 +76,16 @@ def get_or_build(
     Another user's build is taken only if `is_equal` vouches for it. Gives None if no build can be
     taken, or if `make` gives None. `make` is called once at most.
     """
+    mapped = _WORKING_BYTES if key.gpu else _WORKING_BYTES + key.nbytes
+    address_space.check_room("sharing", mapped, THREADS + 3)
     make_once, clashes = functools.cache(make), 0
     # A build may go between the answer and the attach, or be of other weights with one key.
     for _ in range(4):
-        name = name_for(key.stem, key.gpu, key.values, clashes)
-        with contextlib.suppress(ModelNotFoundError), turn(name, options) as (connection, hosted):
+        name = key.name(clashes)
+        with (
+            contextlib.suppress(ModelNotFoundError),
+            turn(name, options, seconds=patience(key.nbytes)) as (connection, hosted),
+        ):
             if hosted is None:
                 made = make_once()
                 if made is None:
@@ -73,9 +100,14 @@ def get_or_build(
     return None
 
 
+def patience(nbytes: int) -> float:
+    """How many seconds to wait for another process that builds so many bytes."""
+    return _PATIENCE_SECONDS + nbytes / _SLOW_BYTES_PER_SECOND
+
+
 @contextlib.contextmanager
 def turn(
-    name: str, contact: Contact, *, again: bool = False
+    name: str, contact: Contact, *, again: bool = False, seconds: float = 3600.0
 ) -> Iterator[tuple[Connection, ModelInfo | None]]:
     """Wait until `name` is hosted, or until it is this process's turn to build it.
 
@@ -84,16 +116,30 @@ def turn(
     """
     with contact.connect() as connection:
         request = messages.Build(name, contact.label or default_label(), again=again)
-        replicas = connection.request(request, messages.Models).models
-        yield connection, next(iter(replicas), None)
+        builder = f"another process that is loading the same weights, {name}"
+        try:
+            answer = connection.request(
+                request, messages.Models, deadline=Deadline(seconds), waits_for=builder
+            )
+        except WaitTimeoutError:
+            raise WaitTimeoutError(
+                f"gave up after {seconds:.0f} s on {builder}; see whether one of the processes "
+                "in `weightctl ps` is suspended"
+            ) from None
+        yield connection, next(iter(answer.models), None)
 
 
 def _publish(connection: Connection, name: str, made: Made, contact: Contact) -> ModelInfo:
     label, named = contact.label or default_label(), list(made.tensors.items())
     # The daemon waits this long for the rest of a build that lies on several devices.
     request = messages.Publish(name, 0, label, transient=True, timeout=3600.0)
+    if made.source:
+        request = dataclasses.replace(
+            request, metadata=pack_metadata({"source": made.source[-300:]})
+        )
     with torch_private.no_torch_function():
-        contents = Contents(named, made.files, in_steps=True)
+        check = made.checkpoint.check if made.checkpoint else None
+        contents = Contents(named, made.files, in_steps=True, check=check)
         return publish_pieces(connection, request, contents)[0]
 
 

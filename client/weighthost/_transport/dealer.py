@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 import zmq
 
+from weighthost._common import address_space
 from weighthost._transport.channel import close_all, duplicate_all
 
 # The file descriptors that libzmq takes. Without them it aborts the process while a context starts,
@@ -104,7 +105,9 @@ def _new_socket() -> zmq.Socket[bytes]:
             _context = None
         _context_pid = os.getpid()
         _check_free(_SOCKET_FDS if _context else _CONTEXT_FDS + _SOCKET_FDS)
-        _context = _context or zmq.Context()
+        if _context is None:  # libzmq also aborts if it cannot start its threads.
+            address_space.check_room("ZeroMQ", 0, threads=2)
+            _context = zmq.Context()
         return _context.socket(zmq.DEALER, _Socket)
 
 
