@@ -1,17 +1,19 @@
 """NVIDIA's Multi-Process Service, and the driver's states that `doctor` tells apart."""
 
+import json
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 
 import weighthost
-from processes import eventually, weightctl
+from processes import TESTS, assert_fails, eventually, weightctl
 from weighthost._cli import doctor
 from weighthost._run import mps
 from weighthost._segments import cuda as driver
@@ -57,6 +59,61 @@ def test_without_the_control_program_the_error_says_where_to_get_it(monkeypatch,
     monkeypatch.setenv(PIPES, "/proc/nowhere")
     with pytest.raises(weighthost.DeviceError, match="cannot start MPS in /proc/nowhere"):
         mps.environment()
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """A pipe directory for a stand-in of NVIDIA's control program."""
+    with tempfile.TemporaryDirectory(prefix="wh-", dir="/tmp") as directory:
+        program = Path(directory, mps.CONTROL)
+        program.write_text(f'#!/bin/sh\nexec {sys.executable} {TESTS}/mps_control.py "$@"')
+        program.chmod(0o755)
+        monkeypatch.setenv("PATH", directory, prepend=os.pathsep)
+        monkeypatch.setenv(PIPES, directory)
+        yield Path(directory)
+        control(directory, "quit")
+
+
+def command_under_mps():
+    """It runs until its input is closed."""
+    command = [sys.executable, "-m", "weighthost._cli", "run", "--mps", "sh", "-c", "echo; cat"]
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    assert process.stdout.readline() == b"\n"
+    return process
+
+
+def test_mps_has_none_of_a_command_s_limits_and_ends_with_the_last(stand_in, monkeypatch):
+    limits = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "CUDA_VISIBLE_DEVICES"
+    for name in limits:
+        monkeypatch.setenv(name, "1")
+    with command_under_mps() as first, command_under_mps():
+        assert json.loads((stand_in / "environment").read_text()).keys().isdisjoint(limits)
+        (stand_in / "environment").unlink()
+        first.communicate()
+        assert weightctl("run", "--mps", "true").returncode == 0
+        assert (stand_in / "control").exists() and not (stand_in / "environment").exists()
+    eventually(lambda: not (stand_in / "control").exists())
+
+
+def test_mps_that_serves_another_user_is_refused(stand_in):
+    if os.geteuid():
+        pytest.skip("needs root")
+    with command_under_mps(), subprocess.Popen("cat", stdin=subprocess.PIPE, user=NOBODY) as server:
+        (stand_in / "clients").write_text(str(server.pid))
+        assert_fails(weightctl("run", "--mps", "true"), f"serves uid {NOBODY}", PIPES)
+        (stand_in / "clients").unlink()
+        assert weightctl("run", "--mps", "true").returncode == 0
+
+
+@pytest.mark.alone
+def test_mps_ends_with_its_last_command_on_cuda(cuda, monkeypatch):
+    if not shutil.which(mps.CONTROL):
+        pytest.skip(f"needs {mps.CONTROL}")
+    with tempfile.TemporaryDirectory(prefix="wh-", dir="/tmp") as directory:
+        monkeypatch.setenv(PIPES, directory)
+        code = "import torch; print(int(torch.ones(2, device='cuda').sum()))"
+        assert weightctl("run", "--mps", "--", sys.executable, "-c", code).stdout == "2\n"
+        eventually(lambda: not mps.mps.is_running(Path(directory)))
 
 
 @pytest.mark.alone
