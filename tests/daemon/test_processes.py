@@ -2,12 +2,23 @@
 
 import json
 import os
+import subprocess
+import sys
 
+import pytest
 import torch
+from prometheus_client.parser import text_string_to_metric_families
 
 from processes import eventually
 from weighthost._protocol import MAX_REQUEST_BYTES, messages
-from weighthost._protocol.reports import ModelUse, Unshared, within_limits
+from weighthost._protocol.reports import (
+    DaemonStatus,
+    ModelUse,
+    ProcessInfo,
+    Unshared,
+    within_limits,
+)
+from weighthostd.common.metrics import MAX_LABELS, Metrics
 
 REGISTER = """
     from weighthost._protocol.reports import Unshared
@@ -95,3 +106,42 @@ def test_any_report_fits_a_frame_and_keeps_its_bytes():
     present = messages.Present(messages.Process(bytes(8), 1), long[:200], "", uses)
     assert len(messages.FRAME.pack(present)) <= MAX_REQUEST_BYTES
     assert sum(part.bytes for use in uses for part in use.unshared) == 40 * 20 * 10
+
+
+def test_sessions_are_joined_where_the_daemon_cannot_see_the_process(new_daemon, checkpoint):
+    unshare = ["unshare", "--pid", "--fork", "--kill-child"]
+    if subprocess.run([*unshare, "true"], capture_output=True, check=False).returncode:
+        pytest.skip("needs the right to make a PID namespace")
+    hidden = new_daemon()
+    command = [*unshare, sys.executable, "-m", "weighthostd", "--socket", hidden.socket]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        try:
+            hidden.client.wait()
+            hidden.client.load(checkpoint("net", {"w": torch.ones(4)}), device="cpu")
+            with hidden.attach("net"), hidden.attach("net"):
+                (found,) = hidden.client.ps()
+                assert (found.pid, found.own_pid, len(found.models)) == (None, os.getpid(), 2)
+        finally:
+            process.kill()
+
+
+def test_absurd_figures_from_a_client_break_no_answer(daemon, checkpoint):
+    daemon.client.load(checkpoint("net", {"w": torch.ones(4)}), device="cpu")
+    with daemon.attach("net") as model:
+        parts = (Unshared("huge", 2**64 - 1, ()),) * 3
+        model._attached.lease.notify(messages.Usage(0, parts))
+        eventually(lambda: daemon.client.ps()[0].private_bytes == 3 << 40)
+        assert daemon.client.show("net").private_bytes == 3 << 40
+
+
+def test_labels_beyond_the_limit_are_summed():
+    running = [ProcessInfo(pid=n, uid=0, user="", label=f'"{n}') for n in range(MAX_LABELS + 7)]
+    status = DaemonStatus(
+        **dict.fromkeys(["version", "socket", "device"], ""),
+        **dict.fromkeys(["pid", "uptime_seconds", "models", "clients"], 0),
+        **dict.fromkeys(["resident_bytes", "saved_bytes"], 0),
+    )
+    families = text_string_to_metric_families(Metrics().text(status, [], running))
+    (counts,) = [each.samples for each in families if each.name == "weighthost_processes"]
+    assert len(counts) == MAX_LABELS + 1
+    assert (counts[-1].labels, counts[-1].value) == ({"label": "other"}, 7)

@@ -19,7 +19,7 @@ from weighthostd.config.settings import Size
 from weighthostd.core import jobs
 from weighthostd.core.history import Version
 from weighthostd.core.pool import PARKED
-from weighthostd.core.replicas import Lease, ReloadSpec, Replica, Residency, Source
+from weighthostd.core.replicas import Lease, ProcessId, ReloadSpec, Replica, Residency, Source
 from weighthostd.lifecycle.daemon import Daemon
 from weighthostd.lifecycle.unparking import unpark
 from weighthostd.loader.daemon_channel import DaemonChannel
@@ -88,7 +88,8 @@ class Host:
             lease.client = dataclasses.replace(lease.client, asleep=True)
             self.state.catalog.attach(lease)
 
-        lease = Lease(replica, ClientInfo(0, 1, f"{replica.name}-user"), sleep, may_sleep=may_sleep)
+        client = ClientInfo(0, 1, f"{replica.name}-user")
+        lease = Lease(replica, client, sleep, ProcessId(0, 1), may_sleep=may_sleep)
         self.state.catalog.attach(lease)
         return lease
 

@@ -109,8 +109,12 @@ def _by_reason(parts: Sequence[Unshared]) -> tuple[Unshared, ...]:
 
 
 def _size(parts: Sequence[Unshared]) -> int:
-    # A client may send any number, and a sum must still fit the wire.
-    return sum(min(max(0, part.bytes), 1 << 44) for part in parts)
+    return sum(plausible(part).bytes for part in parts)
+
+
+def plausible(part: Unshared) -> Unshared:
+    """A client may send any number, and a sum of them must still fit the wire."""
+    return replace(part, bytes=min(max(0, part.bytes), 1 << 40))
 
 
 def _short(text: str, size: int) -> str:

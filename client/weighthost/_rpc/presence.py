@@ -103,7 +103,7 @@ class _Registration:
         self._channel: Channel[messages.Frame] | None = None
         self._sent: messages.Present | None = None
         self._closed = self._planned = False
-        self._turn = threading.Lock()
+        self._turn = threading.RLock()  # A finalizer may report at any point.
 
     def refresh(self) -> None:
         """Bring the daemon up to date, on the monitor's thread if there is to be one."""
@@ -111,9 +111,10 @@ class _Registration:
             self._step()
         elif not self._planned:
             self._planned = True
-            # The process may have no thread or file descriptor to spare.
-            with contextlib.suppress(RuntimeError, OSError):
+            try:
                 lease_monitor.call_later(0, self._planned_step)
+            except (RuntimeError, OSError):  # No thread or file descriptor is to spare.
+                self._planned = False
 
     def _planned_step(self) -> None:
         self._planned = False
@@ -187,7 +188,7 @@ class _Registration:
 
 
 def _leave_to_parent() -> None:
-    """This runs after the monitor's hook, so the parent's epoll is left alone."""
+    """This runs after the monitor's hook, so the parent's monitor is left alone."""
     global _registration
     if _registration:
         _registration.hang_up()

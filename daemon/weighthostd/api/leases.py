@@ -12,6 +12,7 @@ from typing import Any
 from weighthost._common import render
 from weighthost._protocol import messages
 from weighthost._protocol.manifest import PUBLICATION, Publication
+from weighthost._protocol.reports import plausible
 from weighthost.errors import LimitError, ModelNotFoundError
 from weighthostd.api.session import Session
 from weighthostd.core.replicas import Lease, Replica, State
@@ -105,6 +106,7 @@ class Leases:
                     _describe(lease, behind=render.plain(reason[:_MAX_REASON_LENGTH]))
                 case messages.Usage(shared_bytes, unshared):
                     shared_bytes = max(0, min(shared_bytes, lease.replica.loaded.bytes))
+                    unshared = tuple(map(plausible, unshared))
                     _describe(lease, shared_bytes=shared_bytes, unshared=unshared)
                 case messages.Woke(seconds) if 0 <= seconds < math.inf:
                     _describe(lease, wake_seconds=round(seconds, 6))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from weighthost._common import render
 from weighthost._protocol.reports import ClientInfo, ModelUse, ProcessInfo
-from weighthostd.config.access import Peer
+from weighthostd.config.access import Peer, user_name
 from weighthostd.core.catalog import Visible
 from weighthostd.core.replicas import Lease, ProcessId, Replica, State
 from weighthostd.lifecycle.daemon import Daemon, Registration
@@ -24,7 +24,9 @@ def processes(daemon: Daemon, visible: Visible, asker: Peer | None) -> tuple[Pro
         for each in daemon.registrations.values()
         if sees_all or (asker and asker.uid == each.process.uid)
     }
-    found = [_info(daemon, id, leases[id], registered.get(id)) for id in {*leases, *registered}]
+    ids = {*leases, *registered}
+    users = {uid: user_name(uid) for uid in {id.uid for id in ids}}
+    found = [_info(daemon, id, users[id.uid], leases[id], registered.get(id)) for id in ids]
     return tuple(sorted(found, key=lambda each: (each.label, each.pid or each.own_pid or 0)))
 
 
@@ -35,7 +37,11 @@ def why_behind(replica: Replica, client: ClientInfo) -> str | None:
 
 
 def _info(
-    daemon: Daemon, id: ProcessId, leases: Sequence[Lease], registered: Registration | None
+    daemon: Daemon,
+    id: ProcessId,
+    user: str,
+    leases: Sequence[Lease],
+    registered: Registration | None,
 ) -> ProcessInfo:
     uses = (*(_use(daemon, lease) for lease in leases), *(registered.models if registered else ()))
     notes = [lease.client.sleep_note for lease in leases if lease.client.sleep_note]
@@ -43,7 +49,7 @@ def _info(
         pid=id.pid,
         own_pid=id.own_pid,
         uid=id.uid,
-        user=id.user,
+        user=user,
         label=(registered or leases[0]).client.label,
         role=registered.role if registered else None,
         asleep=bool(leases) and all(lease.client.asleep for lease in leases),

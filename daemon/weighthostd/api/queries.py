@@ -239,8 +239,8 @@ def _cut_off(daemon: Daemon, replica: Replica) -> tuple[str, ...]:
     absent = filter(daemon.locks.has_earlier_clients, draining)
     texts = [f"a client of {each} has not reconnected since the restart" for each in absent]
     for each in daemon.registrations.values():
-        behind = (use.behind for use in each.models if use.behind and use.name == replica.name)
-        if daemon.settings.access.may_attach(each.peer, replica.name):
+        behind = [use.behind for use in each.models if use.behind and use.name == replica.name]
+        if behind and daemon.settings.access.may_attach(each.peer, replica.name):
             texts += [f"{each.client} is behind: {why}" for why in behind]
     return (*(text for name, text in daemon.orphans.values() if name == replica.name), *texts)
 

@@ -41,12 +41,12 @@ class Session:
 
     def process(self, claimed: messages.Process | None) -> ProcessId:
         """Which process this is: by the kernel's word, or else by its own, among its user's."""
-        uid, user, pid = self.peer.uid, self.peer.user, self.peer.pid
+        uid, pid = self.peer.uid, self.peer.pid
         if pid:
-            return ProcessId(uid, user, pid)
+            return ProcessId(uid, pid)
         if claimed:
-            return ProcessId(uid, user, None, claimed.family[:16], claimed.pid)
-        return ProcessId(uid, user, None, self.token)
+            return ProcessId(uid, None, claimed.family[:16], claimed.pid)
+        return ProcessId(uid, None, self.token)
 
     def tell(self, frame: messages.Frame) -> None:
         # A client whose socket is full has many such frames still to read.

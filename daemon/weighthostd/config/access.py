@@ -51,9 +51,7 @@ class Peer:
 
     @functools.cached_property
     def user(self) -> str:
-        with contextlib.suppress(KeyError):
-            return pwd.getpwuid(self.uid).pw_name
-        return str(self.uid)
+        return user_name(self.uid)
 
     def is_among(self, rights: Rights) -> bool:
         return ("user", self.uid) in rights or any(("group", gid) in rights for gid in self.groups)
@@ -63,6 +61,12 @@ class Peer:
         with contextlib.suppress(OSError):
             return os.pidfd_open(self.pid) if self.pid else None
         return None
+
+
+def user_name(uid: int) -> str:
+    with contextlib.suppress(KeyError):
+        return pwd.getpwuid(uid).pw_name
+    return str(uid)
 
 
 def _supplementary_groups(sock: socket.socket) -> list[int] | None:

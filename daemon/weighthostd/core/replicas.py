@@ -120,7 +120,6 @@ class ProcessId:
     """Equal for all sessions of a process. One without a `pid` is known by the other two fields."""
 
     uid: int
-    user: str = field(compare=False)
     pid: int | None
     family: bytes = b""
     own_pid: int | None = None
@@ -133,7 +132,7 @@ class Lease:
     replica: "Replica"
     client: ClientInfo
     tell: Callable[[Frame], None]
-    process: ProcessId = ProcessId(0, "", None)
+    process: ProcessId
     # The last version that a follower was told of.
     told: int = 0
     may_sleep: bool = False
