@@ -1,6 +1,7 @@
 """An upgrade: today's code is installed under a running released daemon, which then restarts."""
 
 import contextlib
+import os
 from pathlib import Path
 
 import msgpack
@@ -9,7 +10,7 @@ import torch
 
 import stock
 import weighthost
-from processes import WorkerError, eventually
+from processes import Worker, WorkerError, eventually
 from releases import RELEASES, TODAY, install
 
 # With a user who may attach but not load, the daemon records each model's digests.
@@ -177,3 +178,20 @@ def test_a_released_client_keeps_its_model_through_the_restart(
     assert released(f"stock.answers(model, 'relu', {device!r})") == expected
     with pytest.raises(weighthost.ModelNotFoundError, match="publish it again"):
         daemon.attach("unheld")
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to become another user")
+def test_a_release_s_build_opens_for_its_user_alone(daemon, released, release):
+    daemon.configure(WANTS_DIGESTS).supervised().start().directory.chmod(0o755)
+    if not released("hasattr(weighthost, 'share')"):
+        pytest.skip(f"{release} made no builds")
+    weight = released("layer = weighthost.share(torch.nn.Linear(64, 64)); layer.weight.tolist()")
+    (name,) = released("[each.name for each in client.list()]")
+    daemon.stop()
+    with install(TODAY, daemon).start().attach(name) as model:
+        assert model.state_dict()["weight"].tolist() == weight
+    with contextlib.closing(Worker(daemon.socket)) as other:
+        other(f"weighthost.attach({name!r}).close(); weighthost.Client().list(); os.setuid(54321)")
+        assert other("weighthost.Client().list()") == []
+        with pytest.raises(WorkerError, match="another user's build"):
+            other(f"weighthost.attach({name!r})")
