@@ -21,19 +21,14 @@ NEEDS = {
     "llama-int8": "torchao",
 }
 
-# A worker that only has to attach must not run these steps of the libraries'.
+# A worker that only has to attach must not run the library's step.
 WITHOUT_READING = """
-import sys
+from weighthost._share import loads
 def refuse(*_, **__):
     raise AssertionError("a further worker has read the weights")
-for module, step in [
-    ("transformers.modeling_utils", "convert_and_load_state_dict_in_model"),
-    ("transformers.modeling_utils", "load_shard_file"),
-    ("diffusers.models.modeling_utils", "_load_shard_file"),
-]:
-    # With a GPU about, each worker maps the file, which reads nothing yet.
-    if hasattr(sys.modules.get(module), step) and not torch.cuda.device_count():
-        setattr(sys.modules[module], step, refuse)
+# With a GPU about, each worker maps the file, which reads nothing yet.
+if not torch.cuda.device_count():
+    loads.SharedLoad._run = refuse
 """
 
 

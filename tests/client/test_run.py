@@ -366,41 +366,20 @@ def test_a_follower_warns_once_of_layers_that_no_update_reaches(program, daemon,
 def test_another_worker_builds_if_the_builder_dies(program, daemon, tmp_path):
     programs.make(tmp_path, "llama")
     code = """
-        import time, transformers.modeling_utils as library
+        import time
+        from weighthost._share.checkpoint import Checkpoint
         reading, writing = os.pipe()
         if not os.fork():
             def die(*_, **__):
                 os.write(writing, b"building")
                 time.sleep(0.5)
                 os._exit(1)
-            library.convert_and_load_state_dict_in_model = library.load_shard_file = die
+            Checkpoint.reading = die
             Auto.from_pretrained("llama")
         os.read(reading, 1)
         programs.private_share(Auto.from_pretrained("llama"))
     """
     assert program(code) == 0 and daemon.log.count("was published") == 1
-
-
-def test_another_user_s_build_is_not_taken_on_its_key(program, daemon, tmp_path):
-    """The name is right, but the weights are not those of the files."""
-    programs.make(tmp_path, "llama")
-    load = "model = Auto.from_pretrained('llama')\n"
-    report = "model.lm_head.weight[0, :4].tolist(), programs.private_share(model)"
-    expected = program(load + report)
-    (name,) = [each.name for each in daemon.client.list()]
-    daemon.client.unload(name, force=True)
-    zeros = """
-from weighthost._share import builds
-publish = builds._publish
-def publish_zeros(connection, name, made, contact):
-    for tensor in made.tensors.values():
-        tensor.data = torch.zeros_like(tensor)
-    return publish(connection, name, made, contact)
-builds._publish = publish_zeros
-"""
-    assert program(zeros + load + report)[0] == [0] * 4
-    stranger = "from weighthost._share import builds; builds.is_trusted = lambda hosted: False\n"
-    assert program(stranger + load + report) == expected
 
 
 def test_a_further_worker_s_peak(program, tmp_path):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import os
@@ -11,25 +10,21 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from weighthost._common import arguments, heap, host_memory, torch_private
+from weighthost._common import arguments, heap, torch_private
 from weighthost._common.patches import Adapter, Library, Wrapper, adapt
 from weighthost._common.torch import torch
 from weighthost._eager import hooks
 from weighthost._eager.tensors import is_dense
 from weighthost._model.attach import attach, load_package
 from weighthost._model.model import Model
-from weighthost._rpc.admin import Admin
-from weighthost._run import following, program, site
-from weighthost._segments import cuda
-from weighthost._share import aliased, loads
-from weighthost._share.builds import stem_of
+from weighthost._run import following, program, shortcuts, site
+from weighthost._share import aliased
 from weighthost._share.conversions import Conversion
 from weighthost._share.options import Options, busy
 from weighthost._sleep import sleep_when_idle
 from weighthost._transport.address import StrPath
-from weighthost.errors import UsageError, WeightHostError
+from weighthost.errors import UsageError
 from weighthost.integrations._huggingface import steps
-from weighthost.integrations._huggingface.placement import placement_of
 
 TORCH = Library("torch", "2.11", "2.14")
 PEFT = Library("peft", "0.18", "0.22")
@@ -161,39 +156,6 @@ def _load_package(load: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
         return stock()
 
 
-def _share(step: steps.Step) -> Any:
-    """One process reads the files, and the others take its result."""
-    if (running := program.current()) is None:
-        return step.run()
-    with busy():
-        # Tensors that the program passed in have no files to name them, only their content.
-        source = placement = None
-        if step.files and all(map(os.path.isfile, step.files)):
-            source = [loads.identity(file) for file in step.files]
-            # A rank's load may be a collective, which no rank can leave to another process.
-            if all(step.options.get(each) is None for each in ("device_mesh", "tp_shard_specs")):
-                placement = placement_of(step.options.get("device_map"))
-        return loads.SharedLoad(step.as_load(placement, step.run), source, running.options)()
-
-
-def _device_map(original: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
-    """With "auto", the memory that holds the builds of this model's class counts as free."""
-    given = inspect.signature(original).bind(*args, **kwargs).arguments
-    running = program.current()
-    if running and isinstance(given["device_map"], str) and not given["max_memory"]:
-        stem = f"{stem_of(given['model'])}-"
-        with contextlib.suppress(WeightHostError):
-            listed = Admin(running.options.socket).list()
-            builds = [b for b in listed if b.transient and b.gpu_uuid and b.name.startswith(stem)]
-            if builds and torch.cuda.is_available():
-                memory: dict[int | str, int] = {"cpu": host_memory.available_bytes()}
-                for gpu in cuda.gpus():
-                    held = max((b.bytes for b in builds if b.gpu_uuid == gpu.uuid), default=0)
-                    memory[gpu.index] = torch.cuda.mem_get_info(gpu.index)[0] + held
-                given["max_memory"] = memory
-    return original(**given)
-
-
 def _rewrite(original: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
     """Processes that merge the same adapter, or quantise the same weights, share the result."""
     stock = functools.partial(original, *args, **kwargs)
@@ -209,8 +171,7 @@ ADAPTERS = (
     # `aoti_load_package` looks this function up at each call.
     Adapter(TORCH, "torch._inductor.package", {"load_package": _load_package}),
     Adapter(TORCH, "torch._inductor.package.package", {"load_package": _load_package}),
-    *steps.loading_adapters(_share),
-    Adapter(steps.TRANSFORMERS, "transformers.modeling_utils", {"_get_device_map": _device_map}),
+    *shortcuts.ADAPTERS,
     Adapter(PEFT, "peft.tuners.tuners_utils", _MERGES),
     Adapter(steps.TORCHAO, "torchao.quantization", {"quantize_": _rewrite}),
     Adapter(steps.TORCHAO, "torchao", {"quantize_": _rewrite}),

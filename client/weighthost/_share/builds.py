@@ -11,7 +11,6 @@ import dataclasses
 import functools
 import hashlib
 import json
-import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -19,7 +18,7 @@ from typing import NamedTuple
 from weighthost._common import address_space, torch_private
 from weighthost._common.torch import torch
 from weighthost._protocol import messages
-from weighthost._protocol.names import pack_metadata
+from weighthost._protocol.names import CPU, build_name, pack_metadata
 from weighthost._protocol.reports import ModelInfo
 from weighthost._publish.replica import Contents, publish_pieces
 from weighthost._rpc.connection import Connection
@@ -73,28 +72,29 @@ def get_or_build(
 ) -> Build | None:
     """Attach the build that has this key. If there is none, host what `make` gives first.
 
-    Another user's build is taken only if `is_equal` vouches for it. Gives None if no build can be
-    taken, or if `make` gives None. `make` is called once at most.
+    A build is this user's own. With `is_equal`, this process has the tensors already, and compares
+    them. Gives None if no build can be taken, or if `make` gives None. `make` runs once at most.
     """
     mapped = _WORKING_BYTES if key.gpu else _WORKING_BYTES + key.nbytes
     address_space.check_room("sharing", mapped, THREADS + 3)
     make_once, clashes = functools.cache(make), 0
+    by_content = is_equal is not None
+    tier = None if by_content else (key.gpu.uuid if key.gpu else CPU)
     # A build may go between the answer and the attach, or be of other weights with one key.
     for _ in range(4):
         name = key.name(clashes)
         with (
             contextlib.suppress(ModelNotFoundError),
-            turn(name, options, seconds=patience(key.nbytes)) as (connection, hosted),
+            turn(name, options, tier=tier, seconds=patience(key.nbytes)) as (connection, hosted),
         ):
             if hosted is None:
                 made = make_once()
                 if made is None:
                     return None
-                return Build(_publish(connection, name, made, options), key.gpu, options)
-            if is_equal is None:
-                return Build(hosted, key.gpu, options) if is_trusted(hosted) else None
+                hosted = _publish(connection, name, made, options, by_content)
+                return Build(hosted, key.gpu, options)
             build = Build(hosted, key.gpu, options)
-            if is_equal(build):
+            if is_equal is None or is_equal(build):
                 return build
             clashes += 1
     return None
@@ -107,15 +107,22 @@ def patience(nbytes: int) -> float:
 
 @contextlib.contextmanager
 def turn(
-    name: str, contact: Contact, *, again: bool = False, seconds: float = 3600.0
+    name: str,
+    contact: Contact,
+    *,
+    again: bool = False,
+    tier: str | None = None,
+    seconds: float = 3600.0,
 ) -> Iterator[tuple[Connection, ModelInfo | None]]:
     """Wait until `name` is hosted, or until it is this process's turn to build it.
 
     Gives the hosted replica, or else None. The turn lasts until the block ends. With `again`,
     this waits for the turn even if the name is hosted, in order to build a further version.
+    Idle builds make way on the `tier` that the builder is going to load the weights into.
     """
     with contact.connect() as connection:
-        request = messages.Build(name, contact.label or default_label(), again=again)
+        name = build_name(name, connection.hello.uid)
+        request = messages.Build(name, contact.label or default_label(), again=again, tier=tier)
         builder = f"another process that is loading the same weights, {name}"
         try:
             answer = connection.request(
@@ -129,10 +136,15 @@ def turn(
         yield connection, next(iter(answer.models), None)
 
 
-def _publish(connection: Connection, name: str, made: Made, contact: Contact) -> ModelInfo:
+def _publish(
+    connection: Connection, name: str, made: Made, contact: Contact, by_content: bool
+) -> ModelInfo:
+    name = build_name(name, connection.hello.uid)
     label, named = contact.label or default_label(), list(made.tensors.items())
     # The daemon waits this long for the rest of a build that lies on several devices.
-    request = messages.Publish(name, 0, label, transient=True, timeout=3600.0)
+    request = messages.Publish(
+        name, 0, label, transient=True, timeout=3600.0, by_content=by_content
+    )
     if made.source:
         request = dataclasses.replace(
             request, metadata=pack_metadata({"source": made.source[-300:]})
@@ -141,11 +153,6 @@ def _publish(connection: Connection, name: str, made: Made, contact: Contact) ->
         check = made.checkpoint.check if made.checkpoint else None
         contents = Contents(named, made.files, in_steps=True, check=check)
         return publish_pieces(connection, request, contents)[0]
-
-
-def is_trusted(hosted: ModelInfo) -> bool:
-    """Whether this user or root published it. Any user who may load can choose a name."""
-    return hosted.publisher_uid in (os.getuid(), 0)
 
 
 def stem_of(module: object) -> str:

@@ -21,9 +21,10 @@ from weighthost._segments import hashing
 from weighthost._segments.pages import MappedFiles
 from weighthost._share import builds, content
 from weighthost._share.attached_build import Build
+from weighthost._share.checkpoint import Checkpoint
 from weighthost._share.options import Options
 from weighthost._weights.devices import gpu_named
-from weighthost.errors import AccessDeniedError, IncompatibleError
+from weighthost.errors import AccessDeniedError, IncompatibleError, SourceError, WaitTimeoutError
 
 _DESCRIPTION = "weighthost-build.json"
 
@@ -31,6 +32,8 @@ _DESCRIPTION = "weighthost-build.json"
 _INCIDENTAL = ("_weight_conversions", "extra_repr")
 
 _NOT_RUN = object()
+
+_NO_SHORT_CUT = AccessDeniedError, IncompatibleError, SourceError, WaitTimeoutError
 
 # Below this share of a model, private tensors are not worth a build.
 NOTABLE = 0.02
@@ -61,7 +64,8 @@ class Load:
 
     `run` does so, and `settings` are all that decides its result besides the module and the files.
     Without a `placement`, no key can stand for the result. Given that, `initialised` names the
-    tensors that `run` made up, and that each process must make for itself.
+    tensors that `run` made up, and that each process must make for itself. `runs_own_code` calls
+    the function that it is given, and says whether code of the program's own ran meanwhile.
     """
 
     module: torch.nn.Module
@@ -69,12 +73,7 @@ class Load:
     placement: Placement | None
     run: Callable[[], Any]
     initialised: Callable[[Any], Collection[str]]
-
-
-def identity(path: str | os.PathLike[str]) -> object:
-    """What changes whenever the file does, found without reading it."""
-    status = os.stat(path)
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    runs_own_code: Callable[[Callable[[], object]], bool]
 
 
 def is_staging() -> bool:
@@ -84,12 +83,16 @@ def is_staging() -> bool:
 
 @dataclass
 class SharedLoad:
-    """`source` stands for the weights that are read. A tensor that `is_shared` needs no build."""
+    """`source` stands for the weights that are read, which may be those of a `checkpoint`.
+
+    A tensor that `is_shared` needs no build.
+    """
 
     load: Load
     source: object
     options: Options
     is_shared: Callable[[torch.Tensor], bool] | None = None
+    checkpoint: Checkpoint | None = None
     _result: Any = _NOT_RUN
     # What this process has hosted, if it is the builder.
     _made: builds.Made | None = None
@@ -113,7 +116,7 @@ class SharedLoad:
 
     def _is_worth_a_build(self, tensors: Collection[torch.Tensor]) -> bool:
         own = [each for each in tensors if not (self.is_shared and self.is_shared(each))]
-        return _size(own) > NOTABLE * _size(tensors)
+        return size(own) > NOTABLE * size(tensors)
 
     def _by_key(self, placement: Placement) -> bool:
         """Whether that settled it. Otherwise only the tensors' content can be shared."""
@@ -121,11 +124,11 @@ class SharedLoad:
         gpus = {prefix: gpu_named("the model", device) for prefix, device in placement.items()}
         gpu = min(filter(None, gpus.values()), key=lambda each: each.index, default=None)
         places = {prefix: each and each.uuid for prefix, each in gpus.items()}
-        values = self.source, self.load.settings, _skeleton(module), places
-        key = builds.Key(builds.stem_of(module), gpu, values)
+        values = self.source, self.load.settings, skeleton(module), places
+        key = builds.Key(builds.stem_of(module), gpu, values, size(module.parameters()))
         make = functools.partial(self._make, key, set(placement.values()))
-        # A refusal matters only if a build is needed.
-        with contextlib.suppress(AccessDeniedError, IncompatibleError):
+        # None of these need keep the tensors from being shared by their content.
+        with contextlib.suppress(*_NO_SHORT_CUT):
             build = builds.get_or_build(key, make, self.options)
             if build is None:
                 return self._needs_no_build
@@ -141,14 +144,17 @@ class SharedLoad:
         """Run the step, and describe its result. None if no description can or need be hosted."""
         module = self.load.module
         before, registered = _state(module), _registered(module)
-        earlier, result = _calls.copy(), self._run()
+        earlier = _calls.copy()
+        if self.load.runs_own_code(self._run):
+            return None
+        result = self._result
         description = Description(module)
         described = {"tensors": description.tensors(), "effects": list(_calls - earlier)}
         if self.load.initialised(result):
             return None
         is_staged = key.gpu is None and not self.is_shared and is_staging()
         if not self._is_worth_a_build(description.hosted.values()) or (
-            is_staged and _mark_mapped(description.hosted, builds.name_for(*key))
+            is_staged and _mark_mapped(description.hosted, key.name())
         ):
             self._needs_no_build = True
             return None
@@ -173,7 +179,8 @@ class SharedLoad:
         ):
             return None
         file = ConfigurationFile(_DESCRIPTION, json.dumps(described).encode())
-        self._made = builds.Made(description.hosted, [file])
+        source = self.checkpoint.source if self.checkpoint else ""
+        self._made = builds.Made(description.hosted, [file], source, self.checkpoint)
         return self._made
 
     def _replay(self, build: Build) -> bool:
@@ -200,7 +207,7 @@ class SharedLoad:
         return True
 
 
-def _size(tensors: Iterable[torch.Tensor]) -> int:
+def size(tensors: Iterable[torch.Tensor]) -> int:
     return sum(tensor.nbytes for tensor in tensors)
 
 
@@ -216,7 +223,7 @@ def _registered(root: torch.nn.Module) -> set[str]:
     return {place.name for place, _, _ in places_of(root, repeat=True)}
 
 
-def _skeleton(root: torch.nn.Module) -> object:
+def skeleton(root: torch.nn.Module) -> object:
     """The empty module's classes and tensors, and the files that hold the code of those classes."""
     kinds = [(prefix, type(module)) for prefix, module in root.named_modules()]
     files = {getattr(sys.modules.get(kind.__module__), "__file__", None) for _, kind in kinds}
@@ -233,7 +240,7 @@ def _mark_mapped(tensors: Mapping[str, torch.Tensor], origin: str) -> bool:
     files = MappedFiles()
     storages = {name: tensor.untyped_storage() for name, tensor in tensors.items()}
     mapped = [name for name, each in storages.items() if files.hold(each.data_ptr(), each.nbytes())]
-    if _size(tensors[name] for name in mapped) < (1 - NOTABLE) * _size(tensors.values()):
+    if size(tensors[name] for name in mapped) < (1 - NOTABLE) * size(tensors.values()):
         return False
     for name in mapped:
         storage = storages[name]

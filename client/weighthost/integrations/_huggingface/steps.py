@@ -22,6 +22,7 @@ from weighthost._common.patches import Adapter, Library, Wrapper
 from weighthost._common.torch import torch
 from weighthost._share import loads
 from weighthost._share.options import is_busy
+from weighthost.integrations._huggingface.own_code import OwnCode
 
 TRANSFORMERS = Library("transformers", "4.57", "5.27")
 DIFFUSERS = Library("diffusers", "0.35", "0.44")
@@ -36,8 +37,6 @@ _INCIDENTAL = (
     "resolved_model_file",
     "pretrained_model_name_or_path",
     "download_kwargs",
-    "sharded_metadata",
-    "loaded_keys",
     "device_map",
     "disk_offload_folder",
     "offload_folder",
@@ -56,7 +55,7 @@ class Keys(NamedTuple):
 
 @dataclasses.dataclass
 class Step:
-    """`run` does the step on the files, and `run_on` does it on a state dict and a device map.
+    """`run` does the step on its files, `run_from` on others, and `run_on` on tensors and a map.
 
     `options` are the step's arguments. With `initialises`, it also makes up the missing tensors.
     """
@@ -65,6 +64,7 @@ class Step:
     options: dict[str, Any]
     files: Sequence[str]
     run: Callable[[], Any]
+    run_from: Callable[[list[str]], Any]
     run_on: Callable[[dict[str, torch.Tensor], object], Any]
     keys: Callable[[Any], Keys]
     initialises: bool = True
@@ -75,6 +75,10 @@ class Step:
 
         model = self.options["model"]
         deciding = {key: value for key, value in self.options.items() if key not in _INCIDENTAL}
+        own = OwnCode(model, deciding)
+        if own.on_path is not None or may_be_collective():
+            return loads.Load(model, None, None, run, initialised, own.has_run_in)
+        deciding["loaded_keys"] = set(deciding.get("loaded_keys", ()))
         deciding["config"] = model.config
         if self.library == "transformers":
             deciding["config"] = json.loads(model.config.to_json_string(use_diff=False))
@@ -82,7 +86,13 @@ class Step:
         if deciding.get("hf_quantizer"):
             used += ["bitsandbytes", "torchao"]
         versions = [getattr(sys.modules.get(name), "__version__", "") for name in used]
-        return loads.Load(model, (_plain(deciding), versions), placement, run, initialised)
+        settings = _plain(deciding), versions, sorted(own.methods)
+        return loads.Load(model, settings, placement, run, initialised, own.has_run_in)
+
+
+def may_be_collective() -> bool:
+    """Whether this process is a rank. Its step may need the other ranks to do theirs meanwhile."""
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 # Does a step in the library's place, and returns its result.
@@ -99,6 +109,9 @@ def _transformers(perform: Perform, original: Wrapper, /, *args: Any, **kwargs: 
     if config := given.pop("load_config", None):
         given |= vars(config)
 
+    def run_from(files: list[str]) -> Any:
+        return run(checkpoint_files=files)
+
     def run_on(state: dict[str, torch.Tensor], device_map: object) -> Any:
         placed = {"device_map": device_map}
         if config:
@@ -112,13 +125,22 @@ def _transformers(perform: Perform, original: Wrapper, /, *args: Any, **kwargs: 
         return Keys([*result[0].missing_keys, *mismatched], result[0].unexpected_keys)
 
     files = given.get("checkpoint_files") if given.get("state_dict") is None else None
-    step = Step("transformers", given, files or (), run, run_on, keys, initialises=not config)
-    return perform(step)
+    return perform(
+        Step("transformers", given, files or (), run, run_from, run_on, keys, not config)
+    )
 
 
 def _diffusers(perform: Perform, original: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
     given = inspect.signature(original).bind(*args, **kwargs).arguments
     run = functools.partial(original, **given)
+
+    def run_from(files: list[str]) -> Any:
+        if (state := given["state_dict"]) is not None:
+            state.clear()  # It is of whichever file had the name a while ago.
+            read = sys.modules["diffusers.models.modeling_utils"].load_state_dict
+            state = read(files[0], disable_mmap=given.get("disable_mmap", False))
+            given["model"]._fix_state_dict_keys_on_load(state)
+        return run(state_dict=state, resolved_model_file=files)
 
     def run_on(state: dict[str, torch.Tensor], device_map: object) -> Any:
         given["model"]._fix_state_dict_keys_on_load(state)
@@ -128,7 +150,8 @@ def _diffusers(perform: Perform, original: Wrapper, /, *args: Any, **kwargs: Any
     def keys(result: Any) -> Keys:
         return Keys([*result[1], *(each[0] for each in result[3])], result[2])
 
-    return perform(Step("diffusers", given, given["resolved_model_file"], run, run_on, keys))
+    files = given["resolved_model_file"]
+    return perform(Step("diffusers", given, files, run, run_from, run_on, keys))
 
 
 def loading_adapters(perform: Perform) -> tuple[Adapter, ...]:

@@ -26,7 +26,7 @@ from weighthost._common import render, torch_private
 from weighthost._common.torch import torch
 from weighthost._model.group import Group
 from weighthost._protocol import messages
-from weighthost._protocol.names import pack_metadata
+from weighthost._protocol.names import build_name, pack_metadata
 from weighthost._protocol.shards import Shard
 from weighthost._publish.replica import Contents, publish_replica
 from weighthost._rpc.contact import Contact
@@ -34,7 +34,7 @@ from weighthost._rpc.deadline import Deadline
 from weighthost._rpc.lease import Lease, Target, default_label
 from weighthost._rpc.pieces import Piece
 from weighthost._segments.cuda import Gpu
-from weighthost._share.builds import is_trusted, name_for, turn
+from weighthost._share.builds import name_for, turn
 from weighthost._weights.devices import gpu_named
 from weighthost.errors import ModelNotFoundError, SourceError
 from weighthost.integrations._vllm import sources
@@ -206,7 +206,7 @@ class Builds:
                 for each in connection.request(messages.List(), messages.Models).models
                 if each.name.startswith(self._family)
                 and each.state not in ("lost", "failed")
-                and is_trusted(each)
+                and each.publisher_uid == connection.hello.uid
             }
             for name in {name for name, _ in held}:
                 history = connection.request(messages.History(name, wait=False), messages.Versions)
@@ -241,11 +241,13 @@ class Builds:
 
     def _find_by_content(self, source: Source) -> _Build:
         metadata = {"source": str(source)}
+        with self.options.connect() as connection:
+            family = build_name(self._family, connection.hello.uid)
         if isinstance(source, Version):
-            return _Build(self._family, None, metadata | {"content": source.key})
+            return _Build(family, None, metadata | {"content": source.key})
         source.check_unchanged(self._config.model_config)
         content = source.content()
-        name = self._family if self.options.follow else f"{self._family}-{content[:16]}"
+        name = family if self.options.follow else f"{family}-{content[:16]}"
         new = _Build(name, None, metadata | {"content": content, "stamp": source.stamp})
         return _having(self._hosted(), "content", content) or new
 
