@@ -77,6 +77,14 @@ class Host:
         self.state.catalog.add([replica], Version(source=name))
         return replica
 
+    async def idle_build(self, name, *, by_content=False):
+        build = await self.load(name, readable=False)
+        build.source = Source(bytes(32), "published by a worker (uid 0)")
+        build.transient, build.used_at = True, 1.0
+        build.loaded = dataclasses.replace(build.loaded, bytes=SIZE)
+        self.state.catalog.version(build).by_content = by_content
+        return build
+
     async def use(self, replica):
         with self.state.in_use(replica):
             await unpark(self.state, replica)
@@ -233,6 +241,34 @@ async def test_an_idle_loader_goes_if_its_context_passes_the_budget(host):
             break
     watching.cancel()
     assert host.state.loaders.context_bytes(GPU) == 0 and host.places()["b"] == DEVICE
+
+
+@on_a_host()
+async def test_an_idle_build_goes_before_a_model_is_parked(host):
+    await host.load("a")
+    await host.idle_build("idle")
+    host.attach(await host.idle_build("used"))
+    assert host.places() == {"a": DEVICE, "used": DEVICE}
+    await host.load("b")
+    assert host.places() == {"a": HOST, "used": DEVICE, "b": DEVICE}
+    host.state.catalog.release(*host.state.catalog.ready("used")[0].leases)
+    await host.evictor.reserve_context("waker", messages.MakeRoom(GPU, SIZE, 0))
+    assert host.places() == {"a": HOST, "b": DEVICE}
+
+
+@on_a_host()
+async def test_large_idle_builds_leave_room_for_a_process_s_own_load(host):
+    host.budgets.totals[GPU] = 20 * SIZE
+    await host.idle_build("keyed")
+    await host.idle_build("found", by_content=True)
+    host.evictor.builds.trim(GPU)
+    await host.evictor.clear_for_a_load(GPU)
+    assert host.places().keys() == {"keyed", "found"}
+    host.budgets.totals[GPU] = 2 * SIZE
+    host.evictor.builds.trim(GPU)
+    assert host.places().keys() == {"keyed"}
+    await host.evictor.clear_for_a_load(GPU)
+    assert not host.places()
 
 
 if __name__ == "__main__":
