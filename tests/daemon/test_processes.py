@@ -51,6 +51,7 @@ def test_a_process_shows_with_its_leases_and_reports(daemon, new_worker, checkpo
     ]
     assert "net@1" in daemon.ctl("ps").stdout.splitlines()[1]
     assert "is behind: it was frozen" in daemon.client.show("net").cut_off[0]
+    assert f"fraud (pid {pid}," in daemon.ctl("status").stdout
     metrics = daemon.client.metrics()
     assert 'weighthost_process_private_bytes{label="fraud"} 2048.0' in metrics
     assert 'weighthost_processes_behind{label="fraud"} 1.0' in metrics

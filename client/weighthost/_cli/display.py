@@ -216,6 +216,7 @@ def status(daemon: reports.DaemonStatus) -> str:
                 f"{render.size(daemon.deduplicated_bytes)} by holding equal tensors once",
             ],
             "not ready": daemon.unready,
+            "not sharing": daemon.not_sharing and [*daemon.not_sharing, "see `weightctl ps`"],
         }
     )
 

@@ -241,3 +241,5 @@ class DaemonStatus:
     host_copy_bytes: int = 0
     # Random, to tell whether two processes have reached the same daemon.
     instance: str = ""
+    # The first few processes that have a model with no lease, for which `ps` has the reasons.
+    not_sharing: tuple[str, ...] = ()

@@ -18,16 +18,25 @@ def processes(daemon: Daemon, visible: Visible, asker: Peer | None) -> tuple[Pro
         if visible(replica.name):
             for lease in (*replica.leases, *replica.sleepers):
                 leases[lease.process].append(lease)
-    sees_all = asker is None or daemon.settings.access.is_owner(asker)
-    registered = {
-        each.process: each
-        for each in daemon.registrations.values()
-        if sees_all or (asker and asker.uid == each.process.uid)
-    }
+    registered = {each.process: each for each in _registered(daemon, asker)}
     ids = {*leases, *registered}
     users = {uid: user_name(uid) for uid in {id.uid for id in ids}}
     found = [_info(daemon, id, users[id.uid], leases[id], registered.get(id)) for id in ids]
     return tuple(sorted(found, key=lambda each: (each.label, each.pid or each.own_pid or 0)))
+
+
+def not_sharing(daemon: Daemon, asker: Peer | None) -> tuple[str, ...]:
+    """A few of the processes that report weights of their own, for `weightctl status`."""
+    found = _registered(daemon, asker)
+    keeping = [each for each in found if any(use.unshared for use in each.models)]
+    return tuple(str(each.client) for each in keeping[:8])
+
+
+def _registered(daemon: Daemon, asker: Peer | None) -> list[Registration]:
+    found = daemon.registrations.values()
+    if asker is None or daemon.settings.access.is_owner(asker):
+        return list(found)
+    return [each for each in found if each.process.uid == asker.uid]
 
 
 def why_behind(replica: Replica, client: ClientInfo) -> str | None:

@@ -22,7 +22,7 @@ from weighthost._protocol.reports import (
 )
 from weighthost._version import __version__
 from weighthost.errors import IncompatibleError, ModelNotFoundError
-from weighthostd.api.processes import processes, why_behind
+from weighthostd.api.processes import not_sharing, processes, why_behind
 from weighthostd.config.access import Peer
 from weighthostd.core.catalog import Visible
 from weighthostd.core.pool import PARKED
@@ -182,7 +182,7 @@ def models(daemon: Daemon, visible: Visible) -> tuple[ModelInfo, ...]:
 
 def exposition(daemon: Daemon, visible: Visible, asker: Peer | None = None) -> str:
     running = processes(daemon, visible, asker)
-    return daemon.metrics.text(status(daemon, visible), models(daemon, visible), running)
+    return daemon.metrics.text(status(daemon, visible, asker), models(daemon, visible), running)
 
 
 def info(
@@ -255,7 +255,7 @@ def infos(
     return tuple(info(daemon, r, clients=clients) for r in replicas)
 
 
-def status(daemon: Daemon, visible: Visible) -> DaemonStatus:
+def status(daemon: Daemon, visible: Visible, asker: Peer | None) -> DaemonStatus:
     reasons = unready(daemon)
     resident = [r for r in daemon.catalog if r.in_memory]
     uses = defaultdict(list)
@@ -284,6 +284,7 @@ def status(daemon: Daemon, visible: Visible) -> DaemonStatus:
         host_copy_bytes=daemon.evictor.mover.kept_bytes,
         devices=tuple(devices),
         instance=daemon.instance,
+        not_sharing=not_sharing(daemon, asker),
         ready=not reasons,
         unready=tuple(why for name, why in reasons.items() if visible(name)),
     )

@@ -159,7 +159,7 @@ class Service:
             case messages.Ps():
                 return messages.Processes(processes(daemon, visible, session.peer))
             case messages.Status():
-                return queries.status(daemon, visible)
+                return queries.status(daemon, visible, session.peer)
             case messages.Metrics():
                 return messages.Exposition(queries.exposition(daemon, visible, session.peer))
 
