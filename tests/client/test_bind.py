@@ -7,6 +7,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
+import guarded
 import stock
 import weighthost
 import zoo
@@ -42,11 +43,11 @@ def test_tied_weights_and_both_kinds_of_buffer(daemon, kind, save):
         empty = Tied()
     assert empty.head.weight.is_meta
     with daemon.attach("net") as model:
-        shared = model.state_dict()["embed.weight"].data_ptr()
+        shared = model.state_dict()["embed.weight"]
         modules = model.bind(Tied()), model.bind(empty)
     for module in modules:
         assert module.head.weight is module.embed.weight
-        assert module.head.weight.data_ptr() == shared
+        assert guarded.is_on(module.head.weight, shared)
         assert [stock.digest(module(x)) for _ in range(3)] == expected
 
 

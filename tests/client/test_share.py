@@ -150,27 +150,6 @@ def test_what_cannot_be_shared_is_refused(daemon):
         weighthost.share(net())
 
 
-def step(module):
-    module(torch.tensor([1], device=module[1].weight.device)).sum().backward()
-    torch.optim.SGD([module[1].weight], lr=1, foreach=True).step()
-
-
-def add_to_data(module):
-    module[1].weight.data += 1
-
-
-WRITES = {
-    "load_state_dict": lambda m: m.load_state_dict(
-        {"1.weight": torch.ones(128, 128)}, strict=False
-    ),
-    "step": step,
-    "init": lambda m: torch.nn.init.constant_(m[1].weight, 2),
-    "data": add_to_data,
-    "a view of data": lambda m: m[1].weight.data[3].view(2, -1).zero_(),
-    "out": lambda m: torch.neg(m[1].weight.data, out=m[1].weight.data),
-}
-
-
 def shared_by(way, daemon, device):
     if way == "share":
         return weighthost.share(net(device), socket=daemon.socket)
@@ -181,36 +160,32 @@ def shared_by(way, daemon, device):
 
 @pytest.mark.parametrize("way", ["share", "bind"])
 def test_a_writer_gets_its_own_copy_and_reports_it(daemon, device, way):
-    reader, original = shared_by(way, daemon, device), net(device)
-    for name, write in WRITES.items():
-        write(module := shared_by(way, daemon, device))
-        write(expected := net(device))
-        assert torch.equal(module[1].weight, expected[1].weight), name
-        assert torch.equal(reader[1].weight, original[1].weight), name
-        assert type(torch.nn.Parameter(module[0].weight.data)) is torch.nn.Parameter
-
-        def written():
-            clients = daemon.client.list()[0].clients
-            return len(clients) == 2 and [u for client in clients for u in client.unshared]
-
-        (unshared,) = eventually(lambda: gc.collect() is None or written())
-        assert (unshared.tensors, unshared.bytes) == (("1.weight",), 128 * 128 * 4), name
-        assert "wrote" in unshared.reason
-        del module
-
-
-@pytest.mark.parametrize("way", ["share", "bind"])
-def test_a_write_that_is_not_seen_on_the_cpu(daemon, way):
-    reader, writer = shared_by(way, daemon, "cpu"), shared_by(way, daemon, "cpu")
+    reader, writer = shared_by(way, daemon, device), shared_by(way, daemon, device)
     writer.state_dict()["1.weight"].zero_()
     assert not writer[1].weight.any() and reader[1].weight.any()
+    (unshared,) = eventually(
+        lambda: [each for client in daemon.client.list()[0].clients for each in client.unshared]
+    )
+    assert (unshared.tensors, unshared.bytes) == (("1.weight",), 128 * 128 * 4)
+    assert "wrote" in unshared.reason
 
 
-def test_a_write_that_is_not_seen_on_a_gpu_names_the_cure(daemon, cuda):
+def test_modules_and_views_of_one_attached_model_stay_apart(daemon, device):
+    weighthost.publish("net", net(device), socket=daemon.socket)
+    model, stock = daemon.attach("net"), net(device)[1].weight
+    first, second, state = model.bind(net(device)), model.bind(net(device)), model.state_dict()
+    first[1].weight.detach().add_(1)
+    state["1.weight"].add_(2)
+    assert torch.equal(first[1].weight, stock + 1) and torch.equal(state["1.weight"], stock + 2)
+    assert torch.equal(second[1].weight, stock)
+    assert torch.equal(model.bind(net(device))[1].weight, stock)
+
+
+def test_a_raw_write_on_a_gpu_names_the_cure(daemon, cuda):
     code = f"""
 import torch, weighthost
 module = weighthost.share(torch.nn.Linear(64, 64).cuda(), socket={daemon.socket!r})
-module.weight.detach().zero_()
+torch.from_dlpack(module.weight.detach()).zero_()
 torch.cuda.synchronize()
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

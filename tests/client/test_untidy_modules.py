@@ -10,6 +10,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.testing._internal.two_tensor import TwoTensor
 
 import architectures
+import guarded
 import weighthost
 
 
@@ -189,7 +190,7 @@ def test_a_parameter_keeps_its_class_and_attributes(daemon, device):
             with build():
                 module = Dressed()
             bound.append((model := daemon.attach("net"), model.bind(module)))
-            assert module.weight.data_ptr() == model.state_dict()["weight"].data_ptr()
+            assert guarded.is_on(module.weight, model.state_dict()["weight"])
         assert all(torch.equal(module(x), original(x)) for _, module in bound)
 
 
@@ -203,7 +204,7 @@ def test_a_wrapper_subclass_gets_shared_inner_tensors(daemon, device):
         weight = (model := daemon.attach("net")).bind(module).weight
         assert isinstance(weight, TwoTensor) and isinstance(weight, nn.Parameter)
         assert weight.device == model.device
-        assert weight.b.data_ptr() == model.state_dict()["weight.b"].data_ptr()
+        assert guarded.is_on(weight.b, model.state_dict()["weight.b"])
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -230,7 +231,7 @@ def test_a_transformers_model_takes_the_names_that_transformers_does(daemon):
     bound = (model := daemon.attach("net")).bind(architectures.build("bert"))
     assert torch.equal(architectures.answer("bert", bound), architectures.answer("bert", original))
     hosted = model.state_dict()["bert.embeddings.LayerNorm.gamma"]
-    assert bound.bert.embeddings.LayerNorm.weight.data_ptr() == hosted.data_ptr()
+    assert guarded.is_on(bound.bert.embeddings.LayerNorm.weight, hosted)
 
     del older["bert.embeddings.LayerNorm.bias"]
     weighthost.publish("net", older | {"stray": torch.ones(1)}, socket=daemon.socket)

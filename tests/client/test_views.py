@@ -9,7 +9,7 @@ import torch
 
 import stock
 import zoo
-from processes import WorkerError, eventually
+from processes import eventually
 
 
 @pytest.mark.parametrize("name", ["relu", "appended", "signature"])
@@ -91,14 +91,8 @@ def test_saving_a_view_takes_its_own_bytes_only(daemon, host, kind):
 
 
 def test_a_writer_harms_nobody(daemon, host, new_worker, kind):
-    if kind.name == "ipc":
-        pytest.skip("ipc memory is always writable")
     expected = stock.expected(host("relu", kind), "relu", kind.device)
     write = "float(weighthost.attach('relu').state_dict()['first.weight'].zero_().sum())"
-    if kind.device == "cpu":
-        assert new_worker()(write) == 0
-    else:
-        with pytest.raises(WorkerError, match="illegal memory access"):
-            new_worker()(write)
+    assert new_worker()(write) == 0
     with daemon.attach("relu") as model:
         assert stock.answers(model, "relu", kind.device) == expected

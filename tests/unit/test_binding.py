@@ -81,10 +81,10 @@ def test_slots_join_ties_and_find_the_scales_in_a_tensor_s_attributes():
     module.packed.state = {"scales": [torch.ones(2)], "again": module.count}
     module.inner = nn.Embedding(2, 2, max_norm=1.0)
     assert list(slots_of(module, "part")[0].places) == ["part.weight", "part.tied"]
-    assert {name: slot.may_be_written for name, slot in weights_of(module).items()} == {
+    assert {name: slot.is_state for name, slot in weights_of(module).items()} == {
         "weight": False,
         "count": True,
-        "packed": False,
+        "packed": True,
         "packed.state.0.0": False,
         "inner.weight": True,
     }

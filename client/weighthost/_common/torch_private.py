@@ -71,6 +71,27 @@ def storage_users(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
+def tensor_holders(tensor: torch.Tensor) -> int:
+    """How many references C++ has to the tensor, besides that of its Python object."""
+    return tensor._use_count() - 1
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    """False for a sparse tensor, and for the wrappers of `torch.func`."""
+    return torch._C._has_storage(tensor) and not torch._C._functorch.is_functorch_wrapped_tensor(
+        tensor
+    )
+
+
+def script_tensors(module: Any) -> list[torch.Tensor]:
+    """The parameters and buffers that a TorchScript module holds itself, in C++."""
+    native = vars(module).get("_c")
+    if native is None:
+        return []
+    tables = torch._C.ParameterDict(native), torch._C.BufferDict(native)
+    return [tensor for table in tables for _, tensor in table.items()]
+
+
 def no_torch_function() -> Any:
     """In this block, no subclass or mode intercepts a call."""
     return torch._C.DisableTorchFunction()

@@ -71,8 +71,7 @@ def bind(
     values: list[tuple[Slot, torch.Tensor]] = []
     computed: list[Slot] = []
     for slot in slots:
-        # Every buffer is writable, even a quantised one, unless the caller names it in `shared`.
-        is_writable = slot.is_buffer or slot.may_be_written
+        is_writable = slot.is_state
         found, offered = offer.find(weights, binding.names_of(slot))
         if offered and (why := difference(slot.tensor, list(slot.places), offered)):
             problems["mismatched"].append(f"{slot.name} ({why})")
@@ -80,7 +79,7 @@ def bind(
             own = any(map(weights.is_private, found)) or (
                 is_writable and weights.storage_key(found[0]) not in read_only
             )
-            values.append((slot, binding.copies.view(found[0]) if own else offered[0]))
+            values.append((slot, binding.copies.view(found[0])))
             links.append((slot, found[0], own))
         elif offered:
             values.append((slot, offered[0].to(weights.device_for(ours[slot.name]))))
@@ -122,7 +121,7 @@ def bind(
         binding.link(slot, None, own=True)
     binding.set_extra_states()
     _warn_of_load_hooks(module)
-    _warn_of_copies(binding, offer)
+    _warn_of_copies(weights, offer)
     return binding
 
 
@@ -283,18 +282,12 @@ def _mismatch(name: str, module: object, problems: dict[str, list[str]]) -> Mism
     return MismatchError(f"{name} does not fit this {type(module).__name__}:\n{lines}\n{remedy}.")
 
 
-def _warn_of_copies(binding: Binding, offer: Offer) -> None:
-    copied = sum(clone.nbytes() for _, clone in binding.copies.clones)
-    copied += sum(each.nbytes for each in offer.converted.values())
-    if copied <= max(16 << 20, 0.05 * binding.weights.size):  # Not worth a warning.
-        return
-    if offer.converted:
-        why = "transformers converted those tensors; weighthost.share(model) shares the result"
-    else:
-        why = (
-            "on a GPU, buffers are copied in case forward writes them; name those that it only "
-            "reads with bind(module, shared=[patterns])"
+def _warn_of_copies(weights: Weights, offer: Offer) -> None:
+    copied = sum(each.nbytes for each in offer.converted.values())
+    if copied > max(16 << 20, 0.05 * weights.size):
+        message = (
+            f"this process has its own copy of {render.size(copied)} of "
+            f"{weights.lease.model.name}: transformers converted those tensors; "
+            "weighthost.share(model) shares the result"
         )
-    name = binding.weights.lease.model.name
-    message = f"this process has its own copy of {render.size(copied)} of {name}: {why}"
-    warnings.warn(message, stacklevel=4)
+        warnings.warn(message, stacklevel=4)

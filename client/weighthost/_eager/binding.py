@@ -9,14 +9,14 @@ from weighthost._common import render
 from weighthost._common.torch import torch
 from weighthost._common.torch_private import PARAMETERS
 from weighthost._common.transformers import form_of
-from weighthost._eager import figures, writes
+from weighthost._eager import figures, recurrent
 from weighthost._eager.link import Convert, Link, Offer, difference
 from weighthost._eager.slots import Slot
-from weighthost._eager.tensors import point
 from weighthost._protocol.keys import spellings
 from weighthost._protocol.manifest import Manifest, Tensor
 from weighthost._protocol.names import bare_keys, is_compilers
 from weighthost._rpc.lease import Lease
+from weighthost._weights import guard
 from weighthost._weights.views import PrivateTensors, StorageKey, Weights
 from weighthost.errors import MismatchError
 
@@ -70,7 +70,7 @@ class Binding:
         self._harmless = {*self.indices, *computed, *harmless}
 
     def shared(self, name: str) -> torch.Tensor:
-        """A hosted tensor, in the shared memory. Views of one hosted storage get one storage."""
+        """A hosted tensor that nothing will write. Views of one hosted storage get one storage."""
         index = self.indices[name]
         key = self.weights.storage_key(index)
         storage = self._storages.get(key)
@@ -80,8 +80,8 @@ class Binding:
         return self.weights.view(index, storage)
 
     def private(self, name: str) -> torch.Tensor:
-        """A copy of a hosted tensor that a call may write. A swap gives it the new values."""
-        tensor = self.copies.view(self.indices[name])
+        """A copy of a hosted tensor that any kernel may write. A swap gives it the new values."""
+        tensor = self.copies.view(self.indices[name], unguarded=True)
         storage = tensor.untyped_storage()
         if storage.data_ptr() not in self._copied_addresses:
             self._copied_addresses.add(storage.data_ptr())
@@ -119,23 +119,21 @@ class Binding:
         """
         within = {view.untyped_storage().data_ptr(): index for index, view in views.items()}
         exact = {form_of(view): index for index, view in views.items()}
-        for slot in slots:
-            tensor = slot.tensor.detach()
-            if not tensor.numel():
-                continue
-            index = within.get(tensor.untyped_storage().data_ptr())
-            if index is not None:
-                index = exact.get(form_of(tensor), index)
-                # Even a quantised buffer is writable on the CPU, where that costs no copy.
-                is_writable = slot.may_be_written or (slot.is_buffer and tensor.is_cpu)
-                own = self.weights.is_private(index) or is_writable
-                if own:
-                    point(slot.tensor, self.copies.storage(index), int(tensor.storage_offset()))
-                link = self.link(slot, index, own=own)
-                link.is_view = form_of(tensor) not in exact
+        # Before any storage moves to this binding's own addresses.
+        places = [
+            (slot, within.get(slot.tensor.untyped_storage().data_ptr()), form_of(slot.tensor))
+            for slot in slots
+            if slot.tensor.numel()
+        ]
+        for slot, storage_index, form in places:
+            if storage_index is not None:
+                index = exact.get(form, storage_index)
+                self.copies.adopt(index, slot.tensor.untyped_storage())
+                link = self.link(slot, index, own=self.weights.is_private(index) or slot.is_state)
+                link.is_view = form not in exact
             elif slot.persistent:
                 is_made_up = slot.name in missing or slot.name.endswith("num_batches_tracked")
-                self.link(slot, None, own=slot.may_be_written, is_made_up=is_made_up)
+                self.link(slot, None, own=slot.is_state, is_made_up=is_made_up)
 
     @property
     def is_on_hosted(self) -> bool:
@@ -160,14 +158,15 @@ class Binding:
         return [name for name, each in added if getattr(each, PARAMETERS) and "lora_" not in name]
 
     def report(self) -> None:
-        """Tell the daemon how much is really shared, and watch the linked tensors for writes."""
+        """Tell the daemon how much is really shared."""
         if self._links:
             self._count_links()
-            writes.watch()
+            recurrent.watch()
         self.figures.report()
 
     def _count_links(self) -> None:
-        tally = self.figures = figures.Figures(self.weights)
+        tally = self.figures
+        tally.clear()
         for name, size in self._unlinked_sizes.items():
             tally.keep_private(name, size, figures.NOT_HOSTED)
         counted = set()
@@ -181,29 +180,21 @@ class Binding:
                 tally.keep_private(name, 0 if figures.mark_of(tensor) else _size(tensor), reason)
             elif link.own and self.weights.is_private(link.index):
                 tally.keep_private(name, tensor.nbytes, figures.ASKED_FOR)
-            elif link.own and tensor.is_cuda:
-                tally.keep_private(name, tensor.nbytes, figures.MAY_BE_WRITTEN)
-            elif tensor.data_ptr() != link.address:
+            elif link.is_replaced():
                 tally.keep_private(name, tensor.nbytes, figures.WRITTEN)
-            else:
-                storage = tensor.untyped_storage()
-                if storage.data_ptr() not in counted:
-                    counted.add(storage.data_ptr())
-                    tally.shared[name] = storage.nbytes()
+            elif (storage := tensor.untyped_storage()) not in counted:
+                counted.add(storage)
+                tally.share(name, storage)
                 if not link.own:
-                    # Also on the CPU: other modules that are bound to the model read these pages.
-                    figures.Mark(name, storage.data_ptr(), tally, read_only=True).put_on(storage)
-                    if tensor.is_cuda:
-                        writes.explain_faults()
+                    is_guarded = guard.is_watched(storage)
+                    figures.Mark(name, storage.data_ptr(), tally, is_guarded).put_on(storage)
 
     def check_can_update(self, new: Lease) -> None:
         """Refuse a version if the updated module would differ from a freshly bound one."""
         theirs = {tensor.name for tensor in new.manifest.tensors}
         faults = {
             "the module no longer has the bound tensors, after a write or as after .to(), for": [
-                link.names[0]
-                for link in self._links
-                if link.is_replaced() and not link.is_written()
+                link.names[0] for link in self._links if link.is_changed()
             ],
             "an update cannot reach the quantised or fused": [
                 name
@@ -273,7 +264,7 @@ class Binding:
                 link.index, link.is_made_up = index, False
                 if index is not None:
                     link.names = tuple(dict.fromkeys((*link.names, names[index])))
-            self.copies, self.weights = copies, weights
+            self.copies, self.weights, self.figures = copies, weights, figures.Figures(weights)
             if self._convert:
                 self._harmless.update(names)
 
@@ -313,7 +304,7 @@ class Binding:
             elif weights.is_split and offered[0].device != tensor.device:
                 misfits.append(f"{link.names[0]} (now on {offered[0].device})")
             else:
-                values.append((link, found[0], copies.view(found[0]) if link.own else offered[0]))
+                values.append((link, found[0], copies.view(found[0])))
         return values, misfits
 
     def catch_up(self) -> None:

@@ -6,6 +6,10 @@ So every view of a shared tensor finds the same mark.
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import time
+import weakref
 from dataclasses import dataclass
 
 from weighthost._common.torch import torch
@@ -13,16 +17,21 @@ from weighthost._eager.tensors import is_dense
 from weighthost._protocol import messages
 from weighthost._protocol.reports import Unshared
 from weighthost._rpc import lease_monitor
+from weighthost._weights import writes
 from weighthost._weights.views import Weights
 
 WRITTEN = "this process wrote them"
 ASKED_FOR = "the process asked for private copies"
-MAY_BE_WRITTEN = "buffers, which forward may write"
+MAY_BE_WRITTEN = "buffers and scales, which the engine may write"
 FLATTENED = "cuDNN copied them into one block; publish the module from a GPU, or use share"
 CONVERTED = "the library converted or initialised them"
 NOT_HOSTED = "not among the hosted weights"
 
 _MARK = "_weighthost_mark"
+
+# Nothing tells a process of a write on the CPU, so it looks: this often at most, and so seldom
+# that looking takes no more than this share of its time.
+_LOOK_SECONDS, _LOOK_SHARE = 1.0, 0.002
 
 
 class Figures:
@@ -32,19 +41,41 @@ class Figures:
         self.shared: dict[str, int] = {}
         self.private: dict[str, tuple[str, int]] = {}
         self._weights = weights
+        self._storages = weakref.WeakValueDictionary[str, torch.UntypedStorage]()
+        self._is_looking = False
+
+    def clear(self) -> None:
+        self.shared, self.private = {}, {}
+
+    def share(self, name: str, storage: torch.UntypedStorage) -> None:
+        """Count a storage as shared, until this process writes it."""
+        self.shared[name] = storage.nbytes()
+        self._storages[name] = storage
 
     def keep_private(self, name: str, size: int, reason: str) -> None:
         self.shared.pop(name, None)
         if size:
             self.private[name] = reason, size
 
-    def wrote(self, name: str, reason: str = WRITTEN) -> None:
+    def lose(self, name: str, reason: str) -> None:
+        """Count a shared tensor as private from now on."""
         if (size := self.shared.get(name)) is not None:
             self.keep_private(name, size, reason)
-            # Writes come in runs, as when an optimiser steps. One report follows the last.
-            lease_monitor.call_later(0.05, self.report)
+
+    def find_writes(self) -> bool:
+        """Count the written storages as private. Returns whether there were new ones."""
+        storages = {name: self._storages.get(name) for name in self.shared.copy()}
+        written = [
+            n for n, each in storages.items() if each is not None and writes.is_written(each)
+        ]
+        for name in written:
+            self.lose(name, WRITTEN)
+        return bool(written)
 
     def report(self) -> None:
+        if self._storages and not self._is_looking:
+            self._is_looking = True
+            lease_monitor.call_later(_LOOK_SECONDS, functools.partial(_look, weakref.ref(self)))
         by_reason: dict[str, dict[str, int]] = {}
         for name, (reason, size) in self.private.copy().items():
             by_reason.setdefault(reason, {})[name] = size
@@ -53,6 +84,17 @@ class Figures:
             for reason, sizes in by_reason.items()
         )
         self._weights.lease.notify(messages.Usage(sum(self.shared.copy().values()), unshared))
+
+
+def _look(reference: weakref.ref[Figures]) -> None:
+    figures, began = reference(), time.thread_time()
+    if figures is None:
+        return
+    with contextlib.suppress(OSError):  # An update may close the lease's descriptors.
+        if figures.find_writes():
+            figures.report()
+    seconds = max(_LOOK_SECONDS, (time.thread_time() - began) / _LOOK_SHARE)
+    lease_monitor.call_later(seconds, functools.partial(_look, reference))
 
 
 def _largest(sizes: dict[str, int]) -> tuple[str, ...]:
@@ -66,7 +108,7 @@ class Mark:
     """On a storage whose memory other processes have too.
 
     `origin` stands for the storage's bytes, which no update changes. `owner` lives for as long as
-    the storage. `copy` takes the place of a `read_only` storage in each tensor that is written.
+    the storage. A `read_only` storage is guarded.
     """
 
     name: str
@@ -75,8 +117,6 @@ class Mark:
     read_only: bool = False
     origin: str | None = None
     owner: object = None
-    written: bool = False
-    copy: torch.UntypedStorage | None = None
 
     def put_on(self, storage: torch.UntypedStorage) -> None:
         setattr(storage, _MARK, self)
@@ -87,5 +127,5 @@ def mark_of(tensor: torch.Tensor) -> Mark | None:
         return None
     storage = tensor.untyped_storage()
     mark: Mark | None = getattr(storage, _MARK, None)
-    # `share_memory_` gives a storage other memory.
+    # A write on a GPU, `resize_` and `share_memory_` each give a storage other memory.
     return mark if mark and mark.address == storage.data_ptr() else None

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from weighthost._common.torch import torch
 from weighthost._eager.slots import Slot
 from weighthost._weights.views import Weights
+from weighthost._weights.writes import is_written, loan_of
 
 
 class Offer(NamedTuple):
@@ -61,7 +62,7 @@ class Link:
         # The hosted tensor's place in the manifest. None if the module has a tensor of its own:
         # one that a library has converted or initialised, or a buffer that the module computes.
         self.index = index
-        # Whether the module has a private copy of the hosted tensor.
+        # Whether an update may undo the module's writes: to its state, or to a private copy.
         self.own = own
         self.persistent = slot.persistent
         # Whether the module has a part of the hosted tensor, or another shape of it.
@@ -69,7 +70,7 @@ class Link:
         # Whether a library made the tensor up, and no version has had it yet.
         self.is_made_up = is_made_up
         # A computed buffer may be sparse or lazy, and so have no address or shape.
-        self.address = 0 if self.is_computed else tensor.data_ptr()
+        self.address = 0 if self.is_computed else _address(tensor)
         self._form = None if self.is_computed else _form(tensor)
 
     @property
@@ -83,7 +84,7 @@ class Link:
     def is_replaced(self) -> bool:
         """Whether the module has replaced the tensor. A non-persistent one may be replaced."""
         tensor = self.tensor()
-        return self.persistent and tensor is not None and tensor.data_ptr() != self.address
+        return self.persistent and tensor is not None and _address(tensor) != self.address
 
     def is_written(self) -> bool:
         """Whether it is a buffer with other values but its old form, as after `b = b + 1`."""
@@ -92,13 +93,29 @@ class Link:
             return False
         return not isinstance(tensor, torch.nn.Parameter) and _form(tensor) == self._form
 
+    def is_changed(self) -> bool:
+        """Whether an update would undo, or miss, what the program has done to the tensor."""
+        if self.is_replaced():
+            return not self.is_written()
+        tensor = self.tensor()
+        if self.own or self.is_computed or tensor is None:
+            return False
+        return is_written(tensor.untyped_storage())
+
     def put(self, value: torch.Tensor) -> None:
         """Give the module's tensor the memory of `value`. The tensor keeps its identity."""
         if self.is_written():  # What stands there may be a call's result, which must not change.
             setattr(self._holder(), self._attribute, value)
         elif (tensor := self.tensor()) is not None:
             tensor.data = value
-        self.address = value.data_ptr()
+        self.address = _address(value)
+
+
+def _address(tensor: torch.Tensor) -> int:
+    """Where the tensor lies or, if a write has given it a copy, where it lay."""
+    storage = tensor.untyped_storage()
+    loan = loan_of(storage)
+    return tensor.data_ptr() + (loan.address - storage.data_ptr() if loan else 0)
 
 
 def _form(tensor: torch.Tensor) -> object:

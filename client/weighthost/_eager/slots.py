@@ -89,14 +89,17 @@ class Slot:
     owner: torch.nn.Module
     registered: torch.Tensor
     persistent: bool = False
-    # Whether the module's own calls may write the tensor.
-    may_be_written: bool = False
     # By each of the tensor's names: the object and the attribute that hold it.
     places: dict[str, tuple[Any, str]] = field(default_factory=dict)
 
     @property
     def is_buffer(self) -> bool:
         return self.tensor is self.registered and not isinstance(self.tensor, torch.nn.Parameter)
+
+    @property
+    def is_state(self) -> bool:
+        """Whether a write is part of the module's own work, so that an update may undo it."""
+        return self.is_buffer or getattr(self.owner, "max_norm", None) is not None
 
     def put(self, tensor: torch.Tensor) -> None:
         """Replace the tensor in all its places. The new one gets its class and attributes."""
@@ -120,14 +123,11 @@ def slots_of(root: torch.nn.Module, prefix: str = "", without: Collection[str] =
             continue
         home = offloaded.get(path, (owner, place.attribute))
         outer = getattr(*home) if path in offloaded else registered
-        # Each call gets a copy of an offloaded tensor.
-        is_written = outer is registered and _may_be_written(owner, registered)
         for name, tensor, holder in parts(path, outer, home):
             if isinstance(tensor, torch.Tensor):
                 slot = slots.setdefault(id(tensor), Slot(name, tensor, owner, registered))
                 slot.places[name] = holder
                 slot.persistent |= place.is_persistent(owner)
-                slot.may_be_written |= is_written
     return list(slots.values())
 
 
@@ -163,16 +163,6 @@ def _offloaded(root: torch.nn.Module, prefix: str) -> Iterator[tuple[str, tuple[
                         yield f"{path}.{name}".lstrip("."), (holder, start + name)
 
 
-def _may_be_written(owner: torch.nn.Module, tensor: torch.Tensor) -> bool:
-    """An embedding with a `max_norm` is written, and so is any buffer but a quantised weight."""
-    if isinstance(tensor, torch.nn.Parameter):
-        return getattr(owner, "max_norm", None) is not None
-    if torch.nn.parameter.is_lazy(tensor):
-        return True
-    is_packed = tensor.dim() >= 2 and (tensor.itemsize == 1 or not tensor.is_floating_point())
-    return not (is_packed or is_wrapper(tensor))
-
-
 def dense_slots(root: torch.nn.Module, without: Collection[str] = ()) -> dict[str, Slot]:
     """By name, the slots that have values, and the tensors in their attributes, such as scales."""
     slots = [slot for slot in slots_of(root, without=without) if is_dense(slot.tensor)]
@@ -184,12 +174,7 @@ def dense_slots(root: torch.nn.Module, without: Collection[str] = ()) -> dict[st
         if is_wrapper(slot.registered):
             attached += attached_to(slot.name.rpartition(".")[0], slot.registered, seen)
         for name, tensor in attached:
-            # A packed tensor keeps its scales there. Any other parameter may keep a gradient.
-            is_plain = type(slot.tensor) is torch.nn.Parameter and slot.tensor.is_floating_point()
-            is_written = slot.may_be_written or is_plain
-            found[name] = replace(
-                slot, name=name, tensor=tensor, may_be_written=is_written, places={}
-            )
+            found[name] = replace(slot, name=name, tensor=tensor, places={})
     return found
 
 

@@ -103,15 +103,8 @@ def dressed_as(old: torch.Tensor, data: torch.Tensor, *, requires_grad: bool) ->
     return new
 
 
-def point(tensor: torch.Tensor, memory: torch.UntypedStorage, offset: int) -> None:
-    """Give the tensor other memory. It keeps its identity, class, attributes and form."""
-    with torch.inference_mode(tensor.is_inference()):
-        empty = torch.empty(0, dtype=tensor.dtype, device=memory.device)
-        tensor.data = empty.set_(memory, offset, tensor.shape, tensor.stride())
-
-
 def assign(tensor: torch.Tensor, value: torch.Tensor) -> None:
-    """Like `point`, but the tensor also takes the value's dtype, shape and strides."""
+    """Give the tensor the value's storage and form. It keeps its identity, class and attributes."""
     with torch.inference_mode(tensor.is_inference()):
         empty = torch.empty(0, dtype=value.dtype, device=value.device)
         form = value.storage_offset(), value.shape, value.stride()

@@ -14,6 +14,7 @@ from weighthost._protocol.manifest import MANIFEST, PUBLICATION, Publication
 from weighthost._protocol.reports import ModelInfo
 from weighthost._protocol.shards import Shard
 from weighthost._publish import steps, tensors
+from weighthost._publish.proof import proof_of
 from weighthost._publish.tensors import Named, Storage, fill
 from weighthost._rpc.connection import Connection
 from weighthost._segments import layout
@@ -54,7 +55,7 @@ class Publisher(ReplicaWriter):
                 "process; load the weights from a file instead"
             )
         super().__init__(self._request, name, Vmm(gpu) if gpu else host, host, shard)
-        self._connection = connection
+        self._connection, self.hello = connection, connection.hello
 
     def _request(self, request: messages.RequestBody, expected: type[Any]) -> tuple[Any, list[int]]:
         others = f"room for {self.name}, or for another load that has some of its tensors"
@@ -130,11 +131,12 @@ def publish_replica(
             raise WeightHostError(f"cannot publish {request.name}: {error}") from error
 
 
-def _write(writer: ReplicaWriter, contents: Contents, *, is_first_piece: bool) -> Publication:
+def _write(writer: Publisher, contents: Contents, *, is_first_piece: bool) -> Publication:
     gpu = writer.kind.gpu
-    items = tensors.items_of(contents.named)
+    items = tensors.items_of(contents.named, whole=contents.in_steps)
     hashes = tensors.prefix_hashes(items, gpu)
-    offered = writer.borrow(layout.wanted(hashes), update=True)
+    proof = b"" if gpu else proof_of(hashes, writer.name, writer.hello)
+    offered = writer.borrow(layout.wanted(hashes), update=True, proof=proof)
     current = offered.current
     if current and current.runners:
         named = tensors.without_spares(contents.named, contents.source, current)

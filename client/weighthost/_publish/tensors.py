@@ -10,9 +10,10 @@ from typing import Any
 
 from weighthost import _protocol
 from weighthost._common import render
+from weighthost._common.storages import exchange
 from weighthost._common.torch import torch
 from weighthost._eager.slots import extras_of, fully_sharded, slots_of
-from weighthost._eager.tensors import has_own_memory, inner, is_distributed, point
+from weighthost._eager.tensors import has_own_memory, inner, is_distributed
 from weighthost._protocol import updates
 from weighthost._protocol.manifest import Manifest
 from weighthost._protocol.messages import ConfigurationFile
@@ -38,14 +39,13 @@ Named = list[tuple[str, "torch.Tensor"]]
 class Storage:
     """The part of one of torch's storages that the published tensors look into."""
 
-    __slots__ = ("address", "memory", "on_host", "size", "start", "tensors", "where")
+    __slots__ = ("address", "memory", "on_host", "size", "start", "where")
 
     def __init__(self, tensor: torch.Tensor, start: int, end: int, on_host: bool) -> None:
         self.memory = tensor.untyped_storage()
         self.address = self.memory.data_ptr()
         self.where = tensor.get_device()  # -1 for the CPU
         self.start, self.size, self.on_host = start, end - start, on_host
-        self.tensors: list[torch.Tensor] = []
 
     def widen(self, other: Storage) -> None:
         end = max(self.start + self.size, other.start + other.size)
@@ -65,11 +65,10 @@ class Storage:
         )
 
     def move_to(self, memory: torch.UntypedStorage) -> None:
-        """Point the tensors at a copy of `contents()`, and let go of the original."""
-        for tensor in {id(each): each for each in self.tensors}.values():
-            point(tensor, memory, int(tensor.storage_offset()) - self.start // tensor.itemsize)
-        self.memory, self.address, self.start = memory, memory.data_ptr(), 0
-        self.where = -1 if memory.device.type == "cpu" else memory.device.index
+        """Exchange a whole storage's memory for a copy. All its tensors follow."""
+        exchange(self.memory, memory)
+        self.address = self.memory.data_ptr()
+        self.where = -1 if self.memory.device.type == "cpu" else self.memory.device.index
 
 
 def words(data: torch.Tensor) -> torch.Tensor:
@@ -188,8 +187,13 @@ def _are_equal(left: torch.Tensor, right: torch.Tensor) -> bool:
     return (left.dtype, left.device) == (right.dtype, right.device) and left.equal(right)
 
 
-def items_of(tensors: Named, on_host: frozenset[int] = frozenset()) -> list[Item]:
-    """Views of one storage get one Storage. `on_host` indexes the tensors that stay on the CPU."""
+def items_of(
+    tensors: Named, on_host: frozenset[int] = frozenset(), *, whole: bool = False
+) -> list[Item]:
+    """Views of one storage get one Storage. `on_host` indexes the tensors that stay on the CPU.
+
+    With `whole`, a Storage also has the bytes into which none of these tensors looks.
+    """
     known: dict[object, Storage] = {}
     found = []
     for index, (name, tensor) in enumerate(tensors):
@@ -200,10 +204,12 @@ def items_of(tensors: Named, on_host: frozenset[int] = frozenset()) -> list[Item
         else:
             reach = (sum(map(operator.mul, shape, strides)) - sum(strides) + 1) * width
             own = Storage(tensor, first - first % _KEPT_ALIGNMENT, first + reach, index in on_host)
-            storage = known.setdefault((own.address, own.memory.nbytes(), own.on_host), own)
+            key: object = own.address, own.memory.nbytes(), own.on_host
+            if whole:
+                key, own.start, own.size = own.memory, 0, own.memory.nbytes()
+            storage = known.setdefault(key, own)
             if storage is not own:
                 storage.widen(own)
-            storage.tensors.append(tensor)
         found.append((name, storage, _name_of(tensor.dtype), shape, strides, first, width))
     # Only now is each storage's start known, since a later view may have widened it.
     return [

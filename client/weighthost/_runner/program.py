@@ -49,7 +49,7 @@ class Program:
     def __init__(self, runner: Runner, weights: Weights, options: Options) -> None:
         self._gpu = gpu = weights.gpu
         tensors = weights.manifest.tensors
-        self._names = {each.key: tensors[each.tensor].name for each in runner.constants}
+        self._entries = {c.key: (tensors[c.tensor].name, c.tensor) for c in runner.constants}
         self._constants: Constants = {}
 
         owned = contextlib.ExitStack()
@@ -66,7 +66,7 @@ class Program:
                 or any(_may_write(use.operator, use.argument) for use in constant.uses)
             )
             # As with the stock loader, no two constants that are written have one storage.
-            storage = copies.clone(constant.tensor) if private else None
+            storage = copies.clone(constant.tensor) if private else weights.storage(constant.tensor)
             self._constants[constant.key] = weights.view(constant.tensor, storage)
 
         with contextlib.ExitStack() as starting:
@@ -97,7 +97,14 @@ class Program:
             return signature.unflatten(self._native[0].run(inputs))
 
     def state_dict(self) -> dict[str, torch.Tensor]:
-        return {self._names[key]: tensor.detach() for key, tensor in self._constants.items()}
+        """The runner keeps its constants' addresses, so a writer of a shared one is apart."""
+        own = {storage for _, storage in self._copies.clones}
+        state = {}
+        for key, tensor in self._constants.items():
+            name, index = self._entries[key]
+            is_own = tensor.untyped_storage() in own
+            state[name] = tensor.detach() if is_own else self._copies.view(index)
+        return state
 
 
 def _detach(runners: list[Any], constants: Constants, weights: Weights) -> None:

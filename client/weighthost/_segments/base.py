@@ -105,6 +105,10 @@ class SegmentKind(Closing):
         """Map a segment where one of the same size was unmapped."""
         raise UsageError(f"{self.name} segments cannot keep their addresses")
 
+    def make_own(self, address: int, size: int) -> None:
+        """Put a writable copy in place of a mapped segment. Nothing may be reading the segment."""
+        raise UsageError(f"{self.name} segments cannot keep their addresses")
+
     def check(self) -> None:
         """Raise if what was mapped has ceased to exist."""
 

@@ -42,6 +42,7 @@ LIMIT_PRINTF_FIFO_SIZE = 1
 LIMIT_MALLOC_HEAP_SIZE = 2
 USER_OBJECT_NO_DESTRUCTOR_SYNC = 1
 GRAPH_USER_OBJECT_MOVE = 1
+CAPTURE_RELAXED = 2
 
 # For a driver that is installed, and does not start.
 START_ADVICE = (
@@ -90,6 +91,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuDeviceGetName": (c_char_p, c_int, c_int),
     "cuDeviceGetUuid_v2": (c_char_p, c_int),
     "cuDeviceGetAttribute": (POINTER(c_int), c_int, c_int),
+    "cuDeviceCanAccessPeer": (POINTER(c_int), c_int, c_int),
     "cuDevicePrimaryCtxRetain": (POINTER(c_void_p), c_int),
     "cuDevicePrimaryCtxGetState": (c_int, POINTER(c_uint), POINTER(c_int)),
     "cuCtxSetCurrent": (c_void_p,),
@@ -122,6 +124,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
         POINTER(c_void_p),
         POINTER(c_size_t),
     ),
+    "cuThreadExchangeStreamCaptureMode": (POINTER(c_int),),
     "cuUserObjectCreate": (POINTER(c_void_p), c_void_p, c_void_p, c_uint, c_uint),
     "cuGraphRetainUserObject": (c_void_p, c_void_p, c_uint, c_uint),
     "cuMemGetAllocationGranularity": (POINTER(c_size_t), POINTER(AllocationProperties), c_int),
@@ -173,6 +176,17 @@ def fetch(name: str, *arguments: object) -> int:
     result = SIGNATURES[name][0]._type_()
     call(name, result, *arguments)
     return int(result.value)
+
+
+@contextlib.contextmanager
+def beside_a_capture() -> Iterator[None]:
+    """In the block, this thread may allocate and wait without spoiling a graph's capture."""
+    mode = c_int(CAPTURE_RELAXED)
+    call("cuThreadExchangeStreamCaptureMode", mode)
+    try:
+        yield
+    finally:
+        call("cuThreadExchangeStreamCaptureMode", mode)
 
 
 def no_gpu() -> bool:
@@ -230,6 +244,10 @@ class Gpu:
         active = c_int()
         failed = _function("cuDevicePrimaryCtxGetState")(self._device, c_uint(), active)
         return not failed and bool(active.value)
+
+    def can_read(self, other: "Gpu") -> bool:
+        """Whether this GPU can reach the memory of another one. Asking opens no context."""
+        return self != other and bool(fetch("cuDeviceCanAccessPeer", self._device, other._device))
 
     def _has(self, attribute: int) -> int:
         return fetch("cuDeviceGetAttribute", attribute, self._device)

@@ -29,6 +29,10 @@ class Vmm(GpuKind):
             "cuMemGetAllocationGranularity", self._properties, cuda.GRANULARITY_RECOMMENDED
         )
 
+    @functools.cached_property
+    def _peers(self) -> list[cuda.Gpu]:
+        return [each for each in cuda.gpus() if each.can_read(self.gpu)]
+
     def create(self, size: int) -> GpuSegment:
         size = self.rounded(size)
         with self.gpu.current():
@@ -76,6 +80,21 @@ class Vmm(GpuKind):
                 self.gpu.release("cuMemUnmap", address, handle.size)
                 raise
 
+    def make_own(self, address: int, size: int) -> None:
+        with self.gpu.current(), cuda.beside_a_capture(), contextlib.ExitStack() as passing:
+            memory = cuda.fetch("cuMemCreate", size, self._properties, 0)
+            passing.callback(cuda.call, "cuMemRelease", memory)
+            staged = cuda.fetch("cuMemAddressReserve", size, 0, 0, 0)
+            passing.callback(cuda.call, "cuMemAddressFree", staged, size)
+            self._map(staged, memory, size, cuda.ACCESS_READ_WRITE)
+            passing.callback(cuda.call, "cuMemUnmap", staged, size)
+            stream = cuda.fetch("cuStreamCreate", cuda.STREAM_NON_BLOCKING)
+            passing.callback(cuda.call, "cuStreamDestroy_v2", stream)
+            cuda.call("cuMemcpyDtoDAsync_v2", staged, address, size, stream)
+            cuda.call("cuStreamSynchronize", stream)
+            cuda.call("cuMemUnmap", address, size)
+            self._map(address, memory, size, cuda.ACCESS_READ_WRITE)
+
     def _reserve(self, size: int) -> int:
         address = cuda.fetch("cuMemAddressReserve", size, 0, 0, 0)
         self._owned.callback(self.gpu.release, "cuMemAddressFree", address, size)
@@ -86,6 +105,11 @@ class Vmm(GpuKind):
         cuda.call("cuMemMap", address, size, 0, memory, 0)
         rights = cuda.AccessDescription(self._properties.location, access)
         cuda.call("cuMemSetAccess", address, size, rights, 1)
+        # torch copies between peers with a kernel, which needs a right of its own to this memory.
+        for peer in self._peers:
+            rights.location.id = peer.index
+            with contextlib.suppress(WeightHostError):  # A GPU can have only so many peers.
+                cuda.call("cuMemSetAccess", address, size, rights, 1)
 
 
 @contextlib.contextmanager

@@ -5,9 +5,10 @@ from __future__ import annotations
 import weakref
 from collections.abc import Mapping
 
-from weighthost._common import fork, heap
+from weighthost._common import fork, heap, torch_private
 from weighthost._common.torch import torch
-from weighthost._eager import figures, hooks, writes
+from weighthost._eager import figures, hooks, recurrent
+from weighthost._eager.aliases import Aliases
 from weighthost._eager.binding import Binding
 from weighthost._eager.slots import Slot, dense_slots, weights_of
 from weighthost._eager.tensors import assign
@@ -16,6 +17,8 @@ from weighthost._model.model import attached_of
 from weighthost._protocol.reports import ModelInfo
 from weighthost._segments.cuda import Gpu
 from weighthost._share.options import Options
+from weighthost._weights import guard, writes
+from weighthost._weights.views import StorageKey
 
 
 class Build:
@@ -30,48 +33,68 @@ class Build:
         # Other builds that are to last as long as this one.
         self.kept: list[Build] = []
         self._options = options
+        self._storages = weakref.WeakValueDictionary[StorageKey, torch.UntypedStorage]()
         in_use.add(self)
 
     def tensor(self, name: str) -> torch.Tensor:
         """A hosted tensor, whose storage is marked with its origin, and keeps this build."""
-        binding, weights = self.binding, self.binding.weights
+        weights, index = self.binding.weights, self.binding.indices[name]
+        storage = self._storages.get(weights.storage_key(index))
+        if storage is None:
+            storage = weights.lend(index)
+            self._mark(name, storage)
         with torch.inference_mode(False):
-            tensor = binding.shared(name)
-        if figures.mark_of(tensor) is None:
-            segment, offset, _ = weights.storage_key(binding.indices[name])
-            part = weights.lease.parts[weights.manifest.segments[segment].descriptor]
-            storage = tensor.untyped_storage()
-            figures.Mark(
-                name,
-                storage.data_ptr(),
-                binding.figures,
-                read_only=tensor.is_cuda,
-                origin=f"{part.hex()}/{offset}",
-                owner=self,
-            ).put_on(storage)
-        return tensor
+            return weights.view(index, storage)
+
+    def _mark(self, name: str, storage: torch.UntypedStorage) -> None:
+        weights, tally = self.binding.weights, self.binding.figures
+        segment, offset, _ = key = weights.storage_key(self.binding.indices[name])
+        self._storages[key] = storage
+        part = weights.lease.parts[weights.manifest.segments[segment].descriptor]
+        tally.share(name, storage)
+        figures.Mark(
+            name,
+            storage.data_ptr(),
+            tally,
+            read_only=guard.is_watched(storage),
+            origin=f"{part.hex()}/{offset}",
+            owner=self,
+        ).put_on(storage)
 
     def take(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        """Put these tensors on the hosted ones of the same names. Each keeps its identity."""
-        self.binding.weights.synchronize()  # Queued work may be reading the memory that is freed.
-        for name, tensor in tensors.items():
-            assign(tensor, self.tensor(name))
+        """Put these tensors on the hosted ones of the same names. Each keeps its identity.
 
-    def finish(self, module: torch.nn.Module) -> None:
-        """Make private what has to be, report the figures, and have calls wake the process."""
+        Its aliases follow, unless the hosted tensor has another form: then `Module.to` too would
+        leave them behind.
+        """
+        weights, indices = self.binding.weights, self.binding.indices
+        weights.synchronize()  # Queued work may be reading the memory that is freed.
+        with torch_private.no_torch_function():
+            alike = {n: each for n, each in tensors.items() if weights.is_like(indices[n], each)}
+            aliases = Aliases(each for each in alike.values() if guard.is_needed(each.device))
+            for name, tensor in tensors.items():
+                if name not in alike:
+                    assign(tensor, self.tensor(name))
+                elif weights.storage_key(indices[name]) not in self._storages:
+                    aliases.move(tensor.untyped_storage(), weights.lend(indices[name]))
+                    self._mark(name, tensor.untyped_storage())
+
+    def finish(self, module: torch.nn.Module, left: Mapping[str, str] | None = None) -> None:
+        """Make private what has to be, report the figures, and have calls wake the process.
+
+        `left` gives the reasons of the slots that could not be shared.
+        """
         heap.trim()  # The module's own tensors have been freed by now.
-        writes.watch()
-        if self.binding.weights.gpu:
-            writes.explain_faults()
-        else:
+        recurrent.watch()
+        if not self.binding.weights.gpu:
             fork.protect_openmp()
         self.binding.count_rest(dense_slots(module).values())
         slots = weights_of(module, hidden=True).values()
         for slot in slots:
             if self._options.is_private(slot.name):
                 self._keep_private(slot, figures.ASKED_FOR)
-            elif slot.may_be_written and slot.tensor.is_cuda:
-                self._keep_private(slot, figures.MAY_BE_WRITTEN)
+            elif left and slot.name in left:
+                self._keep_private(slot, left[slot.name])
         marks = (figures.mark_of(slot.tensor) for slot in slots)
         if any(mark and not mark.origin for mark in marks):
             # The module is bound to a name, and keeps the guard that updates it.
@@ -88,8 +111,7 @@ class Build:
             tally.keep_private(slot.name, slot.tensor.nbytes, reason)
         elif mark.owner is self:
             tally.keep_private(mark.name, slot.tensor.untyped_storage().nbytes(), reason)
-            mark.read_only = True
-            writes.before_write(slot.tensor)
+            writes.make_own(slot.tensor.untyped_storage())
 
 
 in_use: weakref.WeakSet[Build] = weakref.WeakSet()

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
-from weighthost._common import arguments, torch_private
+from weighthost._common import arguments, render, torch_private
 from weighthost._common.torch import torch
+from weighthost._eager.aliases import Aliases
 from weighthost._eager.binding import Binding
 from weighthost._eager.figures import Mark, mark_of
-from weighthost._eager.slots import Slot, fully_sharded, weights_of
+from weighthost._eager.slots import Slot, dense_slots, fully_sharded, weights_of
 from weighthost._publish import tensors
 from weighthost._publish.tensors import Item
 from weighthost._segments.cuda import Gpu
@@ -19,6 +21,7 @@ from weighthost._share import builds
 from weighthost._share.attached_build import Build
 from weighthost._share.options import Options
 from weighthost._transport.address import StrPath
+from weighthost._weights import writes
 from weighthost._weights.awake import stay_awake
 from weighthost._weights.devices import gpu_named
 from weighthost.errors import NameConflictError, UsageError
@@ -57,7 +60,10 @@ def share(
             f"this {type(model).__name__} has no dense tensors with values; load its weights first"
         )
     for module, slots in zip(modules, found, strict=True):
-        share_slots(module, not_shared(slots), options)
+        left = share_slots(module, not_shared(slots), options)
+        for reason in dict.fromkeys(left.values()):
+            names = render.some([name for name in left if left[name] == reason], 3)
+            warnings.warn(render.plain(f"weighthost: {names} stay private: {reason}"), stacklevel=3)
     return model
 
 
@@ -77,10 +83,14 @@ def intact_marks(slots: Mapping[str, Slot]) -> dict[str, Mark]:
     intact = {}
     for name, slot in slots.items():
         mark = mark_of(slot.tensor)
-        if mark is None or mark.written:
+        if mark is None:
             continue
-        size = slot.tensor.untyped_storage().nbytes()
-        if mark.read_only or files().hold_unwritten(mark.address, size):
+        storage = slot.tensor.untyped_storage()
+        if writes.loan_of(storage):
+            is_intact = not writes.is_written(storage)
+        else:
+            is_intact = files().hold_unwritten(mark.address, storage.nbytes())
+        if is_intact:
             intact[name] = mark
     return intact
 
@@ -88,25 +98,39 @@ def intact_marks(slots: Mapping[str, Slot]) -> dict[str, Mark]:
 def not_shared(slots: Mapping[str, Slot]) -> dict[str, Slot]:
     """The slots that are this process's own, and need not be."""
     marks = intact_marks(slots)
-    return {
-        name: slot
-        for name, slot in slots.items()
-        if name not in marks and not (slot.may_be_written and slot.tensor.is_cuda)
+    return {name: slot for name, slot in slots.items() if name not in marks}
+
+
+def share_slots(
+    module: torch.nn.Module, slots: Mapping[str, Slot], options: Options
+) -> dict[str, str]:
+    """Put these of the module's slots, and their aliases, on one build for each device.
+
+    Returns the slots that have to stay private, each with the reason.
+    """
+    wanted = {
+        n: s.tensor for n, s in slots.items() if s.tensor.numel() and not options.is_private(n)
     }
-
-
-def share_slots(module: torch.nn.Module, slots: Mapping[str, Slot], options: Options) -> None:
-    """Put these of the module's slots on one build for each device."""
+    left = _obstacles(module, wanted)
     by_device: dict[torch.device, dict[str, torch.Tensor]] = {}
-    for name, slot in slots.items():
-        if slot.tensor.numel() and not options.is_private(name):
-            by_device.setdefault(slot.tensor.device, {})[name] = slot.tensor
+    for name, tensor in wanted.items():
+        if name not in left:
+            by_device.setdefault(tensor.device, {})[name] = tensor
     taken = [
         _take_equal(builds.stem_of(module), own, gpu_named("the model", device), options)
         for device, own in by_device.items()
     ]
     for build in taken:
-        build.finish(module)
+        build.finish(module, left)
+    return left
+
+
+def _obstacles(module: torch.nn.Module, wanted: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    if not wanted:
+        return {}
+    aliases = Aliases([*wanted.values(), *(slot.tensor for slot in dense_slots(module).values())])
+    found = {name: aliases.obstacle(tensor.untyped_storage()) for name, tensor in wanted.items()}
+    return {name: reason for name, reason in found.items() if reason}
 
 
 def _take_equal(
@@ -115,7 +139,7 @@ def _take_equal(
     if gpu:
         gpu.synchronize()  # Another stream may still be writing the tensors.
     build = builds.get_or_build(
-        builds.Key(stem, gpu, _checksums(_items(own), gpu)),
+        builds.Key(stem, gpu, _checksums(_items(own), gpu), sum(t.nbytes for t in own.values())),
         lambda: builds.Made(own),
         options,
         is_equal=lambda hosted: _are_equal(_items(own), hosted.binding),
@@ -131,7 +155,7 @@ def _take_equal(
 
 def _items(named: Mapping[str, torch.Tensor]) -> list[Item]:
     with torch_private.no_torch_function():
-        return tensors.items_of(list(named.items()))
+        return tensors.items_of(list(named.items()), whole=True)
 
 
 def _form(item: Item) -> object:

@@ -5,9 +5,12 @@ from __future__ import annotations
 import errno
 import functools
 import os
+import threading
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from typing import Any
 
 from weighthost._protocol.manifest import Kind, Manifest, Segment
 from weighthost._rpc.lease import Lease
@@ -17,6 +20,10 @@ from weighthost._segments.base import Handle, SegmentKind
 from weighthost._segments.cuda import Gpu
 from weighthost._segments.memfd import Memfd
 from weighthost._weights import release
+
+# Held while a mapping falls asleep, so that another thread can read pages without waking anything.
+lock = threading.RLock()
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 class Anchor:
@@ -31,6 +38,8 @@ class Region:
     address: int
     # While the process sleeps: the pages of a host segment that it had written.
     written: pages.Pages = field(default_factory=list)
+    # Whether a copy of a GPU's segment lies here, which is this process's own to write.
+    is_own: bool = False
 
 
 class Mapping:
@@ -46,6 +55,9 @@ class Mapping:
             self.gpus += [each for each in cuda.gpus() if each.uuid in further]
         self.regions: list[Region] = []
         self.asleep = False
+        # The storages that get a copy when they are written.
+        self.borrowers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.before_sleep: Callable[[Mapping], None] = lambda mapping: None
         self._further: weakref.WeakSet[Region] = weakref.WeakSet()
         self._pid = os.getpid()
         self._kinds: dict[tuple[Kind, str | None], SegmentKind] = {}
@@ -97,6 +109,17 @@ class Mapping:
             segment = self.lease.manifest.segments[region.segment]
             self.kind(segment).map_at(region.address, _handle(self.lease, segment))
 
+    def make_own(self, index: int, *, is_capturing: bool = False) -> None:
+        """Put a copy of a GPU's whole segment at its addresses, since none is mapped in part."""
+        region, segment = self.regions[index], self.lease.manifest.segments[index]
+        if region.is_own:
+            return
+        kind = self.kind(segment)
+        if kind.gpu and not is_capturing:  # torch has waited for the device as the capture began.
+            kind.gpu.synchronize()
+        kind.make_own(region.address, segment.size)
+        region.is_own = True
+
     def check(self) -> None:
         for kind in self._kinds.values():
             kind.check()
@@ -141,7 +164,11 @@ class Mapping:
                 after = new.manifest.segments[region.segment]
                 kind, theirs = self.kind(before), _handle(new, after)
                 is_other = old.parts[before.descriptor] != new.parts[after.descriptor]
-                if self.asleep:
+                if region.is_own:
+                    if not is_same_version:  # It stays a copy, since a graph may write it.
+                        undo.callback(_show_copy, kind, region.address, _handle(old, before))
+                        _show_copy(kind, region.address, theirs)
+                elif self.asleep:
                     kind.map_at(region.address, theirs)
                     undo.callback(kind.unmap, region.address, after.size)
                     if is_same_version:
@@ -159,8 +186,11 @@ class Mapping:
         """Give the memory back, and keep the addresses. Nothing may be using the weights."""
         if self.asleep:
             return
-        with ExitStack() as undo:
+        with lock, ExitStack() as undo:
+            self.before_sleep(self)
             for region in (*self.regions, *self._further):
+                if region.is_own:  # It goes to the host with the rest of the context.
+                    continue
                 segment = self.lease.manifest.segments[region.segment]
                 kind = self.kind(segment)
                 if segment.kind == "memfd":
@@ -169,7 +199,7 @@ class Mapping:
                 undo.callback(pages.restore, region.written)
                 undo.callback(kind.map_at, region.address, _handle(self.lease, segment))
             undo.pop_all()
-        self.asleep = True
+            self.asleep = True
         self.lease.sleep()
 
     def wake(self, new: Lease) -> None:
@@ -192,6 +222,11 @@ def _map(kind: SegmentKind, handle: Handle) -> int:
             "mapping counts in full toward `ulimit -d`, `ulimit -v` and, if vm.overcommit_memory "
             "is 2, the commit limit; raise that limit",
         ) from None
+
+
+def _show_copy(kind: SegmentKind, address: int, handle: Handle) -> None:
+    kind.remap(address, handle, handle)
+    kind.make_own(address, handle.size)
 
 
 def _handle(lease: Lease, segment: Segment) -> Handle:

@@ -10,11 +10,12 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from weighthost._common import render
+from weighthost._common import render, storages
 from weighthost._common.torch import torch
 from weighthost._protocol.manifest import Manifest, Tensor
 from weighthost._rpc.lease import Lease
 from weighthost._segments.cuda import Gpu
+from weighthost._weights import guard, writes
 from weighthost._weights.mapping import Anchor, Mapping
 from weighthost.errors import IncompatibleError, UsageError, WeightHostError
 
@@ -95,6 +96,10 @@ class Weights:
         self._wrap_rest()
         self.mapping.reset_further_regions()
         clones = [each for copies in self._copies for each in copies.clones]
+        for storage in self.mapping.borrowers.copy():
+            loan = writes.loan_of(storage)
+            if loan and loan.mapping is self.mapping and loan.address != storage.data_ptr():
+                clones.append((loan.index, storage))
         for index, clone in clones:
             clone.copy_(self.storage(index))
         if clones:
@@ -148,20 +153,41 @@ class Weights:
         """Whether the program asked for a private copy of the tensor."""
         return bool(self._private) and self.storage_key(index) in self._private
 
+    def is_like(self, index: int, tensor: torch.Tensor) -> bool:
+        """Whether the tensor lies in its storage as hosted tensor `index` does, on that device."""
+        entry = self.manifest.tensors[index]
+        hosted = entry.nbytes, entry.storage_offset, entry.shape, entry.strides, _dtype(entry)
+        form = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+        is_there = tensor.device == self.device_of(index)
+        return is_there and (tensor.untyped_storage().nbytes(), *form) == hosted
+
     def storage(self, index: int) -> torch.UntypedStorage:
+        """A tensor's bytes, for code that is known not to write them."""
         # A storage of its own keeps torch.save and deepcopy from taking the whole segment.
         segment, offset, size = self.storage_key(index)
         return self._mapped[segment][offset : offset + size]  # type: ignore[no-any-return]
+
+    def lend(self, index: int, memory: torch.UntypedStorage | None = None) -> torch.UntypedStorage:
+        """A tensor's storage, which becomes the process's own when it is written.
+
+        `memory` is where else those bytes are mapped.
+        """
+        storage = storages.resizable(self.storage(index) if memory is None else memory)
+        writes.Loan(self.mapping, index, storage.data_ptr()).put_on(storage)
+        return storage
 
     def view(self, index: int, storage: torch.UntypedStorage | None = None) -> torch.Tensor:
         """The manifest's tensor `index`, in the shared memory or in a copy of its storage."""
         entry = self.manifest.tensors[index]
         if storage is None:
-            storage = self.storage(index)
+            storage = self.lend(index)
+        form = entry.storage_offset, entry.shape, entry.strides
+        if guard.is_watched(storage):
+            return guard.empty(_dtype(entry), storage.device).set_(storage, *form)
         key = entry.dtype, entry.segment
         if (empty := self._empties.get(key)) is None:
             empty = self._empties[key] = torch.empty(0, dtype=_dtype(entry), device=storage.device)
-        return empty.new_empty(0).set_(storage, entry.storage_offset, entry.shape, entry.strides)
+        return empty.new_empty(0).set_(storage, *form)
 
     def map_again(self, segment: int) -> torch.UntypedStorage:
         """A host segment at further addresses, where a write reaches no other view."""
@@ -187,7 +213,7 @@ def _dtype(entry: Tensor) -> torch.dtype:
 class PrivateTensors:
     """Writable copies of hosted tensors. Views of one storage share one copy.
 
-    On the CPU a page is copied only when it is written, and is not among the `clones`.
+    Memory is copied only when it is written. `clones` are the copies that were made beforehand.
     """
 
     def __init__(self, weights: Weights) -> None:
@@ -197,8 +223,24 @@ class PrivateTensors:
         self._segments: dict[int, Any] = {}
         self._storages: dict[StorageKey, torch.UntypedStorage] = {}
 
-    def view(self, index: int) -> torch.Tensor:
-        return self._weights.view(index, self.storage(index))
+    def view(self, index: int, *, unguarded: bool = False) -> torch.Tensor:
+        """With `unguarded`, even a raw pointer may write the tensor."""
+        return self._weights.view(index, self.storage(index, unguarded=unguarded))
+
+    def adopt(self, index: int, storage: torch.UntypedStorage) -> None:
+        """Make an existing storage, with all its tensors, this user's storage of tensor `index`."""
+        key = self._weights.storage_key(index)
+        if self._storages.get(key) is storage or writes.is_written(storage):
+            return
+        self._storages.pop(key, None)
+        made = self.storage(index)
+        if writes.loan_of(made):
+            writes.lend(storage, made)
+        else:
+            storages.exchange(storage, made)
+            writes.forget(storage)
+            self.clones[-1] = index, storage
+        self._storages[key] = storage
 
     def clone(self, index: int) -> torch.UntypedStorage:
         """A whole copy of a tensor's storage, which no other view shares."""
@@ -206,12 +248,17 @@ class PrivateTensors:
         self.clones.append((index, clone))
         return clone
 
-    def storage(self, index: int) -> torch.UntypedStorage:
-        segment, offset, size = key = self._weights.storage_key(index)
+    def storage(self, index: int, *, unguarded: bool = False) -> torch.UntypedStorage:
+        weights = self._weights
+        segment, offset, size = key = weights.storage_key(index)
         if key in self._storages:
             return self._storages[key]
-        if self._weights.manifest.segments[segment].kind != "memfd":
-            return self._storages.setdefault(key, self.clone(index))
-        if segment not in self._segments:
-            self._segments[segment] = self._weights.map_again(segment)
-        return self._storages.setdefault(key, self._segments[segment][offset : offset + size])
+        if not guard.is_needed(weights.device_of(index)):
+            if segment not in self._segments:
+                self._segments[segment] = weights.map_again(segment)
+            storage = weights.lend(index, self._segments[segment][offset : offset + size])
+        elif unguarded or weights.is_private(index):
+            storage = self.clone(index)
+        else:
+            storage = weights.lend(index)
+        return self._storages.setdefault(key, storage)

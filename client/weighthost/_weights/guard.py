@@ -1,0 +1,298 @@
+"""Seeing every write to a tensor just before it happens, in torch's dispatcher.
+
+A guarded tensor carries two spare dispatch keys, which its views inherit and its results do not.
+An operator that writes has a kernel at those keys, which reports what it is about to write. Every
+other operator falls through, in C++. The upper key comes before autograd and the sparse kernels.
+The lower key serves inside a subclass's `__torch_dispatch__`, where torch turns the upper one off.
+
+This file relies on much of torch's private surface. tests/unit/test_guard.py covers all of that.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from weighthost._common import torch_private
+from weighthost._common.patches import Adapter, Library, adapt, patch, replace
+from weighthost._common.torch import torch
+
+# A storage's attribute: what to call, with the storage, before a write.
+_ON_WRITE = "_weighthost_on_write"
+
+_UPPER, _LOWER = "DeferredInit", "CustomRNGKeyId"
+
+# These write their running statistics, though their schemas do not say so.
+_NORMS = {
+    *("aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm"),
+    *("aten::batch_norm_update_stats", "aten::batch_norm_gather_stats"),
+    "aten::batch_norm_gather_stats_with_counts",
+}
+
+# Their schemas declare a write, but they change only a tensor's shape or which storage it has.
+_RESHAPING = {
+    *("aten::as_strided_", "aten::detach_", "aten::requires_grad_", "aten::record_stream"),
+    *("aten::resize_", "aten::resize_as_", "aten::retain_grad", "aten::set_", "aten::set_data"),
+    *("aten::squeeze_", "aten::swapaxes_", "aten::swapdims_", "aten::t_", "aten::transpose_"),
+    "aten::unsqueeze_",
+}
+
+# By operator: the schema for which it has kernels, and the library that keeps those registered.
+_registered: dict[str, tuple[Any, Any]] = {}
+_registering = threading.RLock()
+
+
+def is_needed(device: torch.device) -> bool:
+    """On the CPU, the kernel copies a page for the process that writes it."""
+    return device.type != "cpu"
+
+
+def watch(storage: torch.UntypedStorage, on_write: Callable[[torch.UntypedStorage], None]) -> None:
+    """Call `on_write` before each write to the storage by a tensor that has the keys."""
+    setattr(storage, _ON_WRITE, on_write)
+
+
+def is_watched(storage: torch.UntypedStorage) -> bool:
+    return hasattr(storage, _ON_WRITE)
+
+
+def empty(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A plain tensor with the keys, for `set_`. Only a wrapper can be given keys, but its alias
+    keeps them."""
+    with _registering:
+        seed_class = _install()
+    with torch_private.no_torch_function(), torch._C._DisableTorchDispatch():
+        seed = torch.Tensor._make_wrapper_subclass(
+            seed_class, (0,), dtype=dtype, device=device, _extra_dispatch_keys=_keys()
+        )
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            alias: torch.Tensor = torch.ops.aten.alias.default(seed)
+    return alias
+
+
+def add_keys(tensor: torch.Tensor) -> None:
+    """The tensor keeps its identity, its class and its place in an autograd graph."""
+    with torch_private.no_torch_function(), torch.inference_mode(tensor.is_inference()):
+        if _has_keys(tensor):
+            return
+        form = tensor.storage_offset(), tensor.shape, tensor.stride()
+        keyed = empty(tensor.dtype, tensor.device)
+        torch._C.TensorBase.set_(keyed, tensor.untyped_storage(), *form)
+        torch._C._set_conj(keyed, tensor.is_conj())
+        torch._C._set_neg(keyed, tensor.is_neg())
+        tensor.data = keyed
+
+
+@functools.cache
+def _keys() -> Any:
+    upper, lower = map(_key_set, (_UPPER, _LOWER))
+    return upper | lower
+
+
+def _key_set(name: str) -> Any:
+    return torch._C.DispatchKeySet(torch._C._dispatch_key_parse(name))
+
+
+def _has_keys(tensor: torch.Tensor) -> bool:
+    return bool(torch._C._dispatch_keys(tensor).raw_repr() & _keys().raw_repr())
+
+
+def _before_write(value: object) -> None:
+    if isinstance(value, list | tuple):
+        for each in value:
+            _before_write(each)
+    elif isinstance(value, torch.Tensor) and _has_keys(value):
+        _before_storage_write(value.untyped_storage())
+
+
+def _before_storage_write(storage: torch.UntypedStorage) -> None:
+    if on_write := getattr(storage, _ON_WRITE, None):
+        with torch._C._DisableTorchDispatch():
+            on_write(storage)
+
+
+@functools.cache
+def _install() -> Any:
+    """Returns the class of wrapper that `empty` needs."""
+    fallbacks = torch._C._dispatch_library("IMPL", "_", "")
+    for key in (_UPPER, _LOWER):
+        fallbacks.fallback(key, torch.library.fallthrough_kernel)
+    _registered["_"] = None, fallbacks
+
+    # torch takes the lower key for a backend's, and would prefer a generic kernel to the device's.
+    having = torch._C._dispatch_get_registrations_for_dispatch_key
+    generic = {
+        *having("CompositeExplicitAutograd"),
+        *having("CompositeExplicitAutogradNonFunctional"),
+        *having("CompositeImplicitAutograd"),
+    }
+    specific = {name for key in ("CPU", "CUDA", "QuantizedCPU", "Meta") for name in having(key)}
+    dispatched, both = set(torch._C._dispatch_get_all_op_names()), generic & specific
+    for schema in torch._C._jit_get_all_schemas():
+        name = _name_of(schema)
+        if name in dispatched and (name in both or _may_write(schema) or name[:6] != "aten::"):
+            _register(schema)
+    patch(torch._ops, "_get_packet", _register_looked_up)
+
+    _patch_what_passes_the_dispatcher_by()
+    _spare_plain_layers()
+    library = Library("torch", "2.11", "2.14")
+    adapt(Adapter(library, "torch._inductor.output_code", {"CompiledFxGraph.__call__": _compiled}))
+
+    class Seed(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+            raise NotImplementedError
+
+    return Seed
+
+
+def _name_of(schema: Any) -> str:
+    return f"{schema.name}.{schema.overload_name}".rstrip(".")
+
+
+def _is_collective(schema: Any) -> bool:
+    """Such an operator writes its first argument, and its schema does not say so."""
+    return bool(schema.name.startswith("c10d::") and schema.name.endswith("_"))
+
+
+def _may_write(schema: Any) -> bool:
+    if schema.is_mutable:
+        return schema.name not in _RESHAPING
+    return schema.name in _NORMS or _is_collective(schema)
+
+
+def _register(schema: Any) -> None:
+    name = _name_of(schema)
+    known, library = _registered.get(name, (None, None))
+    if known is not None and known == schema:
+        return
+    if library is not None:  # The operator has been defined anew.
+        library.reset()
+    library = torch._C._dispatch_library("IMPL", name.partition("::")[0], "")
+    if _may_write(schema):
+        for key in (_UPPER, _LOWER):
+            library.impl(name, key, functools.partial(_kernel, name, key), True)
+    else:
+        library.impl(name, _LOWER, torch.library.fallthrough_kernel)
+    _registered[name] = schema, library
+    _plan.cache_clear()
+
+
+def _register_looked_up(get_packet: Callable[..., Any], name: str, *args: Any) -> Any:
+    """An operator that is defined later gets its kernels when Python first looks it up."""
+    if not name.startswith("aten::"):
+        with _registering:
+            for schema in torch._C._jit_get_schemas_for_operator(name):
+                if torch._C._dispatch_has_kernel(_name_of(schema)):
+                    _register(schema)
+    return get_packet(name, *args)
+
+
+@functools.cache
+def _plan(name: str) -> tuple[Any, list[tuple[int, str]], int | None]:
+    """The operator, the place and name of all that it writes, and a norm's `training`'s place."""
+    schema, _ = _registered[name]
+    names = [each.name for each in schema.arguments]
+    written = [each.name for each in schema.arguments if each.is_write]
+    if schema.name in _NORMS:
+        written += ["running_mean", "running_var"]
+    elif _is_collective(schema):
+        written += names[:1]
+    is_norm = written == ["running_mean", "running_var"] and "training" in names
+    operator = torch._C._get_operation_overload(schema.name, schema.overload_name)[0]
+    places = [(names.index(each), each) for each in written]
+    return operator, places, names.index("training") if is_norm else None
+
+
+@functools.cache
+def _passed(key: str, in_python: bool) -> Any:
+    """The keys to turn off for the rest of a call. A subclass may yet write its inner tensors."""
+    return _key_set(key) if in_python else _keys()
+
+
+def _kernel(name: str, key: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    operator, written, training = _plan(name)
+    native = torch._C
+    with native.DisableTorchFunction():
+        if training is None or args[training]:
+            for at, keyword in written:
+                _before_write(args[at] if at < len(args) else kwargs.get(keyword))
+        with native._ExcludeDispatchKeyGuard(_passed(key, keys.has(native.DispatchKey.Python))):
+            return operator(*args, **kwargs)
+
+
+def _compiled(run: Callable[..., Any], graph: Any, inputs: Any) -> Any:
+    """Inductor's kernels write through raw pointers, but it knows which inputs they write."""
+    with torch_private.no_torch_function():
+        for at in graph.mutated_input_idxs:
+            _before_write(inputs[at])
+    with torch._C._ExcludeDispatchKeyGuard(_keys()):
+        return run(graph, inputs)
+
+
+def _patch_what_passes_the_dispatcher_by() -> None:
+    def write_storage(method: Callable[..., Any], storage: Any, /, *args: Any, **kw: Any) -> Any:
+        _before_storage_write(storage)
+        return method(storage, *args, **kw)
+
+    def set_(method: Callable[..., Any], tensor: torch.Tensor, /, *args: Any, **kw: Any) -> Any:
+        result = method(tensor, *args, **kw)
+        if not torch.compiler.is_compiling() and is_watched(tensor.untyped_storage()):
+            add_keys(tensor)
+        return result
+
+    def new(method: Callable[..., Any], tensor: torch.Tensor, /, *args: Any, **kw: Any) -> Any:
+        # These take a tensor's highest key for its backend.
+        if not torch.compiler.is_compiling() and _has_keys(tensor):
+            tensor = tensor.new_empty(0)
+        return method(tensor, *args, **kw)
+
+    # torch.multiprocessing sends writable memory, and only such as torch has allocated.
+    for name in ("copy_", "fill_", "__setitem__", "_byteswap", "_share_cuda_"):
+        patch(torch.UntypedStorage, name, write_storage)
+    patch(torch.Tensor, "set_", set_)
+    for name in ("new", "new_tensor"):
+        patch(torch.Tensor, name, new)
+
+
+def _spare_plain_layers() -> None:
+    """Keep the commonest layers out of Python's kernels, by turning the keys off while they run.
+
+    They only read their weights, but pass them to operators that write something else, as in
+    `output.add_(bias)`. `Module.__call__` prefers `_compiled_call_impl`, which no compiler reads.
+    """
+    nn, keys = torch.nn, _keys()
+    without, is_tracing = torch._C._ExcludeDispatchKeyGuard, torch._C._get_tracing_state
+    is_compiling = torch.compiler.is_dynamo_compiling
+    has_global_hooks = nn.modules.module._has_any_global_hook
+    norms = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
+    forwards = {each: each.forward for each in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, *norms)}
+
+    def call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling():
+            return layer._call_impl(*args, **kwargs)
+        forward = layer.forward
+        if (
+            layer.training
+            or getattr(forward, "__func__", call) is not forwards.get(type(layer))
+            or layer._forward_pre_hooks
+            or layer._forward_hooks
+            or layer._backward_pre_hooks
+            or layer._backward_hooks
+            or has_global_hooks()
+            or is_tracing()
+        ):
+            return layer._call_impl(*args, **kwargs)
+        with without(keys):
+            return forward(*args, **kwargs)
+
+    for kind in forwards:
+        replace(kind, "_compiled_call_impl", call)
+    # Between its graphs, torch.compile would compile these functions as if they were the program's.
+    frames = torch._C._dynamo.eval_frame
+    skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(call.__code__, frames._FrameExecStrategy(skip, usual))
+    frames.set_code_exec_strategy(_kernel.__code__, frames._FrameExecStrategy(skip, skip))

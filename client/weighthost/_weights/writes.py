@@ -1,0 +1,175 @@
+"""Storages on shared memory, and giving the process its own copy of one that it writes.
+
+On the CPU the kernel copies the pages that are written. On a GPU the `guard` reports a write before
+it happens, and the storage's memory is exchanged for a copy, so that all its tensors follow.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import mmap
+import os
+import sys
+import threading
+import time
+from dataclasses import dataclass, field
+from types import TracebackType
+
+from weighthost._common import storages
+from weighthost._common.torch import torch
+from weighthost._segments import pages
+from weighthost._weights import awake, graphs, guard
+from weighthost._weights.mapping import Mapping, lock
+from weighthost.errors import UsageError
+
+# Relies on torch keeping a storage's Python object, with its attributes, as long as the storage.
+_LOAN = "_weighthost_loan"
+
+_COMPARED_BYTES = 1 << 20
+
+_ADVICE = (
+    "weighthost: this process shares weights on the GPU, where they are read-only. If a kernel "
+    "writes them through a raw pointer, name those tensors with private=[PATTERN], or "
+    "`weightctl run --private PATTERN`; '*' names them all."
+)
+
+
+@dataclass(eq=False)
+class Loan:
+    """A storage has been given the memory of the manifest's tensor `index`, at `address`."""
+
+    mapping: Mapping
+    index: int
+    address: int
+    since: float = field(default_factory=time.monotonic)
+    # Once the guard has seen a write: where the storage's own bytes are.
+    copied_to: int | None = None
+    # The shared memory then stays mapped, since another thread's kernel may be reading it.
+    kept: object = None
+    # On the CPU: what `is_written` last found.
+    was_written: bool = False
+
+    def put_on(self, storage: torch.UntypedStorage) -> None:
+        setattr(storage, _LOAN, self)
+        if guard.is_needed(storage.device):
+            _explain_faults()
+            graphs.watch(storage.device)
+            guard.watch(storage, make_own)
+        self.mapping.borrowers.add(storage)
+        self.mapping.before_sleep = _note_writes
+
+
+def loan_of(storage: torch.UntypedStorage) -> Loan | None:
+    """None too once `resize_` or `share_memory_` has given the storage other memory."""
+    loan: Loan | None = getattr(storage, _LOAN, None)
+    return loan if loan and storage.data_ptr() in (loan.address, loan.copied_to) else None
+
+
+def lend(borrower: torch.UntypedStorage, lent: torch.UntypedStorage) -> None:
+    """Give a storage the shared memory of `lent`, which gets the storage's own to free."""
+    loan = loan_of(lent)
+    assert loan is not None
+    storages.exchange(borrower, lent)
+    Loan(loan.mapping, loan.index, loan.address).put_on(borrower)
+
+
+def forget(storage: torch.UntypedStorage) -> None:
+    """The storage has been given a private copy, and has not been written."""
+    vars(storage).pop(_LOAN, None)
+
+
+def is_written(storage: torch.UntypedStorage) -> bool:
+    """Whether this process has written a storage that it was given on shared memory."""
+    loan = loan_of(storage)
+    if loan is None:
+        return hasattr(storage, _LOAN)
+    if loan.copied_to is not None or guard.is_watched(storage):
+        return loan.copied_to is not None
+    with lock:
+        if not loan.mapping.asleep:
+            loan.was_written = _has_written_pages(loan, storage)
+    return loan.was_written
+
+
+def _note_writes(mapping: Mapping) -> None:
+    for storage in mapping.borrowers.copy():
+        is_written(storage)
+
+
+def _has_written_pages(loan: Loan, storage: torch.UntypedStorage) -> bool:
+    start, end = loan.address, loan.address + storage.nbytes()
+    try:
+        runs = [(max(at, start), min(at + n, end)) for at, n in pages.written(start, end - start)]
+        # Only the first and the last page can have been written for the sake of a neighbour.
+        if any(high - low >= 2 * mmap.PAGESIZE for low, high in runs):
+            return True
+    except (FileNotFoundError, PermissionError):
+        # gVisor has no pagemap, and a process that has changed its user may not open its own.
+        runs = [(at, min(at + _COMPARED_BYTES, end)) for at in range(start, end, _COMPARED_BYTES)]
+    return any(_differs(loan, low, ctypes.string_at(low, high - low)) for low, high in runs)
+
+
+def _differs(loan: Loan, address: int, present: bytes) -> bool:
+    """Whether the bytes that the process has at this address are not the hosted ones."""
+    lease = loan.mapping.lease
+    entry = lease.manifest.tensors[loan.index]
+    segment = lease.fds[lease.manifest.segments[entry.segment].descriptor]
+    return present != os.pread(segment, len(present), entry.offset + address - loan.address)
+
+
+def make_own(storage: torch.UntypedStorage) -> None:
+    """Give a storage memory of its own, in which even a raw pointer may write."""
+    loan = loan_of(storage)
+    if loan is None or loan.copied_to is not None:
+        return
+    with awake.stay_awake(), lock:
+        if loan.copied_to is not None:
+            return
+        if graphs.may_read(storage.device, loan.since):
+            _copy_in_place(storage, loan)
+            return
+        copy = storage.clone()
+        if storage.device.type == "cuda":  # The next read may come on another stream.
+            torch.cuda.current_stream(storage.device).synchronize()
+        loan.copied_to, loan.kept = copy.data_ptr(), copy
+        storages.exchange(storage, copy)
+
+
+def _copy_in_place(storage: torch.UntypedStorage, loan: Loan) -> None:
+    """A graph has to see the write, so the copy needs the same address."""
+    mapping = loan.mapping
+    entry = mapping.lease.manifest.tensors[loan.index]
+    users = sum(each.data_ptr() == loan.address for each in mapping.borrowers.copy())
+    if users > 1 or not mapping.keeps_addresses:
+        why = "another module or view reads them too" if users > 1 else "they are on ipc handles"
+        raise UsageError(
+            f"{entry.name} cannot be written while a CUDA graph may read its shared bytes, since "
+            f"{why}; write it before the capture, or name it with private=[PATTERN] or "
+            "`weightctl run --private PATTERN`"
+        )
+    mapping.make_own(entry.segment, is_capturing=torch.cuda.is_current_stream_capturing())
+    loan.copied_to = loan.address
+
+
+@functools.cache
+def _explain_faults() -> None:
+    """Add advice to the uncaught error that follows a write which was not seen, on a GPU."""
+
+    def advise(error: BaseException | None) -> None:
+        if error is not None and "illegal memory access" in str(error):
+            error.add_note(_ADVICE)
+
+    in_main, in_thread = sys.excepthook, threading.excepthook
+
+    def main_hook(
+        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
+        advise(error)
+        in_main(kind, error, traceback)
+
+    def thread_hook(arguments: threading.ExceptHookArgs) -> None:
+        advise(arguments.exc_value)
+        in_thread(arguments)
+
+    sys.excepthook, threading.excepthook = main_hook, thread_hook

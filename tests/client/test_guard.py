@@ -1,0 +1,198 @@
+"""Any write through torch gives the writer its own copy, and nothing else changes.
+
+On the CPU these tests run twice: as it is, and with the GPU's guard over read-only pages.
+"""
+
+import contextlib
+import gc
+
+import pytest
+import torch
+from torch import nn
+
+import guarded
+import weighthost
+import write_cases
+from weighthost._weights import guard, writes
+from write_cases import Net
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::FutureWarning")
+
+
+@pytest.fixture(autouse=True)
+def small_heap():
+    """`share` searches the heap for aliases, and earlier tests have filled it."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.fixture(params=["as it is", "guarded"])
+def anywhere(request, device):
+    if request.param == "guarded" and device != "cpu":
+        pytest.skip("a GPU is always guarded")
+    way = guarded.turn_on() if request.param == "guarded" else contextlib.nullcontext()
+    with way, torch.no_grad():
+        yield device
+
+
+@pytest.fixture
+def guarded_device(device):
+    with guarded.turn_on() if device == "cpu" else contextlib.nullcontext(), torch.no_grad():
+        yield device
+
+
+def tensors_of(net):
+    return {**net.state_dict(), "decoder": net.decoder, "row": net.row}
+
+
+def written(module):
+    return [
+        n for n, each in module.state_dict().items() if writes.is_written(each.untyped_storage())
+    ]
+
+
+def compare(cases, daemon, device):
+    """Returns the names of the cases that made a copy."""
+    reader, copied = weighthost.share(Net(device), socket=daemon.socket), []
+    for name, case in cases.items():
+        results = []
+        for is_shared in (False, True):
+            net = Net(device)
+            earlier = net.state_dict()
+            if is_shared:
+                weighthost.share(net, socket=daemon.socket)
+                assert all(writes.loan_of(each.untyped_storage()) for each in earlier.values())
+            result = case(net)
+            if isinstance(result, list) and isinstance(result[0], str):
+                result = list("".join(result).encode())
+            results.append([result, tensors_of(net), earlier])
+        torch.testing.assert_close(*results, rtol=0, atol=0, msg=lambda why: f"{name}: {why}")  # noqa: B023
+        copied += [name] if written(net) else []
+    torch.testing.assert_close(tensors_of(reader), tensors_of(Net(device)), rtol=0, atol=0)
+    return copied
+
+
+def test_writes_end_as_on_stock(daemon, anywhere):
+    assert compare(write_cases.WRITES, daemon, anywhere) == list(write_cases.WRITES)
+
+
+def test_reads_end_as_on_stock_and_copy_nothing(daemon, guarded_device):
+    assert compare(write_cases.READS, daemon, guarded_device) == []
+
+
+@pytest.mark.slow
+def test_compiled_writes_end_as_on_stock(daemon, guarded_device):
+    assert compare(write_cases.COMPILED, daemon, guarded_device) == list(write_cases.COMPILED)
+
+
+def entries_into_python(call):
+    """How many of the guard's kernels a call runs."""
+    before = guard._plan.cache_info()
+    call()
+    after = guard._plan.cache_info()
+    return after.hits + after.misses - before.hits - before.misses
+
+
+@pytest.mark.parametrize("mode", ["eager", pytest.param("compiled", marks=pytest.mark.slow)])
+def test_a_call_stays_in_c_and_its_result_is_plain(daemon, guarded_device, mode):
+    net = weighthost.share(Net(guarded_device), socket=daemon.socket)
+    call = torch.compile(net, fullgraph=True) if mode == "compiled" else net
+    assert torch._C._dispatch_keys(call(net.x)) == torch._C._dispatch_keys(net.x)
+    assert entries_into_python(lambda: call(net.x)) == 0 and written(net) == []
+    assert entries_into_python(lambda: net.row.add_(1)) == 1
+    with torch.compiler.set_stance("fail_on_recompile"):
+        torch.testing.assert_close(call(net.x), net.forward(net.x))
+
+
+def test_an_encoder_keeps_its_fused_path(daemon, guarded_device):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).to(guarded_device)
+    encoder, x = nn.TransformerEncoder(layer, 2).eval(), Net(guarded_device).x
+    expected = encoder(x)
+    weighthost.share(encoder, socket=daemon.socket)
+    with torch.profiler.profile() as profile:
+        assert torch.equal(encoder(x), expected)
+    assert "aten::_transformer_encoder_layer_fwd" in {each.name for each in profile.events()}
+    assert written(encoder) == []
+
+
+def frozen(net):
+    return torch.jit.freeze(torch.jit.script(net.linear))
+
+
+@pytest.mark.parametrize(
+    ("escape", "reason"),
+    [
+        (lambda net: net.linear.weight.detach().numpy(), "numpy"),
+        (lambda net: torch.from_dlpack(net.linear.weight.detach()), "DLPack"),
+        (lambda net: torch.utils.dlpack.to_dlpack(net.linear.weight), "DLPack"),
+        (frozen, "compiled code"),
+        (lambda net: net.linear.weight.share_memory_(), "other processes"),
+        (lambda net: net.linear.weight.set_(torch.from_numpy(net.x.numpy()).view(8, 16)), "array"),
+    ],
+)
+def test_a_storage_whose_address_has_escaped_stays_private(daemon, escape, reason):
+    net = Net("cpu")
+    with torch.no_grad():
+        kept = escape(net)
+    address = net.linear.weight.data_ptr()
+    with pytest.warns(UserWarning, match=f"linear.weight.* private: .*{reason}"):
+        weighthost.share(net, socket=daemon.socket)
+    assert net.linear.weight.data_ptr() == address and kept is not None
+    assert writes.loan_of(net.conv.weight.untyped_storage())
+
+
+def captured(call):
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = call()
+    return graph, result
+
+
+@torch.no_grad()
+def test_a_graph_sees_a_later_write_and_may_write_itself(daemon, cuda):
+    stock, net, reader = Net("cuda"), Net("cuda"), Net("cuda")
+    weighthost.share([net, reader], socket=daemon.socket)
+    graph, result = captured(lambda: net(net.x))
+    for each in (stock, net):
+        each.row.add_(1)
+    graph.replay()
+    torch.testing.assert_close(result, stock(stock.x))
+
+    writer = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(writer):
+        reader.row.add_(1)
+    for count in range(3):
+        torch.testing.assert_close(reader.row, Net("cuda").row + count)
+        writer.replay()
+
+
+@torch.no_grad()
+def test_what_a_graph_was_captured_on_stays_private(daemon, cuda):
+    net = Net("cuda")
+    graph, result = captured(lambda: net(net.x))
+    with pytest.warns(UserWarning, match="CUDA graph"):
+        weighthost.share(net, socket=daemon.socket)
+    graph.replay()
+    torch.testing.assert_close(result, net(net.x))
+
+
+@torch.no_grad()
+def test_on_ipc_handles_a_write_under_a_graph_is_refused(new_daemon, cuda, checkpoint):
+    daemon = new_daemon().start()
+    path = checkpoint("net", {"w": torch.ones(4)})
+    daemon.client.load(path, device="cuda:0", handles="ipc")
+    weight = daemon.attach("net").state_dict()["w"]
+    graph, _ = captured(weight.sum)
+    with pytest.raises(weighthost.UsageError, match="ipc handles"):
+        weight.zero_()
+    del graph
+    assert not weight.zero_().any() and daemon.attach("net").state_dict()["w"].all()
+
+
+def test_a_shared_module_moves_to_another_gpu(daemon, cuda):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    net = weighthost.share(Net("cuda:0"), socket=daemon.socket).to("cuda:1")
+    torch.testing.assert_close(net.state_dict(), Net("cuda:1").state_dict())
