@@ -54,6 +54,8 @@ class Binding:
         self.extra_states: weakref.WeakValueDictionary[str, torch.nn.Module] = (
             weakref.WeakValueDictionary()
         )
+        # Runs the module's own loading code on a version that the module has moved to.
+        self.load: Callable[[Weights], None] | None = None
         # Once the module is compiled, the hooks no longer see its calls.
         self.compiled = False
         self._strict, self._convert, self._library_faults = strict, convert, faults
@@ -315,6 +317,8 @@ class Binding:
         for index, _, buffer in self._brought(self.weights.manifest):
             _overwrite(buffer, self.weights, index)
         self.set_extra_states()
+        if self.load:
+            self.load(self.weights)
         self.report()
 
     def set_extra_states(self) -> None:
