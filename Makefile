@@ -7,6 +7,8 @@ DEVICE ?= cpu
 ROUNDS ?= 1000
 # The oldest vLLM that the extra supports.
 VLLM ?= 0.32.0
+# The torch of `make test-apps`. Its torchvision must be of the same build.
+APPS_TORCH ?= 2.14.1
 # More than there are cores, since tests also wait.
 JOBS ?= $(shell n=$$(nproc); echo $$((n < 7 ? n + 2 : 8)))
 QUICK := tests/unit tests/compat/test_protocol.py tests/daemon/test_daemon.py tests/client/test_cli.py
@@ -18,7 +20,7 @@ export PATH := $(BIN):$(PATH):$(TOOLS)/bin
 # Compiling only what gets imported saves minutes of installing, if the result may be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-slow test-cluster test-vllm faults lint benchmark tools
+.PHONY: demo test test-quick test-slow test-cluster test-vllm test-apps faults lint benchmark tools
 
 demo: $(VENV)/.installed
 	$(BIN)/weightctl demo
@@ -53,6 +55,13 @@ test-vllm-%:
 	.cache/vllm/$*/bin/python tests/vllm/support/environment.py $(if $(filter newest,$*),vllm,vllm==$*)
 	.cache/vllm/$*/bin/pip install --quiet --no-compile --editable . hypothesis pytest pytest-timeout
 	.cache/vllm/$*/bin/pytest tests/vllm
+
+# Real programs from their own packages, unedited, with and without `weightctl run`.
+test-apps:
+	test -x .cache/apps/bin/python || $(PYTHON) -m venv .cache/apps
+	.cache/apps/bin/pip install --quiet --no-compile torch==$(APPS_TORCH) torchvision \
+		--editable '.[apps]' hypothesis psutil pytest pytest-timeout
+	.cache/apps/bin/pytest tests/apps
 
 # The fault test, for longer than `make test-slow` runs it.
 faults: $(VENV)/.installed-dev
