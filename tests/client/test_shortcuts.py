@@ -249,3 +249,12 @@ def test_workers_that_start_together_map_a_model_that_fits_once(cuda, new_worker
         all(each.is_cuda for each in model.parameters()), programs.private_share(model)
     """
     assert together(workers, load) == [(True, 0)] * 3
+
+
+def test_a_hosted_folder_that_torchao_has_quantised_loads_by_its_name(program, daemon, tmp_path):
+    program("programs.make('.', 'llama-int8')", stock=True)
+    daemon.client.load(tmp_path / "llama-int8", "int8", device="cpu")
+    answer = "model(torch.tensor([[1, 2]])).logits.tolist(), programs.private_share(model)"
+    stock, _ = program(f"model = Llama.from_pretrained('llama-int8')\n{answer}", stock=True)
+    hosted = f"model = weighthost.from_pretrained(Llama, 'int8', socket={daemon.socket!r})"
+    assert program(f"{hosted}\n{answer}", stock=True) == (stock, 0)

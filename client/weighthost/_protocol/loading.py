@@ -9,6 +9,9 @@ CONFIGURATION = ("config.json", "generation_config.json")
 MAX_SMALL_BYTES = 64 << 20
 MAX_SMALL_FILES = 128
 
+# A torchao folder keeps each weights file's header as a small file, whose name ends so.
+HEADER = ".safetensors-header"
+
 
 @record
 class Origin:

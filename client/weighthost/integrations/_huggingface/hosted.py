@@ -26,6 +26,7 @@ from weighthost._common.patches import release_of
 from weighthost._common.torch import torch
 from weighthost._eager.slots import settle_wrappers, slots_of
 from weighthost._model.model import Model, attached_of
+from weighthost._protocol.loading import HEADER
 from weighthost._protocol.names import FLOAT_DTYPES
 from weighthost._share import loads
 from weighthost._share.options import Options, busy
@@ -323,7 +324,11 @@ def _add_stand_in(files: dict[str, bytes], subfolder: str) -> str:
     settings = _settings_in(files, subfolder)
     stem = "diffusion_pytorch_model" if "_class_name" in settings else "model"
     file = os.path.join(subfolder, f"{stem}.safetensors")
-    header = b'{"__metadata__":{"format":"pt"}}'
+    metadata = {"format": "pt"}
+    for name, kept in files.items():
+        if name.endswith(HEADER) and os.path.dirname(name) == subfolder:
+            metadata |= json.loads(kept).get("__metadata__") or {}
+    header = json.dumps({"__metadata__": metadata}).encode()
     files[file] = struct.pack("<Q", len(header)) + header
     if settings.pop("transformers_weights", None):
         files[os.path.join(subfolder, "config.json")] = json.dumps(settings).encode()

@@ -11,7 +11,8 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 
 from weighthost._common import render
-from weighthost._protocol.loading import CONFIGURATION
+from weighthost._protocol import MAX_CONFIGURATION_BYTES
+from weighthost._protocol.loading import CONFIGURATION, HEADER
 from weighthost._protocol.messages import Load, Origin
 from weighthost._segments.spans import Span
 from weighthost._source.folders import DISTRIBUTED_INDEX, PIPELINE_INDEX
@@ -98,6 +99,7 @@ def _read_pipeline(
         part = _read_source(inner, [*files.values()], {"config.json": config} if config else {})
         if part.codes:
             raise SourceError(f"cannot load {inner.path}: it is a .pt2, not a checkpoint")
+        small |= {f"{folder}/{name}": span for name, span in part.small_files}
         part = rewritten.convert(part, dtype)
         views += (dataclasses.replace(view, name=f"{folder}.{view.name}") for view in part.views)
         notes += (render.plain(f"{folder}: {note}") for note in part.notes)
@@ -133,7 +135,17 @@ def _read_source(
         contents = contents if contents.codes else shards.finish(contents)
     notes = (*map(render.plain, origin.notes), *contents.notes)
     with _blaming(origin.path):
+        if contents.format.startswith("safetensors") and _is_for_torchao(small.get("config.json")):
+            for at, span in enumerate(files.values() or spans[:1]):
+                small[f"{at}{HEADER}"] = safetensors.header_of(span)
         return small_files.added(dataclasses.replace(contents, notes=notes), small)
+
+
+def _is_for_torchao(config: Span | None) -> bool:
+    """Only the files' metadata says how torchao's tensors are put together again."""
+    if config is None or config.size > MAX_CONFIGURATION_BYTES:
+        return False
+    return b'"torchao"' in config.read()
 
 
 def _read_file(file: Span, key: str | None, external: ExternalWeights | None) -> Contents:

@@ -42,13 +42,17 @@ def read(file: Span) -> Contents:
     return Contents("safetensors", tuple(views.values()))
 
 
-def read_chunks(file: Span) -> tuple[dict[str, View], dict[str, tuple[int, ...]]]:
-    """The tensors and, if torch.distributed.checkpoint wrote them, their offsets in the whole."""
+def header_of(file: Span) -> Span:
     length = int.from_bytes(file.part(0, _LENGTH_BYTES).read(), "little")
     if length > MAX_HEADER_BYTES:
         limit = render.size(MAX_HEADER_BYTES)
         raise SourceError(f"its header of {render.size(length)} is over the limit of {limit}")
-    text = file.part(_LENGTH_BYTES, length).read()
+    return file.part(_LENGTH_BYTES, length)
+
+
+def read_chunks(file: Span) -> tuple[dict[str, View], dict[str, tuple[int, ...]]]:
+    """The tensors and, if torch.distributed.checkpoint wrote them, their offsets in the whole."""
+    text = header_of(file).read()
     if (count := text.count(b'"data_offsets"')) > MAX_TENSORS:
         raise SourceError(f"it has {count} tensors, over the limit of {MAX_TENSORS}")
     try:
@@ -56,7 +60,7 @@ def read_chunks(file: Span) -> tuple[dict[str, View], dict[str, tuple[int, ...]]
     except (ValueError, RecursionError) as error:
         raise SourceError(f"its header is damaged ({error}); copy it again") from None
     metadata = header.pop("__metadata__", None)
-    data = file.part(_LENGTH_BYTES + length, file.size - _LENGTH_BYTES - length)
+    data = file.part(_LENGTH_BYTES + len(text), file.size - _LENGTH_BYTES - len(text))
 
     placed = sorted(
         (_view(name, entry, data) for name, entry in header.items()), key=lambda each: each[:2]
