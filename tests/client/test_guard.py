@@ -88,10 +88,9 @@ def test_compiled_writes_end_as_on_stock(daemon, guarded_device):
 
 def entries_into_python(call):
     """How many of the guard's kernels a call runs."""
-    before = guard._plan.cache_info()
+    before = guard.kernel_calls()
     call()
-    after = guard._plan.cache_info()
-    return after.hits + after.misses - before.hits - before.misses
+    return guard.kernel_calls() - before
 
 
 @pytest.mark.parametrize("mode", ["eager", pytest.param("compiled", marks=pytest.mark.slow)])

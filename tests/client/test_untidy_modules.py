@@ -77,6 +77,7 @@ def test_what_would_stay_behind_is_refused(daemon):
 
     weighthost.publish("net", nn.Linear(4, 4), socket=daemon.socket)
     viewing = nn.Linear(4, 4)
+    viewing.weight.share_memory_()  # So its storage cannot take other memory.
     viewing.halves = viewing.weight.data.chunk(2)
     with pytest.raises(weighthost.MismatchError, match=r"views of .*: halves"):
         daemon.attach("net").bind(viewing)
@@ -134,18 +135,65 @@ def test_state_that_cannot_be_hosted_is_not_dropped_silently(daemon, cls, key):
     assert torch.equal(daemon.attach("net").bind(cls(), strict=False).weight, original.weight)
 
 
-@pytest.mark.parametrize("when", ["pre", "post"])
-def test_load_hooks_give_a_warning_unless_they_are_torch_s_own(daemon, when):
-    def made():
-        return nn.Sequential(parametrizations.weight_norm(nn.Linear(4, 4)), nn.LazyLinear(4))
+class Normalised(nn.Linear):
+    def _load_from_state_dict(self, state, prefix, *args):
+        super()._load_from_state_dict(state, prefix, *args)
+        self.scale = float(self.weight.detach().max())
 
-    (original := made())(torch.ones(4))
-    weighthost.publish("net", original, socket=daemon.socket)
-    with warnings.catch_warnings(action="error"):
-        daemon.attach("net").bind(made())
-    getattr((hooked := made())[1], f"register_load_state_dict_{when}_hook")(lambda *_: None)
-    with pytest.warns(UserWarning, match="load_state_dict hooks of 1"):
-        daemon.attach("net").bind(hooked)
+
+def test_bind_runs_the_module_s_own_loading_code(daemon, device):
+    def made():
+        return nn.Sequential(
+            Normalised(4, 4), nn.Linear(4, 4), parametrizations.weight_norm(nn.Linear(4, 4))
+        ).to(device)
+
+    def double(layer, state, prefix, *_):
+        state[f"{prefix}weight"].mul_(2)
+
+    def clear(layer, _):
+        layer.bias.data.zero_()
+
+    def blend(layer, state, prefix, *_):
+        state[f"{prefix}bias"] = (state[f"{prefix}bias"] + layer.bias) / 2
+
+    weighthost.publish("net", first := made(), socket=daemon.socket)
+    model = daemon.attach("net")
+    plain, state = model.bind(made()), model.state_dict()
+    assert plain[0].scale == first[0].weight.max()
+    assert all(guarded.is_on(each, state[name]) for name, each in plain.state_dict().items())
+
+    (hooked := made())[1].register_load_state_dict_pre_hook(double)
+    hooked[1].register_load_state_dict_post_hook(clear)
+    daemon.attach("net").bind(hooked)
+    assert torch.equal(hooked[1].weight, first[1].weight * 2) and not hooked[1].bias.any()
+    assert torch.equal(plain[1].weight, first[1].weight)
+
+    (blending := made())[1].register_load_state_dict_pre_hook(blend)
+    with pytest.raises(weighthost.MismatchError, match=r"values that 1\.bias had before"):
+        daemon.attach("net").bind(blending)
+
+    weighthost.publish("net", second := made(), socket=daemon.socket)
+    assert model.refresh() and plain[0].scale == second[0].weight.max()
+
+
+def test_views_follow_a_bind_or_it_is_refused(daemon, device):
+    def made(device):
+        layer = nn.Linear(4, 4, device=device)
+        layer.register_buffer("decoder", layer.weight.detach().t(), persistent=False)
+        return layer
+
+    weighthost.publish("net", (original := made(device)).state_dict(), socket=daemon.socket)
+    earlier = (module := made(device)).state_dict()
+    daemon.attach("net").bind(module)
+    assert torch.equal(module.decoder, original.decoder)
+    earlier["weight"].zero_()
+    assert not (module.weight.any() or module.decoder.any())
+    assert daemon.attach("net").state_dict()["weight"].any()
+
+    array = (escaped := made("cpu")).weight.detach().numpy()
+    with pytest.raises(weighthost.MismatchError, match=r"views of tensors.*: decoder"):
+        daemon.attach("net").bind(escaped)
+    assert array.ctypes.data == escaped.weight.data_ptr()
 
 
 class Returning(nn.Linear):

@@ -12,8 +12,7 @@ from weighthost._weights import guard, writes
 def is_on(tensor, view):
     """Whether the tensor has the shared bytes of a hosted view. Their addresses may differ."""
     ours, theirs = (writes.loan_of(each.untyped_storage()) for each in (tensor, view))
-    is_same = (ours.mapping, ours.index) == (theirs.mapping, theirs.index)
-    return is_same and not writes.is_written(tensor.untyped_storage())
+    return ours.place == theirs.place and not writes.is_written(tensor.untyped_storage())
 
 
 def _protect(address, size):

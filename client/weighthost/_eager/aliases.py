@@ -104,9 +104,17 @@ class Aliases:
         """Whether it lies in a checkpoint's file, or in a segment."""
         return self._files().hold(storage.data_ptr(), storage.nbytes())
 
-    def move(self, storage: torch.UntypedStorage, lent: torch.UntypedStorage) -> None:
-        """Put the storage, with all its tensors, on the shared memory of `lent`."""
+    def has_further(self, storage: torch.UntypedStorage) -> bool:
+        """Whether the storage has more than one tensor."""
+        return len(self._on[storage]) > 1
+
+    def guard(self, storage: torch.UntypedStorage) -> None:
+        """Have the guard see the writes of all the storage's tensors, where it is needed."""
         if guard.is_needed(storage.device):
             for tensor in self._on[storage].values():
                 guard.add_keys(tensor)
+
+    def move(self, storage: torch.UntypedStorage, lent: torch.UntypedStorage) -> None:
+        """Put the storage, with all its tensors, on the shared memory of `lent`."""
+        self.guard(storage)
         writes.lend(storage, lent)

@@ -9,11 +9,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from weighthost._common import render, torch_private
+from weighthost._common import render
 from weighthost._common.torch import torch
 from weighthost._common.torch_private import BUFFERS, PARAMETERS, SUBMODULES
 from weighthost._common.transformers import Translator
+from weighthost._eager.aliases import Aliases
 from weighthost._eager.binding import Binding
+from weighthost._eager.custom_load import CustomLoad, has_custom_load
 from weighthost._eager.link import Offer, difference
 from weighthost._eager.slots import (
     ATTRIBUTES,
@@ -24,10 +26,10 @@ from weighthost._eager.slots import (
     settle_wrappers,
     slots_of,
 )
-from weighthost._eager.tensors import has_own_memory
+from weighthost._eager.tensors import has_own_memory, is_dense
 from weighthost._protocol.keys import spellings
 from weighthost._protocol.names import bare_keys, is_compilers
-from weighthost._weights.views import Weights
+from weighthost._weights.views import StorageKey, Weights
 from weighthost.errors import MismatchError
 
 _LOST = (
@@ -79,7 +81,6 @@ def bind(
             own = any(map(weights.is_private, found)) or (
                 is_writable and weights.storage_key(found[0]) not in read_only
             )
-            values.append((slot, binding.copies.view(found[0])))
             links.append((slot, found[0], own))
         elif offered:
             values.append((slot, offered[0].to(weights.device_for(ours[slot.name]))))
@@ -99,7 +100,10 @@ def bind(
     unexpected = [key for key in offer.unexpected if not is_compilers(key)]
     if strict and unexpected:
         problems["unexpected"] = unexpected
-    for kind, name in _left_behind(module, slots, [slot for slot, *_ in links]):
+    indexed = [(slot, index) for slot, index, _ in links if index is not None]
+    aliases, movable = _movable(weights, indexed)
+    moved = {storage.data_ptr() for storage in movable}
+    for kind, name in _left_behind(module, slots, [slot for slot, *_ in links], moved):
         problems[kind].append(name)
     if not (problems or links or binding.extra_states) and (slots or further):
         problems[_NOTHING] = [
@@ -108,6 +112,12 @@ def bind(
     if problems:
         raise _mismatch(weights.lease.model.name, module, problems)
 
+    if movable:
+        weights.synchronize()  # Queued work may be reading the memory that is freed.
+    for storage, index in movable.items():
+        aliases.guard(storage)
+        binding.copies.adopt(index, storage, keeps_writes=False)
+    values += [(slot, binding.copies.view(index)) for slot, index in indexed]
     for slot, value in values:
         slot.put(value)
     settle_wrappers(slots)
@@ -120,28 +130,32 @@ def bind(
     for slot in computed:
         binding.link(slot, None, own=True)
     binding.set_extra_states()
-    _warn_of_load_hooks(module)
+    if has_custom_load(module):
+        offered_slots = {id(slot) for slot, *_ in links}
+        unhosted = {name for slot in slots if id(slot) not in offered_slots for name in slot.places}
+        binding.load = CustomLoad(module, unhosted)
+        binding.load(weights)
     _warn_of_copies(weights, offer)
     return binding
 
 
-def _warn_of_load_hooks(module: torch.nn.Module) -> None:
-    """torch's own hooks only serve older checkpoints."""
-    hooked = [
-        name or type(owner).__name__
-        for name, owner in module.named_modules()
-        if not all(
-            str(getattr(hook, "__module__", "")).startswith("torch.")
-            for hook in torch_private.load_hooks(owner)
-        )
+def _movable(weights: Weights, hosted: list[tuple[Slot, int]]) -> tuple[Aliases, dict[Any, int]]:
+    """The storages with several tensors that can take hosted memory whole, each with its index.
+
+    Their other tensors then have the hosted values too, as after `load_state_dict`.
+    """
+    alike = [
+        (s.tensor, at) for s, at in hosted if is_dense(s.tensor) and weights.is_like(at, s.tensor)
     ]
-    if hooked:
-        message = (
-            f"bind does not run the load_state_dict hooks of {render.some(hooked, 4)}. If they "
-            "change weights, load the module as usual and publish it; if they derive values from "
-            "them, do that after bind"
-        )
-        warnings.warn(render.plain(message), stacklevel=4)
+    aliases = Aliases(tensor for tensor, _ in alike)
+    found: dict[Any, dict[StorageKey, int]] = defaultdict(dict)
+    for tensor, index in alike:
+        found[tensor.untyped_storage()][weights.storage_key(index)] = index
+    return aliases, {
+        storage: next(iter(indices.values()))
+        for storage, indices in found.items()
+        if len(indices) == 1 and aliases.has_further(storage) and not aliases.obstacle(storage)
+    }
 
 
 def _convert(translate: Translator, weights: Weights, hosted: Mapping[str, int]) -> Offer | None:
@@ -240,11 +254,18 @@ def _memory(tensor: torch.Tensor) -> int | None:
 
 
 def _left_behind(
-    module: torch.nn.Module, slots: list[Slot], hosted: list[Slot]
+    module: torch.nn.Module, slots: list[Slot], hosted: list[Slot], moved: set[int]
 ) -> Iterator[tuple[str, str]]:
-    """Each fault and name of an attribute that is on the meta device, or a view of `hosted`."""
+    """Each fault and name of an attribute that is on the meta device, or a view of `hosted`.
+
+    The views of the memory at the `moved` addresses follow it.
+    """
     known = {id(slot.tensor) for slot in slots}
-    memory = {_memory(slot.tensor) for slot in hosted} - {None}
+    memory = {_memory(slot.tensor) for slot in hosted} - {None} - moved
+    replaced = set(map(id, hosted))
+    for slot in slots:
+        if id(slot) not in replaced and _memory(slot.tensor) in memory:
+            yield _VIEWS, slot.name
     attributes = _attributes(module)
     # The old weight_norm and spectral_norm compute `weight` from `weight_v` before each call.
     known.update(

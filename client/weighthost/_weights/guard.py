@@ -85,6 +85,12 @@ def add_keys(tensor: torch.Tensor) -> None:
         tensor.data = keyed
 
 
+def kernel_calls() -> int:
+    """A count that grows with each operator that passes through Python."""
+    counts = _plan.cache_info()
+    return counts.hits + counts.misses
+
+
 @functools.cache
 def _keys() -> Any:
     upper, lower = map(_key_set, (_UPPER, _LOWER))

@@ -227,10 +227,12 @@ class PrivateTensors:
         """With `unguarded`, even a raw pointer may write the tensor."""
         return self._weights.view(index, self.storage(index, unguarded=unguarded))
 
-    def adopt(self, index: int, storage: torch.UntypedStorage) -> None:
+    def adopt(
+        self, index: int, storage: torch.UntypedStorage, *, keeps_writes: bool = True
+    ) -> None:
         """Make an existing storage, with all its tensors, this user's storage of tensor `index`."""
         key = self._weights.storage_key(index)
-        if self._storages.get(key) is storage or writes.is_written(storage):
+        if self._storages.get(key) is storage or (keeps_writes and writes.is_written(storage)):
             return
         self._storages.pop(key, None)
         made = self.storage(index)

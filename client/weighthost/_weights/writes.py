@@ -50,6 +50,12 @@ class Loan:
     # On the CPU: what `is_written` last found.
     was_written: bool = False
 
+    @property
+    def place(self) -> object:
+        """Equal for all loans of the same bytes, at whatever address."""
+        entry = self.mapping.lease.manifest.tensors[self.index]
+        return self.mapping, entry.segment, entry.offset
+
     def put_on(self, storage: torch.UntypedStorage) -> None:
         setattr(storage, _LOAN, self)
         if guard.is_needed(storage.device):
