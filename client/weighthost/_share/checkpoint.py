@@ -65,6 +65,14 @@ class Checkpoint(Closing):
         self._owned.close()
 
 
+def stamp_of(path: os.PathLike[str]) -> object:
+    """For a reader that opens the file by itself, and then compares the stamp again."""
+    with open(path, "rb") as file:
+        stamp = _stamp(file.fileno())
+        _settle(file.fileno())
+    return stamp
+
+
 def _stamp(fd: int) -> object:
     status = os.fstat(fd)
     size = status.st_size

@@ -15,7 +15,7 @@ from weighthost._rpc.connection import Connection
 from weighthost._rpc.deadline import Deadline
 from weighthost._rpc.lease import Lease
 from weighthost._segments.hashing import digests_of_files
-from weighthost._share.loads import identity
+from weighthost._share.checkpoint import stamp_of
 from weighthost.errors import ModelNotFoundError, SourceError
 
 # vLLM reads the first of these that a folder has.
@@ -52,7 +52,7 @@ class Checkpoint:
         if not (files := [file for file in files if file.exists()]):
             return cls(str(folder), None)
         files += [file for pattern in _BESIDE for file in sorted(folder.glob(pattern))]
-        return cls(str(folder), _digest([*map(identity, files)]), tuple(files))
+        return cls(str(folder), _digest([*map(stamp_of, files)]), tuple(files))
 
     def check_unchanged(self, model_config: Any) -> None:
         if Checkpoint.of(model_config) != self:
