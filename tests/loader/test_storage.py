@@ -25,9 +25,10 @@ from weighthost._source import address
 from weighthost._source.request import load_request
 from weighthost.errors import OutOfMemoryError, SourceError, UsageError, WeightHostError
 from weighthostd.config.parse import Flags, read_settings
-from weighthostd.loader import formats
+from weighthostd.loader import formats, streams
 
 MIB = 1 << 20
+AS_S3 = {"x-amz-request-id": "1"}
 
 
 @pytest.fixture(scope="module")
@@ -355,14 +356,26 @@ def test_a_server_that_ignores_conditions_gives_no_mixture(web, daemon, tmp_path
     assert_hosts(daemon, "w", weights(2, MIB))
 
 
-@pytest.mark.parametrize("tag", [None, 'W/"weak"', '"1-100000"', f'"{"d41d8cd9" * 4}"'])
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {},
+        {"ETag": 'W/"weak"'},
+        {"ETag": f'"{"d41d8cd9" * 4}"'},
+        {"ETag": '"1-100000"', **AS_S3},
+        {"ETag": f'"{"0" * 32}-1"', **AS_S3},
+    ],
+)
 def test_a_web_servers_word_does_not_prove_that_a_source_is_unchanged(
-    web, daemon, tmp_path, monkeypatch, tag
+    web, daemon, tmp_path, monkeypatch, headers
 ):
-    """nginx makes its tags of the date and the size, and Starlette of a hash of those."""
-    monkeypatch.setattr("weighthost._source.storage.stores._HASHED_BYTES", MIB // 3)
+    """nginx makes its tags of the date and the size, and Starlette of a hash of those.
+
+    So do gateways that speak S3 for a file system, unless they give a constant.
+    """
+    monkeypatch.setattr("weighthost._source.storage.blocks._RANGE_BYTES", MIB // 2)
     web.tags, tensors = False, weights(1, MIB)
-    web.headers = lambda request: {"ETag": tag} if tag else {}
+    web.headers = lambda request: headers
     for version in (1, 2):
         tensors["b"][-1] = version
         safetensors.torch.save_file(tensors, tmp_path / "w")
@@ -371,6 +384,59 @@ def test_a_web_servers_word_does_not_prove_that_a_source_is_unchanged(
             assert daemon.client.load(f"{web.url}/w", tmp_path.name).version == version
         assert_hosts(daemon, tmp_path.name, tensors)
     assert "no strong ETag" in read(f"{web.url}/w")[-1][-1]
+
+
+@pytest.mark.parametrize("request_number", [2, 4, 7])
+def test_an_overwrite_that_keeps_the_size_date_and_tag_gives_no_mixture(
+    web, tmp_path, monkeypatch, request_number
+):
+    """While the file is being hashed, and while the loader reads it."""
+    monkeypatch.setattr("weighthost._source.storage.blocks._RANGE_BYTES", MIB // 2)
+    monkeypatch.setattr("weighthost._source.storage.blocks.REQUESTS_AT_ONCE", 1)
+    web.dates, web.headers = False, lambda request: {"ETag": '"same"'}
+    (tmp_path / "w").write_bytes(saved(1, 2 * MIB))
+
+    def overwrite(request):
+        if len(web.requests) == 2 + request_number:
+            (tmp_path / "w").write_bytes(saved(2, 2 * MIB))
+
+    web.before = overwrite
+    with pytest.raises(SourceError, match="it changed while it was being read"):
+        read(f"{web.url}/w")
+    assert read(f"{web.url}/w")[2] == read(tmp_path / "w")[2]
+
+
+def test_a_folder_whose_upload_is_under_way_is_refused(minio, web, daemon, tmp_path):
+    folder = write(tmp_path / "rising", *LIBRARY)
+    source, first = minio.put("rising", folder), (folder / SHARDS[0]).read_bytes()
+    second = safetensors.torch.save({"w0": torch.full([3], 7)})
+
+    def load_after(place, name, change):
+        """The change comes after the last read."""
+        with load_request(place, "rising") as (request, fds):
+            formats.read(request, fds)
+            streams.confirm(request, fds)
+            (folder / name).write_bytes(change)
+            minio.put(f"rising/{name}", change)
+            streams.confirm(request, fds)
+
+    url = f"{web.url}/rising"
+    for place, shard, new in ((source, second, "vocab.json"), (url, first, "merges.txt")):
+        load_after(place, "train.log", shard)
+        for name, change in ((SHARDS[0], shard), (new, b"{}")):
+            with pytest.raises(SourceError, match=f"its {name} changed .* let its upload finish"):
+                load_after(place, name, change)
+
+    # Nothing changes during this load, but one shard is new and the other is on its way.
+    daemon.client.load(source)
+    minio.put(f"rising/{SHARDS[0]}", second)
+    minio.admin.create_multipart_upload(Bucket="models", Key=f"rising/{SHARDS[1]}")
+    with pytest.raises(SourceError, match=f"a newer {SHARDS[1]} is only partly uploaded"):
+        daemon.client.load(source, "rising")
+    assert daemon.states() == {"rising@1": "ready"}
+    # That upload is given up, and another succeeds.
+    minio.put(f"rising/{SHARDS[1]}", folder / SHARDS[1])
+    assert daemon.client.load(source, "rising").version == 2
 
 
 def test_an_object_stores_tag_spares_a_second_fetch_of_a_url(minio, relay, daemon):
@@ -409,16 +475,20 @@ def test_a_redirect_takes_no_secret_to_another_server(web, tmp_path):
     assert "secret" not in repr(mirror.requests)
 
 
-def test_a_redirect_half_way_through_a_load_takes_no_secret_either(web, tmp_path):
+@pytest.mark.parametrize("headers", [{}, AS_S3])
+@pytest.mark.parametrize("source", ["http://HOST/w?token=secret", "http://me:secret@HOST/w"])
+def test_a_redirect_half_way_through_a_load_takes_no_secret_either(web, tmp_path, source, headers):
     (tmp_path / "w").write_bytes(saved(1, MIB))
+    web.headers = lambda request: headers
     with (
         buckets.WebServer(tmp_path) as mirror,
-        load_request(f"{web.url}/w?token=secret") as (request, fds),
+        load_request(source.replace("HOST", web.url.removeprefix("http://"))) as (request, fds),
     ):
         web.redirects = lambda request: f"{mirror.url}/w"
         found = {view.name: view.storage.span.read() for view in formats.read(request, fds).views}
     assert found == read(tmp_path / "w")[2]
     assert mirror.requests and "secret" not in repr(mirror.requests)
+    assert not any("authorization" in sent for _, sent in mirror.requests)
 
 
 @pytest.mark.parametrize("folder", ["m", "moved"])
@@ -464,20 +534,68 @@ AZURE = "AZURE_STORAGE_CONNECTION_STRING"
         (AZURE, "defaultendpointsprotocol=http;endpointsuffix=example", "http://own.blob.example"),
         (AZURE, "BlobEndpoint=https://a.example;EndpointSuffix=b.example", "https://a.example"),
         ("AZURE_STORAGE_SERVICE_ENDPOINT", "https://c.example", "https://c.example"),
-        ("AWS_REGION", "cn-north-1", "https://s3.cn-north-1.amazonaws.com.cn"),
-        ("AWS_REGION", "eu-west-1", None),
     ],
 )
 def test_another_clouds_keys_are_not_for_the_public_one(monkeypatch, variable, value, endpoint):
     """Makes a client, and no request."""
     from weighthost._source.storage import clients
 
-    monkeypatch.delenv("AWS_ENDPOINT_URL")
     monkeypatch.setenv("AZURE_STORAGE_ACCOUNT", "own")
     monkeypatch.setenv("AZURE_STORAGE_KEY", base64.b64encode(b"made up").decode())
     monkeypatch.setenv(variable, value)
-    client = clients.for_bucket("s3" if variable == "AWS_REGION" else "az", "models")
-    assert client.config.get("endpoint") == endpoint
+    assert clients.bucket("az", "models").config["endpoint"] == endpoint
+
+
+@pytest.mark.parametrize(
+    ("profile", "endpoint"),
+    [
+        ("region = cn-north-1", "https://models.s3.cn-north-1.amazonaws.com.cn"),
+        ("use_fips_endpoint = true", "https://models.s3-fips.us-east-1.amazonaws.com"),
+        ("endpoint_url = http://lab.example", "http://lab.example/models"),
+        (
+            "endpoint_url = http://lab.example\ns3 =\n  addressing_style = virtual",
+            "http://models.lab.example",
+        ),
+    ],
+)
+def test_a_buckets_address_is_the_aws_clis(monkeypatch, tmp_path, profile, endpoint):
+    """Makes a client, and signs a URL. Neither is a request."""
+    import obstore
+
+    from weighthost._source.storage import clients
+
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    (tmp_path / ".aws").mkdir()
+    (tmp_path / ".aws/config").write_text(f"[default]\n{profile}\n")
+    url = obstore.sign(clients.S3("models").store, "GET", "key", timedelta(minutes=1))
+    assert url.startswith(f"{endpoint}/key?")
+
+
+def test_an_endpoint_for_s3_alone(minio, relay, monkeypatch):
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", relay.url)
+    assert [*read(minio.put("alone", saved(1)))[2]] == [*"abcd"]
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="takes root, to become other users")
+def test_one_users_word_for_an_object_binds_no_other(web, new_daemon, new_worker, tmp_path):
+    daemon = new_daemon("--device", "cpu", "--load-group", "64000").start()
+    daemon.directory.chmod(0o755)
+    web.tags, web.headers = False, lambda request: {"ETag": f'"{"a" * 32}"', **AS_S3}
+
+    def load(worker, seed):
+        """Each user is served other bytes under the same address and tag."""
+        (tmp_path / "w").write_bytes(saved(seed))
+        return worker(f"weighthost.Client().load('{web.url}/w', 'w').version")
+
+    root, first, second = (new_worker(daemon.socket) for _ in range(3))
+    for uid, worker in enumerate((first, second), 64001):
+        load(worker, 0)  # As root, since that user may not be able to read Python's modules.
+        worker(f"os.setgroups([64000]); os.setgid({uid}); os.setuid({uid})")
+    assert load(first, 1) == 1  # Root's word holds for everybody.
+    daemon.client.unload("w")
+    assert [load(first, 1), load(first, 1), load(second, 2), load(root, 3)] == [2, 2, 3, 4]
+    assert_hosts(daemon, "w", weights(3))
 
 
 def test_what_needs_a_listing_says_so(web, tmp_path):

@@ -147,7 +147,7 @@ class WebServer(_Server):
 
 
 def _tag(file):
-    return hashlib.sha256(file.read_bytes()).hexdigest()[:16]
+    return hashlib.sha256(file.read_bytes()).hexdigest()[:32]
 
 
 def _date(file):

@@ -4,6 +4,7 @@ import functools
 import posixpath
 from collections.abc import Iterable
 from pathlib import PurePosixPath
+from typing import Literal
 
 from weighthost._common import render
 from weighthost._protocol import MAX_CONFIGURATION_BYTES
@@ -11,6 +12,9 @@ from weighthost._protocol.loading import CONFIGURATION
 from weighthost._source import folders, small_files
 from weighthost._source.files import Depth, Files
 from weighthost.errors import SourceError, UsageError
+
+# What the weights are to be: nothing but a package, a model of their own, or a package's weights.
+Role = Literal["package", "model", "weights"]
 
 _UNLISTED = "its folder cannot be listed, so only files with the usual names were looked for"
 
@@ -46,13 +50,15 @@ class Folder:
 
 
 class Choice:
-    """Opens the weights' files. `names` are their paths in their folder, the main file's first.
+    """Opens a source's files. `names` are the weights' paths in their folder, the main one first.
 
-    `path` is the file or folder that was meant. The files are a set unless they are one file that
-    was asked for by name.
+    `small_files` are the others' paths there. `path` is the file or folder that was meant. The
+    files are a set unless they are one file that was asked for by name.
     """
 
-    def __init__(self, files: Files, variant: str | None, subfolder: str | None) -> None:
+    def __init__(
+        self, files: Files, variant: str | None, subfolder: str | None, role: Role
+    ) -> None:
         self._files, self.path = files, files.path
         self.names: list[str] = []
         self.notes: tuple[str, ...] = ()
@@ -72,6 +78,9 @@ class Choice:
         else:
             self._check_found(variant, subfolder)
             self._take_folder(variant)
+        self.small_files = () if role == "package" else self._take_small_files(role)
+        self.paths = [self.path_of(name) for name in self.names]
+        self.small_paths = [self.path_of(name) for name in self.small_files]
 
     @property
     def shown(self) -> str:
@@ -157,14 +166,14 @@ class Choice:
         start_of = functools.partial(self._files.start_of, path)
         return folders.shards(start_of, self._files.shown(path))
 
-    def small_files(self, *, for_package: bool) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """Open the small files that are not among `names`. Returns those, and notes on the rest.
+    def _take_small_files(self, role: Role) -> tuple[str, ...]:
+        """Open and return the small files that are not among `names`.
 
-        A file with a name of its own stands alone, whatever lies beside it. Only `for_package` does
+        A file with a name of its own stands alone, whatever lies beside it. Only for a package does
         it bring a config.json, which says how to make the tensors that the file lacks.
         """
         if not (self.is_set or folders.is_standard(self.names[0])):
-            return self._configuration() if for_package else (), ()
+            return self._configuration() if role == "weights" else ()
         folder = self._folder
         folder.guess(small_files.MARKS)
         is_guessed = not folder.is_listed and bool(small_files.choose(folder.names))
@@ -175,7 +184,8 @@ class Choice:
         if is_guessed:
             notes.append(_UNLISTED)
         self._files.open(self._at, found)
-        return tuple(name for name in found if name not in self.names), tuple(notes)
+        self.notes += tuple(notes)
+        return tuple(name for name in found if name not in self.names)
 
     def _configuration(self) -> tuple[str, ...]:
         self._folder.guess(["config.json"])

@@ -1,6 +1,7 @@
 """From a path or an address to its open files, and from a load's options to its request."""
 
 import contextlib
+import functools
 import importlib.util
 import io
 import os
@@ -15,34 +16,25 @@ from weighthost._protocol import messages
 from weighthost._protocol.loading import Origin
 from weighthost._protocol.names import check_device, check_dtype, check_name, pack_metadata
 from weighthost._source import address, folders, hub
-from weighthost._source.choice import Choice
+from weighthost._source.choice import Choice, Role
 from weighthost._source.disk import Disk
 from weighthost._source.files import Files
 from weighthost._transport.address import StrPath
 from weighthost.errors import UsageError
 
-# What the weights are to be: nothing but a package, a model of their own, or a package's weights.
-Role = Literal["package", "model", "weights"]
-
 
 class Source(Closing):
     """A model's open files. `fds` are those of `origin.files`, and then those of `small_files`."""
 
-    def __init__(self, files: Files, choice: Choice, role: Role) -> None:
-        self._files = files
-        self.small_files, notes = tuple[str, ...](), choice.notes
-        if role != "package":
-            self.small_files, more = choice.small_files(for_package=role == "weights")
-            notes += more
+    def __init__(self, files: Files, choice: Choice) -> None:
+        self._files, self.small_files = files, choice.small_files
         origin = Origin(
             render.plain(choice.shown),
             tuple(map(render.plain, choice.names)) if choice.is_set else (),
-            notes=tuple(map(render.plain, notes)),
+            notes=tuple(map(render.plain, choice.notes)),
         )
-        paths = [choice.path_of(name) for name in choice.names]
-        small = [choice.path_of(name) for name in self.small_files]
-        self.origin, self.fds = files.offer(origin, paths, small)
-        self._main = paths[0]
+        self.origin, self.fds = files.offer(origin, choice.paths, choice.small_paths)
+        self._main = choice.paths[0]
         named = PurePosixPath(files.root, choice.path)
         self.default_name = folders.default_name(named, is_folder=not choice.is_file)
 
@@ -62,15 +54,15 @@ def open_source(
 ) -> Source:
     if subfolder and not folders.is_inside(subfolder):
         raise UsageError(f"the subfolder {subfolder!r:.200} is not inside the source")
-    files = _files_at(source, variant, subfolder)
+    files = _files_at(source, variant, subfolder, role)
     try:
-        return Source(files, Choice(files, variant, subfolder), role)
+        return Source(files, Choice(files, variant, subfolder, role))
     except BaseException:
         files.close()
         raise
 
 
-def _files_at(source: StrPath, variant: str | None, subfolder: str | None) -> Files:
+def _files_at(source: StrPath, variant: str | None, subfolder: str | None, role: Role) -> Files:
     if not isinstance(source, str | os.PathLike):
         raise UsageError(f"expected the path of a file, got {type(source).__name__}")
     text = os.fsdecode(source)
@@ -95,7 +87,8 @@ def _files_at(source: StrPath, variant: str | None, subfolder: str | None) -> Fi
     from weighthost._source.storage.stores import Bucket
     from weighthost._source.storage.web import Web
 
-    return Web(text) if scheme in address.WEB else Bucket(text)
+    choose = functools.partial(Choice, variant=variant, subfolder=subfolder, role=role)
+    return Web(text, choose) if scheme in address.WEB else Bucket(text, choose)
 
 
 def checked_options(

@@ -21,6 +21,9 @@ REQUEST = struct.Struct(">QQQQ")
 WORKING, WRITTEN = b"\0", b"\1"
 MAX_REASON_BYTES = 4096
 
+# A load's last request, for one byte: it is answered only if the source is still what it was.
+CONFIRM = 0, 0, 1, 2**64 - 1
+
 # So that a chunk is sent without waiting for the loader.
 _BUFFER_BYTES = 512 << 10
 
@@ -30,10 +33,10 @@ Read = Callable[[int, int, int], Iterable[bytes]]
 
 
 class StreamServer(Closing):
-    """`fd` is for the loader."""
+    """`fd` is for the loader. `confirm` raises if the source has changed."""
 
-    def __init__(self, read: Read) -> None:
-        self._read = read
+    def __init__(self, read: Read, confirm: Callable[[], None]) -> None:
+        self._read, self._confirm = read, confirm
         self._ours, self._theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         for end in (self._ours, self._theirs):
             end.setblocking(True)  # Whatever the program's default timeout is.
@@ -61,6 +64,8 @@ class StreamServer(Closing):
             to.setblocking(True)
             to.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
             try:
+                if (index, offset, size, at) == CONFIRM:
+                    self._confirm()
                 chunks = self._read(index, offset, size)
                 for chunk in _write(chunks, memfds[0], at, size) if memfds else chunks:
                     to.sendall(chunk, socket.MSG_NOSIGNAL)

@@ -166,7 +166,7 @@ class Service:
     async def _load(
         self, session: Session, request: messages.Load, files: list[int], report: Report
     ) -> messages.Loaded:
-        source, visible = identify(request, files), self._visible(session)
+        source, visible = identify(request, files, session.peer.user), self._visible(session)
         if request.transient:
             name = f"{request.name}-{source.identity[:6].hex()}"
             request = dataclasses.replace(request, name=name, pin=None)

@@ -127,7 +127,7 @@ class Catalog:
             theirs = current[0].source.path
             origin = f"another source ({theirs})"
             if theirs == source.path:
-                origin = "that source as it was before, or with other options"
+                origin = "that source as it was before, with other options, or from another user"
             raise NameConflictError(
                 f"cannot load {source.path}: the name {request.name} is in use for {origin}; pass "
                 f"`--name {request.name}` to make this its next version, or choose another name"

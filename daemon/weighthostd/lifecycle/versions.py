@@ -179,9 +179,12 @@ async def load(
 
     A name has one load at a time, shared by everybody who asks for the same thing.
     """
-    source, compared = sources.identify(request, files), False
+    source, compared = sources.identify(request, files, user), False
+    trusted = sources.identify(request, files, CONFIGURATION)
     while True:
         replicas = daemon.catalog.serving(request, source, visible)
+        if not replicas and trusted != source:
+            replicas = daemon.catalog.serving(request, trusted, visible)
         if any(r.recovering for r in replicas or daemon.catalog.ready(request.name)):
             await daemon.wait_for_change(replicas[0].name if replicas else request.name)
             continue
@@ -306,5 +309,5 @@ def _commit(
 
 
 def _check_source(running: Running, files: Sequence[int]) -> None:
-    if sources.identify(running.request, files) != running.source:
+    if sources.identify(running.request, files, running.user) != running.source:
         raise SourceError(f"{running.source.path} changed while it was being read; load it again")

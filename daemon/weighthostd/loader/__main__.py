@@ -34,7 +34,7 @@ _libc = ctypes.CDLL(None)
 
 
 def load(daemon: DaemonChannel, job: jobs.Job, files: list[int]) -> None:
-    from weighthostd.loader import fill, formats
+    from weighthostd.loader import fill, formats, streams
 
     request = job.request
     contents = formats.read(request, files, daemon.report)
@@ -47,6 +47,7 @@ def load(daemon: DaemonChannel, job: jobs.Job, files: list[int]) -> None:
         )
     kinds = placement.choose(job, contents, daemon.allocate)
     fill.fill(daemon, job, contents, kinds)
+    streams.confirm(request, files)
     for kind in kinds:
         kind.close()
     close_all(files)

@@ -12,12 +12,12 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from weighthost._common import render
-from weighthost._protocol.messages import Load
+from weighthost._protocol.messages import Load, Origin
 from weighthost._segments.base import FILL_BYTES
 from weighthost._segments.copier import STREAM_THREADS
 from weighthost._segments.memfd import memfd_of, write_all
 from weighthost._segments.spans import Bytes, Span
-from weighthost._source.streams import MAX_REASON_BYTES, REQUEST, WRITTEN
+from weighthost._source.streams import CONFIRM, MAX_REASON_BYTES, REQUEST, WRITTEN
 from weighthost.errors import SourceError
 from weighthostd.loader.contents import Storage
 
@@ -33,12 +33,8 @@ Report = Callable[[int, int], None]
 
 def spans_of(request: Load, fds: Sequence[int], report: Report) -> list[Span]:
     """A span for each of the request's files. `report` hears of copies to the disk."""
-    origins = [(request.source, fds)]
-    if request.weights:
-        count = request.source.count
-        origins = [(request.source, fds[:count]), (request.weights, fds[count:])]
     spans: list[Span] = []
-    for origin, own in origins:
+    for origin, own in _origins(request, fds):
         if not origin.sizes:
             spans += (Span(fd, 0, os.fstat(fd).st_size) for fd in own)
         elif len(origin.sizes) != len(own) or min(origin.sizes) < 0:
@@ -47,6 +43,45 @@ def spans_of(request: Load, fds: Sequence[int], report: Report) -> list[Span]:
             stream = _Stream(own[0], origin.sizes, report)
             spans += (_Streamed(-1, 0, size, stream, i) for i, size in enumerate(origin.sizes))
     return spans
+
+
+def confirm(request: Load, fds: Sequence[int]) -> None:
+    """After the last read. A folder may have changed in files that had been read by then."""
+    for origin, own in _origins(request, fds):
+        if origin.sizes:
+            _ask(own[0], CONFIRM, memoryview(bytearray(1)))
+
+
+def _origins(request: Load, fds: Sequence[int]) -> list[tuple[Origin, Sequence[int]]]:
+    if request.weights is None:
+        return [(request.source, fds)]
+    count = request.source.count
+    return [(request.source, fds[:count]), (request.weights, fds[count:])]
+
+
+def _ask(
+    fd: int, request: tuple[int, int, int, int], buffer: memoryview, memfd: int | None = None
+) -> None:
+    """Have the client fill `buffer`, which lies in `memfd` if that is given."""
+    ours, theirs = socket.socketpair()
+    with ours, socket.fromfd(fd, socket.AF_UNIX, socket.SOCK_SEQPACKET) as control:
+        # Not `settimeout`, with which each piece would come back to the interpreter.
+        ours.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _SILENCE)
+        with contextlib.suppress(ConnectionError, BlockingIOError):
+            with theirs:
+                fds = [theirs.fileno()] if memfd is None else [theirs.fileno(), memfd]
+                socket.send_fds(control, [REQUEST.pack(*request)], fds)
+            if memfd is None:
+                while buffer and (count := ours.recv_into(buffer, 0, socket.MSG_WAITALL)):
+                    buffer = buffer[count:]
+            elif WRITTEN in iter(functools.partial(ours.recv, 1), b""):
+                return
+        if buffer:
+            reason = b""
+            with contextlib.suppress(OSError):  # Only a peek, as other threads fail too.
+                reason = control.recv(MAX_REASON_BYTES, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+            said = render.plain(reason.decode(errors="replace"))
+            raise SourceError(said or "the process that fetches it has stopped; load it again")
 
 
 def joined(storages: Mapping[Storage, int]) -> list[tuple[int, Bytes]]:
@@ -92,27 +127,8 @@ class _Stream:
         return block
 
     def _fetch(self, index: int, offset: int, buffer: memoryview) -> None:
-        ours, theirs = socket.socketpair()
         memfd, at = memfd_of(buffer) or (None, 0)
-        with ours, socket.fromfd(self._fd, socket.AF_UNIX, socket.SOCK_SEQPACKET) as control:
-            # Not `settimeout`, with which each piece would come back to the interpreter.
-            ours.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _SILENCE)
-            with contextlib.suppress(ConnectionError, BlockingIOError):
-                with theirs:
-                    request = REQUEST.pack(index, offset, len(buffer), at)
-                    fds = [theirs.fileno()] if memfd is None else [theirs.fileno(), memfd]
-                    socket.send_fds(control, [request], fds)
-                if memfd is None:
-                    while buffer and (count := ours.recv_into(buffer, 0, socket.MSG_WAITALL)):
-                        buffer = buffer[count:]
-                elif WRITTEN in iter(functools.partial(ours.recv, 1), b""):
-                    return
-            if buffer:
-                reason = b""
-                with contextlib.suppress(OSError):  # Only a peek, as other threads fail too.
-                    reason = control.recv(MAX_REASON_BYTES, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-                said = render.plain(reason.decode(errors="replace"))
-                raise SourceError(said or "the process that fetches it has stopped; load it again")
+        _ask(self._fd, (index, offset, len(buffer), at), buffer, memfd)
 
     def copy(self, index: int) -> Span:
         """In a file without a name, which lasts as long as the loader does."""

@@ -11,20 +11,27 @@ from collections.abc import Sequence
 from weighthost._common import render
 from weighthost._protocol.messages import Load
 from weighthost.errors import ProtocolError, SourceError
+from weighthostd.core.history import CONFIGURATION
 from weighthostd.core.pool import Pool
 from weighthostd.core.replicas import ReloadSpec, Replica, Source, SourceFile
 
 SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW
 
 
-def identify(request: Load, files: Sequence[int]) -> Source:
-    """The source as it is now. Any write to a file gives it another identity."""
+def identify(request: Load, files: Sequence[int], user: str = CONFIGURATION) -> Source:
+    """The source as it is now. Any write to a file gives it another identity.
+
+    For what a stream is, there is only the word of the `user` who sends it. So a stream is that
+    user's own source, unless it comes from root or the configuration, whom everybody trusts.
+    """
     path = render.plain(request.source.path)
     origins = filter(None, (request.source, request.weights))
     facts: list[object] = [request.dtype, *(origin.fingerprint for origin in origins)]
     # The identity is stored, so an option that is not given must add nothing.
     if request.key is not None:
         facts.append(("key", request.key))
+    if request.is_streamed and user not in (CONFIGURATION, "root"):
+        facts.append(("user", user))
     # The fingerprint of a streamed origin stands for its small files too.
     last = request.weights or request.source
     streamed = [bool(request.source.sizes)] * request.source.count

@@ -1,6 +1,6 @@
 """Sources in object storage and on web servers, which the caller reads with obstore.
 
 `stores` pins each object to one version, streams its ranges to the loader, and lists a bucket.
-`web` adds redirects and the doubt about a web server's tags. `clients` finds the endpoint and the
-credentials, and `failures` words the errors so that no secret is in them.
+`blocks` hashes the objects whose tags prove nothing, and `web` adds redirects. `clients` finds the
+endpoint and the credentials, and `failures` words the errors so that no secret is in them.
 """

@@ -12,6 +12,8 @@ from obstore import store
 if TYPE_CHECKING:
     from obstore.store import ClientConfig, RetryConfig, S3Credential
 
+REQUESTS_AT_ONCE = 16
+
 RETRIES: "RetryConfig" = {
     "max_retries": 8,
     "retry_timeout": timedelta(minutes=2),
@@ -22,6 +24,8 @@ _FIRST_PAUSE_SECONDS = 0.1
 # A slow link is no fault, but a silent one is.
 SILENCE = timedelta(seconds=30)
 _PATIENCE: "ClientConfig" = {"timeout": timedelta(hours=1), "read_timeout": SILENCE}
+# A bucket's endpoint is without TLS only where the caller has said so.
+_FOR_BUCKETS: "ClientConfig" = {**_PATIENCE, "allow_http": True}
 
 # The Azure CLI's variables, and the fields of its connection strings, by obstore's names.
 _AZURE_VARIABLES = {
@@ -38,53 +42,71 @@ _AZURE_FIELDS = {
 }
 
 
-def for_bucket(scheme: str, bucket: str) -> store.ObjectStore:
-    # An endpoint is without TLS only where the caller has said so.
-    options: ClientConfig = {**_PATIENCE, "allow_http": True}
-    if scheme == "s3":
-        return _s3(bucket, options)
+def bucket(scheme: str, name: str) -> store.ObjectStore:
+    """In Google Cloud Storage or Azure."""
     if scheme == "gs":
-        return store.GCSStore(bucket, client_options=options, retry_config=RETRIES)
-    return store.AzureStore(bucket, client_options=options, retry_config=RETRIES, **_azure())
+        return store.GCSStore(name, client_options=_FOR_BUCKETS, retry_config=RETRIES)
+    return store.AzureStore(name, client_options=_FOR_BUCKETS, retry_config=RETRIES, **_azure())
 
 
-def _s3(bucket: str, options: "ClientConfig") -> store.S3Store:
-    """obstore reads no profiles, so botocore finds the credentials, as for the AWS CLI."""
-    import botocore.configprovider
-    import botocore.regions
-    import botocore.session
+class S3:
+    """A bucket. botocore finds its address and the credentials, as it does for the AWS CLI."""
 
-    session = botocore.session.get_session()
-    endpoint = botocore.configprovider.ConfiguredEndpointProvider(
-        session.full_config, session.get_scoped_config(), "s3"
-    ).provide()
-    region = os.environ.get("AWS_REGION") or session.get_config_variable("region")
-    if region and not endpoint:  # obstore would look for a region of China in the public cloud.
-        regions = botocore.regions.EndpointResolver(session.get_data("endpoints"))
-        known = regions.construct_endpoint("s3", region)
-        if known and known["dnsSuffix"] != "amazonaws.com":
-            endpoint = f"https://{known['hostname']}"
-    config: dict[str, Any] = {k: v for k, v in (("endpoint", endpoint), ("region", region)) if v}
-    if authorities := session.get_config_variable("ca_bundle"):
-        options["root_certificate"] = Path(authorities).expanduser().read_bytes()
-    if (credentials := session.get_credentials()) is None:
-        config["skip_signature"] = True
-    else:
-        credentials.get_frozen_credentials()  # An expired login is told now, in botocore's words.
+    def __init__(self, name: str) -> None:
+        import botocore.config
+        import botocore.session
 
-        def current() -> "S3Credential":
-            key, secret, token, *_ = credentials.get_frozen_credentials()
-            # obstore asks again five minutes before this, and botocore renews ten minutes early.
-            until = datetime.now(UTC) + timedelta(minutes=8)
-            return {
-                "access_key_id": key,
-                "secret_access_key": secret,
-                "token": token,
-                "expires_at": until,
-            }
+        self._name, session = name, botocore.session.get_session()
+        region = os.environ.get("AWS_REGION") or session.get_config_variable("region")
+        limits = botocore.config.Config(max_pool_connections=REQUESTS_AT_ONCE)
+        self._client = session.create_client("s3", region or "us-east-1", config=limits)
+        self._credentials = session.get_credentials()
+        options = _FOR_BUCKETS.copy()
+        if authorities := session.get_config_variable("ca_bundle"):
+            options["root_certificate"] = Path(authorities).expanduser().read_bytes()
+        if self._credentials:
+            self._current_keys()  # An expired login is told now, in botocore's words.
+        config: dict[str, Any] = {
+            "region": self._client.meta.region_name,
+            # Of obstore's two names for the endpoint, this one overrides the environment's.
+            "aws_endpoint_url_s3": self._url(),
+            "virtual_hosted_style_request": True,  # That is, the endpoint has the bucket in it.
+            "skip_signature": not self._credentials,
+            "credential_provider": self._current_keys,
+        }
+        self.store = store.S3Store(name, client_options=options, retry_config=RETRIES, **config)
 
-        config["credential_provider"] = current
-    return store.S3Store(bucket, client_options=options, retry_config=RETRIES, **config)
+    def _url(self) -> str:
+        """Where botocore would send a request. A handler answers in the server's place."""
+        from botocore.awsrequest import AWSResponse
+
+        def answer(params: dict[str, Any], **_: object) -> tuple[object, dict[str, str]]:
+            return AWSResponse(params["url"], 200, {}, None), {"Url": params["url"]}
+
+        self._client.meta.events.register("before-call.s3.HeadBucket", answer)
+        return str(self._client.head_bucket(Bucket=self._name)["Url"]).rstrip("/")
+
+    def _current_keys(self) -> "S3Credential":
+        key, secret, token, *_ = self._credentials.get_frozen_credentials()
+        # obstore asks again five minutes before this, and botocore renews ten minutes early.
+        until = datetime.now(UTC) + timedelta(minutes=8)
+        return {
+            "access_key_id": key,
+            "secret_access_key": secret,
+            "token": token,
+            "expires_at": until,
+        }
+
+    def uploads_begun(self, key: str) -> list[datetime]:
+        """When each unfinished upload to this key began, if the caller may know."""
+        from botocore.exceptions import ClientError, NoCredentialsError
+
+        try:
+            # Not a whole folder's at once, since MinIO takes the prefix for a key.
+            found = self._client.list_multipart_uploads(Bucket=self._name, Prefix=key)
+        except (ClientError, NoCredentialsError):
+            return []
+        return [each["Initiated"] for each in found.get("Uploads", ()) if each["Key"] == key]
 
 
 def _azure() -> dict[str, Any]:

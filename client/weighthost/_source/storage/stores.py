@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import copy
 import dataclasses
 import functools
 import hashlib
@@ -13,7 +14,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import obstore
 
@@ -21,9 +22,12 @@ from weighthost._common import render
 from weighthost._protocol.loading import Origin
 from weighthost._segments.spans import Span
 from weighthost._source import address
+from weighthost._source.choice import Choice
 from weighthost._source.files import Depth, Files, failure
 from weighthost._source.folders import DATA_SET_ENTRIES
 from weighthost._source.storage import clients
+from weighthost._source.storage.blocks import BlockDigests
+from weighthost._source.storage.clients import REQUESTS_AT_ONCE
 from weighthost._source.storage.failures import CHANGED, RefusedError, explained
 from weighthost._source.streams import StreamServer
 from weighthost.errors import SourceError, UsageError
@@ -32,13 +36,12 @@ if TYPE_CHECKING:
     from obstore import GetOptions, ObjectMeta
     from obstore.store import ObjectStore
 
-REQUESTS_AT_ONCE = 16
-
 # Small enough to stay in a core's cache on its way to the loader.
 CHUNK_BYTES = 256 << 10
 
-# Large enough that a request's latency is lost in it, and small enough to keep several going.
-_HASHED_BYTES = 32 << 20
+# The tags that object stores make of an object's content, or of each write to it. A gateway to a
+# file system may give a constant instead, or make a tag of the size and the date.
+_CONTENT_TAG = re.compile(r'"?(?!0{32})([0-9a-f]{32}(-\d+)?|0x[0-9A-F]{15,16})"?')
 
 # obstore's threads start once, and a forked child would wait for them for ever.
 _STARTED_IN = os.getpid()
@@ -49,12 +52,12 @@ _HASHED = (
     "fetches it once more, to compare it"
 )
 
+# Takes a load's files from a place.
+Choose = Callable[[Files], Choice]
+
 
 class Object(NamedTuple):
-    """One version of an object. Only a web server may give no `tag`, or a weak one.
-
-    Only `in_object_store` does other content always have another tag.
-    """
+    """One version of an object. Only a web server may give no `tag`, or a weak one."""
 
     size: int
     tag: str | None
@@ -67,7 +70,9 @@ class Object(NamedTuple):
 
     @property
     def is_proof(self) -> bool:
-        return self.in_object_store and self.has_strong_tag
+        """Whether other content would have another tag."""
+        is_of_content = self.in_object_store and _CONTENT_TAG.fullmatch(self.tag or "")
+        return bool(is_of_content) or not self.size
 
     @property
     def has_strong_tag(self) -> bool:
@@ -100,12 +105,15 @@ def ask(client: "ObjectStore", key: str, start: int, end: int, tag: str | None) 
 class Store(Files):
     """A file's path is its object's key. Once offered, it answers the loader until it is closed."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, choose: Choose) -> None:
+        self._choose = choose
         shown = address.shown(source)
         self._scheme, _, rest = shown.partition("://")
         self.root, _, path = rest.partition("/")
         self.path = path.strip("/")
         self._objects: dict[str, Object] = {}
+        # Of the objects whose tags prove nothing.
+        self._digests: dict[str, BlockDigests] = {}
         # The first answer that something is not to be had.
         self._refusal: SourceError | None = None
         self._server: StreamServer | None = None
@@ -177,6 +185,11 @@ class Store(Files):
             raise failure(self.shown(folder), f"{why}; let the upload finish, or upload it again")
 
     def _read(self, key: str, offset: int, size: int) -> Iterator[bytes]:
+        if key in self._digests:
+            return self._digests[key].read(offset, size)
+        return self._fetch(key, offset, size)
+
+    def _fetch(self, key: str, offset: int, size: int) -> Iterator[bytes]:
         end = offset + size
         for is_last in clients.attempts():
             if offset == end:
@@ -213,17 +226,11 @@ class Store(Files):
     def _identity(self, key: str) -> tuple[object, ...]:
         """Differs if the content does. Where the tag need not, the content is hashed."""
         file = self._objects[key]
-
-        def digest(offset: int) -> bytes:
-            hashed = hashlib.sha256()
-            for chunk in self._read(key, offset, min(_HASHED_BYTES, file.size - offset)):
-                hashed.update(chunk)
-            return hashed.digest()
-
         if file.is_proof:
             return file.version
-        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-            return tuple(pool.map(digest, range(0, file.size, _HASHED_BYTES)))
+        fetch = functools.partial(self._fetch, key)
+        self._digests[key] = BlockDigests(fetch, file.size, self.shown(key))
+        return (self._digests[key].whole,)
 
     def offer(
         self, origin: Origin, paths: Sequence[str], small: Sequence[str]
@@ -241,8 +248,38 @@ class Store(Files):
             notes=notes,
             sizes=tuple(file.size for file in files),
         )
-        self._server = StreamServer(lambda index, *range: self._read(keys[index], *range))
+        self._server = StreamServer(
+            lambda index, *range: self._read(keys[index], *range),
+            confirm=lambda: self._confirm(origin.path, keys),
+        )
         return origin, [self._server.fd] * len(files)
+
+    def _confirm(self, shown: str, keys: Sequence[str]) -> None:
+        """Raise unless a load that began now would take the same files."""
+        if len(keys) == 1:
+            return  # It has been read at one version.
+        remedy = "let its upload finish, and load it again"
+        # First, so that an upload which ends meanwhile shows in the second look.
+        if unfinished := self._unfinished(keys):
+            why = f"a newer {render.some(unfinished, 4)} is only partly uploaded"
+            raise failure(shown, f"{why}; {remedy}, or abort that multipart upload")
+        fresh = self._afresh()
+        choice = self._choose(fresh)
+        before = {(key, self._objects[key].version) for key in keys}
+        now = {(key, fresh._objects[key].version) for key in choice.paths + choice.small_paths}
+        if changed := sorted({posixpath.basename(key) for key, _ in before ^ now}):
+            why = f"its {render.some(changed, 4)} changed while it was being read"
+            raise failure(shown, f"{why}; {remedy}")
+
+    def _afresh(self) -> Self:
+        """The same place, with nothing known of its objects."""
+        fresh = copy.copy(self)
+        fresh._objects, fresh._digests, fresh._refusal = {}, {}, None
+        return fresh
+
+    def _unfinished(self, keys: Sequence[str]) -> list[str]:
+        """The names of those objects whose next version is known to be on its way."""
+        return []
 
     def close(self) -> None:
         if self._server:
@@ -263,10 +300,23 @@ class _Fetched(Span):
 class Bucket(Store):
     """In S3, Google Cloud Storage or Azure."""
 
-    def __init__(self, source: str) -> None:
-        super().__init__(source)
+    def __init__(self, source: str, choose: Choose) -> None:
+        super().__init__(source, choose)
         with explained(self.shown(self.path)):
-            self._client = clients.for_bucket(self._scheme, self.root)
+            self._s3 = clients.S3(self.root) if self._scheme == "s3" else None
+            self._client = self._s3.store if self._s3 else clients.bucket(self._scheme, self.root)
+
+    def _unfinished(self, keys: Sequence[str]) -> list[str]:
+        """Only S3 shows uploads. One that is older than its object was given up, and done again."""
+        if self._s3 is None:
+            return []
+        with explained(self.shown(self.path)), ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+            begun = dict(zip(keys, pool.map(self._s3.uploads_begun, keys), strict=True))
+        return [
+            posixpath.basename(key)
+            for key, times in begun.items()
+            if any(time > self._objects[key].modified for time in times)
+        ]
 
     def _get(self, key: str, start: int, end: int, tag: str | None = None) -> Answer:
         return ask(self._client, key, start, end, tag)

@@ -2,8 +2,7 @@
 
 obstore follows a redirect with the whole earlier URL as its Referer, which would tell another
 server a signed query, and a server may begin to redirect at any time. So urllib finds each object,
-and reads those whose URL has a query. obstore, which is faster, is sent straight to the others, and
-to those of an object store, which redirects only to itself.
+and reads those whose URL has a query. obstore, which keeps its connections, reads the others.
 """
 
 import base64
@@ -16,6 +15,7 @@ import urllib.request
 from collections.abc import Iterator
 from email.utils import parsedate_to_datetime
 from http.client import HTTPResponse
+from typing import Self
 from urllib.parse import SplitResult, quote, unquote, unquote_to_bytes, urljoin, urlsplit
 
 from obstore.store import HTTPStore
@@ -23,7 +23,7 @@ from obstore.store import HTTPStore
 from weighthost._source.files import Depth, failure
 from weighthost._source.storage import clients
 from weighthost._source.storage.failures import NO_RANGES, RefusedError, explained
-from weighthost._source.storage.stores import CHUNK_BYTES, Answer, Object, Store, ask
+from weighthost._source.storage.stores import CHUNK_BYTES, Answer, Choose, Object, Store, ask
 from weighthost.errors import SourceError
 
 _REDIRECTS = 301, 302, 303, 307, 308
@@ -35,23 +35,23 @@ _MOST_CLIENTS = 8
 # As obstore dates an object that has no date.
 _NO_DATE = "1 Jan 1970 00:00 GMT"
 
-# Object stores send one of these, and give each write a tag of its own. Other servers may make
-# a tag of the size and the date, as nginx does, which `cp -p` of other weights leaves as it was.
+# Object stores send one of these. Other servers' tags may look like theirs, and be a hash of the
+# size and the date, which `cp -p` of other weights leaves as they were.
 _OBJECT_STORES = "x-amz-request-id", "x-goog-generation", "x-ms-request-id"
 
 
 class Web(Store):
     has_folders = False
 
-    def __init__(self, source: str) -> None:
-        super().__init__(source)
+    def __init__(self, source: str, choose: Choose) -> None:
+        super().__init__(source, choose)
         self.path = unquote(self.path)
         with explained(self.shown(self.path)):
             url = urlsplit(source.strip())
             self._user, _, host = url.netloc.rpartition("@")
             self._url = url._replace(netloc=host, fragment="")
-        # Where obstore is to read an object: its client's URL, and its path below that.
-        self._direct: dict[str, tuple[SplitResult, str]] = {}
+        # Where each object was found, after any redirects.
+        self._places: dict[str, SplitResult] = {}
         self._client = functools.lru_cache(_MOST_CLIENTS)(self._new_client)
         # Without the handlers that follow redirects, and that raise for a status.
         self._opener = urllib.request.OpenerDirector()
@@ -77,41 +77,51 @@ class Web(Store):
         return None
 
     def _get(self, key: str, start: int, end: int, tag: str | None = None) -> Answer:
-        shown = self.shown(key)
-        if key in self._direct:
-            # A redirect often leads to a signed URL, which soon expires and is then found again.
-            with contextlib.suppress(RefusedError), explained(shown, refusals=True):
-                base, path = self._direct[key]
-                return ask(self._client(base), path, start, end, tag)
-        url, answer = self._follow(key, {"Range": f"bytes={start}-{end - 1}"})
+        # A redirect often leads to a signed URL, which soon expires and is then found again.
+        with contextlib.suppress(RefusedError), explained(self.shown(key), refusals=True):
+            url = self._places.get(key)
+            if url and url.query:
+                return self._get_from(url, key, start, end)
+            if url and key != self.path and url == self._url_of(key):
+                return ask(self._client(url._replace(path="/")), key, start, end, tag)
+            if url:
+                return ask(self._client(url), "", start, end, tag)
+        return self._get_from(self._url_of(key), key, start, end)
+
+    def _get_from(self, url: SplitResult, key: str, start: int, end: int) -> Answer:
+        url, answer = self._follow(url, {"Range": f"bytes={start}-{end - 1}"}, self.shown(key))
         headers = answer.headers
         sent = re.fullmatch(rf"bytes {start}-\d+/(\d+)", headers.get("Content-Range", ""))
         if not sent:
-            raise RefusedError(400, failure(shown, NO_RANGES))
+            raise RefusedError(400, failure(self.shown(key), NO_RANGES))
+        self._places[key] = url
         is_object_store = any(name in headers for name in _OBJECT_STORES)
-        if is_object_store or not url.query:
-            is_beside = key != self.path and url == self._url_of(key)
-            self._direct[key] = (url._replace(path="/"), key) if is_beside else (url, "")
         modified = parsedate_to_datetime(headers.get("Last-Modified", _NO_DATE))
         found = Object(int(sent[1]), headers["ETag"], modified, is_object_store)
         return Answer(found, _body(answer, end - start), resumes=False)
+
+    def _afresh(self) -> Self:
+        fresh = super()._afresh()
+        fresh._places = {}  # A redirect may lead elsewhere by now.
+        return fresh
 
     def _url_of(self, key: str) -> SplitResult:
         # A signature covers the path as it is spelled.
         return self._url if key == self.path else self._url._replace(path=f"/{quote(key)}")
 
-    def _follow(self, key: str, headers: dict[str, str]) -> tuple[SplitResult, HTTPResponse]:
+    def _follow(
+        self, url: SplitResult, headers: dict[str, str], shown: str
+    ) -> tuple[SplitResult, HTTPResponse]:
         """Where an object is, and the answer from there."""
-        url = self._url_of(key)
         for _ in range(_MOST_REDIRECTS):
-            answer = self._ask(url, headers | self._login_for(url), self.shown(key))
+            answer = self._ask(url, headers | self._login_for(url), shown)
             if answer.status not in _REDIRECTS:
                 return url, answer
             answer.close()
             earlier, url = url, urlsplit(urljoin(url.geturl(), answer.headers["Location"]))
             if url.scheme not in ("https", earlier.scheme):
-                raise failure(self.shown(key), f"it redirects to {url.scheme}://; use that address")
-        raise failure(self.shown(key), "it redirects again and again; check the address")
+                raise failure(shown, f"it redirects to {url.scheme}://; use that address")
+        raise failure(shown, "it redirects again and again; check the address")
 
     def _ask(self, url: SplitResult, headers: dict[str, str], shown: str) -> HTTPResponse:
         path, query = (quote(each, string.punctuation) for each in (url.path, url.query))
