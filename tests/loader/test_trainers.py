@@ -259,6 +259,9 @@ def test_dtype_never_runs_a_repository_s_code(tmp_path):
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\n")
     config = '{"model_type": "own", "auto_map": {"AutoConfig": "own.C", "AutoModel": "own.M"}}'
     (tmp_path / "config.json").write_text(config)
-    found, notes = loaded(tmp_path, dtype="float16")
-    equal(found, {name: each.half() for name, each in A.items()})
-    assert "could not say which tensors" in notes and not (tmp_path / "ran").exists()
+    with pytest.raises(weighthost.SourceError, match="could not say which tensors"):
+        loaded(tmp_path, dtype="float16")
+    assert not (tmp_path / "ran").exists()
+    # Nothing is lost where every tensor has that dtype already.
+    torch.save(halved := {n: each.half() for n, each in A.items()}, tmp_path / "pytorch_model.bin")
+    equal(loaded(tmp_path, dtype="float16")[0], halved)

@@ -16,7 +16,7 @@ from weighthost._common.torch import torch
 from weighthost._protocol.names import FLOAT_DTYPES
 from weighthost._segments.base import FILL_BYTES
 from weighthost._segments.spans import Bytes, read
-from weighthost.errors import MismatchError
+from weighthost.errors import MismatchError, SourceError
 from weighthostd.loader import dtypes
 from weighthostd.loader.contents import Contents, Storage, View
 from weighthostd.loader.formats import libraries
@@ -44,10 +44,12 @@ def convert(contents: Contents, dtype: str | None) -> Contents:
         try:
             targets |= libraries.dtypes_for(config or {}, floats, dtype)
         except libraries.NoAnswerError as error:
-            notes.append(
-                f"{library} could not say which tensors this model keeps in float32 ({error}), so "
-                f"all became {dtype}; load without --dtype if the model has such tensors"
-            )
+            if any(view.dtype != dtype for view in floats):
+                why = f"{library} could not say which tensors this model keeps in float32 ({error})"
+                raise SourceError(
+                    f"cannot convert it to {dtype}: {render.plain(why)}; install that library "
+                    "beside the daemon, or leave --dtype out and pass `dtype=` to from_pretrained"
+                ) from None
     views = tuple(converted(view, targets.get(view.name)) for view in contents.views)
     if kept := [v.name for v in views if v.dtype in FLOAT_DTYPES and v.dtype != dtype]:
         notes.append(f"not made {dtype}, since the model needs them wider: {render.some(kept, 4)}")
