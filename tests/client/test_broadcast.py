@@ -29,6 +29,14 @@ def send(name, *arguments, **options):
     return model.version, model.state, model.received_bytes
 """
 
+DIE_HALF_WAY = """
+real, calls = dist.batch_isend_irecv, []
+def dying(operations):
+    calls.append(0)
+    return os._exit(1) if len(calls) == 5 else real(operations)
+dist.batch_isend_irecv = dying
+"""
+
 
 @contextlib.contextmanager
 def group(count, backend, store, environment=lambda rank: {}):
@@ -353,15 +361,7 @@ def test_a_rank_that_dies_half_way_leaves_the_old_version(running, name, tmp_pat
     weighthost.publish(name, weights(seed=1), socket=running[0].socket)
     with group(2, "gloo", tmp_path / "store") as pair:
         use(pair, running[:2])
-        pair[0](
-            """
-            real, calls = dist.batch_isend_irecv, []
-            def dying(operations):
-                calls.append(0)
-                return os._exit(1) if len(calls) == 5 else real(operations)
-            dist.batch_isend_irecv = dying
-            """
-        )
+        pair[0](DIE_HALF_WAY)
         pair[0].send(f"send({name!r})")
         with pytest.raises(WorkerError, match="RuntimeError"):
             pair[1](f"send({name!r})")
@@ -387,6 +387,51 @@ def test_cuda_and_host_segments_over_nccl(cuda, running, name, tmp_path, count):
             for node in nodes:
                 assert_hosts(node, each, tensors)
                 node.client.unload(each, force=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+def test_a_receiver_that_dies_is_an_error_in_the_trainer(request, running, name, tmp_path, backend):
+    device = "cpu"
+    if backend == "nccl":
+        request.getfixturevalue("cuda")
+        device = "cuda"
+    weighthost.publish(name, weights(device), socket=running[0].socket)
+    hosts = lambda rank: {"NCCL_HOSTID": f"{os.getpid()}-{rank}"}  # noqa: E731
+    with group(2, backend, tmp_path / "store", hosts) as pair:
+        use(pair, running[:2])
+        trainer, receiver = pair
+        receiver(DIE_HALF_WAY)
+        receiver.send(f"send({name!r})")
+        with pytest.raises(WorkerError, match=r"RuntimeError|DistBackendError"):
+            trainer(f"send({name!r})")
+        step = f"weighthost.publish({name!r}, {{'w': torch.ones(9, device={device!r})}}).version"
+        assert trainer(step) == 2
+        if backend == "nccl":  # Its watchdog would end the trainer a minute after seeing an error.
+            own = "dist.group.WORLD._get_backend(torch.device('cuda'))"
+            assert trainer(f"{own}.get_error().name") == "SUCCESS"
+    assert running[1].client.list() == []
+    running[0].client.unload(name, force=True)
+
+
+def test_a_broadcast_goes_over_a_twin_of_the_group(ranks, nodes, name):
+    """As it does with NCCL. This fails if the private calls that make a twin change."""
+    together(
+        ranks,
+        """
+        from unittest import mock
+        from weighthost.integrations._nccl import twin_of
+        pair = dist.new_group([1, 2])
+        def over_a_twin(name, group):
+            with twin_of(group, torch.device("cpu"), dist.ProcessGroupGloo) as twin:
+                with mock.patch.object(dist, "get_backend_config", return_value="cpu:gloo"):
+                    return send(name, 2, twin), twin is not group, id(twin)
+        """,
+    )
+    weighthost.publish(name, tensors := weights(count=1), socket=nodes[2].socket)
+    first, second = (together(ranks[1:], f"over_a_twin({name!r}, pair)")[0] for _ in range(2))
+    assert first[:2] == ((1, "ready", 2 * MiB), True) and second[1:] == first[1:]
+    assert_hosts(nodes[1], name, tensors)
 
 
 def test_vmm_segments_are_fit_for_rdma_where_the_device_allows_it(cuda):

@@ -30,6 +30,7 @@ from weighthost._transport.address import StrPath
 from weighthost._weights.awake import stay_awake
 from weighthost._weights.views import bytes_at
 from weighthost.errors import ModelNotFoundError, UsageError, WeightHostError
+from weighthost.integrations._nccl import twin_of
 
 __all__ = ["Broadcast", "broadcast"]
 
@@ -73,13 +74,13 @@ def broadcast(
     The version goes to `device`, which may list several. By default it goes where the daemon has
     the current version or, for a new name, to devices like the source's.
     """
-    ranks = _Ranks(group, src)
-    with contextlib.ExitStack() as owned:
-        work = _Broadcast(ranks, owned, socket)
-        work.meet(name, device, stage)
-        work.stage()
-    # Outside the block, or the source's lease would count as a client.
-    return work.finish(promote=not stage)
+    with _Ranks(group, src) as ranks:
+        with contextlib.ExitStack() as owned:
+            work = _Broadcast(ranks, owned, socket)
+            work.meet(name, device, stage)
+            work.stage()
+        # Outside the block, or the source's lease would count as a client.
+        return work.finish(promote=not stage)
 
 
 class _Broadcast:
@@ -237,10 +238,11 @@ class _Hop(NamedTuple):
     after: int | None
 
 
-class _Ranks:
+class _Ranks(contextlib.ExitStack):
     """A process group. Ranks are numbered within it. Messages use their global numbers."""
 
     def __init__(self, group: torch.distributed.ProcessGroup | None, src: int) -> None:
+        super().__init__()
         dist = torch.distributed
         if not (dist.is_available() and dist.is_initialized()):
             raise UsageError("broadcast needs a process group; call init_process_group first")
@@ -257,6 +259,8 @@ class _Ranks:
         # NCCL moves only a GPU's memory, and gloo sends only the host's.
         on_gpu = "cuda:nccl" in dist.get_backend_config(group)
         self._device = torch.device(f"cuda:{torch.cuda.current_device()}" if on_gpu else "cpu")
+        if on_gpu:
+            self._group = self.enter_context(twin_of(group or dist.group.WORLD, self._device))
         self.group = Group(self.gather, self._members)
 
     def name(self, rank: int) -> str:
@@ -264,15 +268,17 @@ class _Ranks:
 
     def gather(self, value: object, *, only_source: bool = False) -> list[Any]:
         """Every rank's value, or the source's alone. As msgpack, since a pickle could run code."""
+        dist: Any = torch.distributed
 
         def exchange(data: bytes, size: int) -> list[bytes]:
             own = torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8).to(self._device)
             if only_source:
-                torch.distributed.broadcast(own, group=self._group, group_src=self.source)
                 rows = own
+                work = dist.broadcast(own, group=self._group, async_op=True, group_src=self.source)
             else:
                 rows = own.new_empty(len(self._members), size)
-                torch.distributed.all_gather(list(rows), own, self._group)
+                work = dist.all_gather(list(rows), own, self._group, async_op=True)
+            work.wait()  # With NCCL, only this notices a dead rank.
             flat = bytearray(rows.numel())
             torch.frombuffer(flat, dtype=torch.uint8).copy_(rows.flatten())
             return [bytes(flat[at : at + size]) for at in range(0, len(flat), size)]
