@@ -9,9 +9,11 @@ import torch
 import stock
 import weighthost
 from fleets import Cluster
-from processes import Worker, WorkerError, assert_fails
+from processes import Worker, WorkerError, assert_fails, eventually
 
 MiB = 1 << 20
+# Only ends a hang.
+PATIENCE = 120
 
 DRIVER = """
 import dataclasses
@@ -24,6 +26,13 @@ def do(verb, *arguments, timeout=60, **options):
     except FleetError as failure:
         report, error = failure.report, str(failure)
     return {node.id: dataclasses.asdict(node) for node in report.nodes}, report.digest, error
+
+def forget(*names):
+    from weighthost.integrations.ray import _keeper
+
+    fleet._connect()
+    for name in names:
+        _keeper.forget(name)
 """
 
 
@@ -43,8 +52,9 @@ def driver(cluster):
 
 
 @pytest.fixture
-def nodes(cluster):
+def nodes(cluster, driver):
     yield cluster.nodes
+    driver("forget('policy', 'mlp')")
     for node in cluster.nodes:
         if node.daemon.process.poll() is not None:
             node.daemon.start()
@@ -126,7 +136,7 @@ def test_the_command_line(cluster, nodes, version, tmp_path):
     assert_fails(cluster.ctl("promote", "policy@3"), "Each node numbers its own versions")
 
 
-def test_a_repeat_sends_only_to_a_late_node(cluster, do, nodes, version):
+def test_a_late_node_catches_up_and_a_repeat_sends_nothing(cluster, do, nodes, version):
     done = do("load", first := version(1), "policy", metadata={"step": 7})
     assert sorted(done["received_bytes"]) == [0, MiB, MiB] and sum(done["read_source"]) == 1
     assert {node.daemon.client.history("policy")[-1].metadata["step"] for node in nodes} == {7}
@@ -134,9 +144,11 @@ def test_a_repeat_sends_only_to_a_late_node(cluster, do, nodes, version):
 
     late, twin = cluster.add(), cluster.add(nodes[0].daemon)
     try:
+        eventually(lambda: serving([late]) == [1], PATIENCE)
+        assert late.daemon.client.history("policy")[-1].metadata["step"] == 7
         done = do("load", first, "policy")
-        assert done.all[late.id]["received_bytes"] == MiB and serving([late]) == [1]
-        assert done["received_bytes"] == [0, 0, 0]
+        assert {each["received_bytes"] for each in done.all.values()} == {0}
+        assert not any(each["missed"] for each in done.all.values())
         assert [node.daemon.states() for node in nodes] == before
         pair = sorted(done.all[node.id]["outcome"] for node in (twin, nodes[0]))
         assert pair == ["skipped", "unchanged"]
@@ -161,9 +173,57 @@ def test_a_failed_node_stops_the_promotion_unless_told_to_go_on(do, nodes, versi
     done = do("load", second, "policy", keep_going=True)
     assert done["outcome"] == ["promoted", "promoted", "failed"] and done.error is None
     nodes[2].daemon.start()
-    done = do("promote", "policy")
-    assert done["received_bytes"] == [0, 0, MiB] and serving(nodes) == [2, 2, 2]
+    eventually(lambda: serving(nodes) == [2, 2, 2], PATIENCE)
     assert states(nodes[:2]) == [["ready"]] * 2
+
+
+def test_a_skipped_node_gives_a_status_and_catches_up(
+    cluster, nodes, version, new_daemon, tmp_path
+):
+    idle, bare = cluster.add(new_daemon()), cluster.add_bare(tmp_path)
+    try:
+        report = cluster.report("load", version(1), "--name", "policy", status=3)
+        missed = {node["id"]: node["reason"] for node in report["nodes"] if node["missed"]}
+        assert missed == {idle.id: "it has no daemon", bare.id: "weighthost is not installed there"}
+        # The command has ended, and the cluster goes on by itself.
+        idle.daemon.start()
+        eventually(lambda: serving([idle]) == [1], PATIENCE)
+    finally:
+        cluster.remove(idle)
+        cluster.remove(bare)
+    assert serving(nodes) == [1, 1, 1]
+
+
+def test_a_dead_node_is_missed_unless_it_was_removed_or_has_come_back(monkeypatch):
+    from weighthost.integrations.ray import _nodes
+
+    def node(host, death=None):
+        reason = _nodes.NodeDeathInfo.Reason.Value(death or "UNSPECIFIED")
+        place = {"NodeManagerHostname": host, "NodeManagerAddress": host, "Resources": {}}
+        return place | {"NodeID": f"{host}{death}", "Alive": not death, "DeathReason": reason}
+
+    known = [node("a", "UNEXPECTED_TERMINATION"), node("b", "AUTOSCALER_DRAIN_IDLE")]
+    known += [node("c", "UNEXPECTED_TERMINATION"), node("c"), node("d", "EXPECTED_TERMINATION")]
+    monkeypatch.setattr(_nodes.ray, "nodes", lambda: known)
+    missed = {each.report.node: each.report.missed for each in _nodes.listed()}
+    assert missed == {"a": True, "c": False, "d": True}
+
+
+def test_a_node_reads_only_the_files_that_are_here(checkpoint, tmp_path):
+    from weighthost.integrations.ray._agent import Agent
+
+    def digest(middle, tokens="a"):
+        weights = torch.zeros(MiB)
+        weights[MiB // 2] = middle
+        checkpoint("unet/model.safetensors", {"w": weights})
+        (tmp_path / "unet/config.json").write_text("{}")
+        (tmp_path / "unet/text/vocab.txt").write_text(tokens)
+        return Agent(None).digest_of(str(tmp_path), None, "unet")
+
+    (tmp_path / "unet/text").mkdir(parents=True)
+    first = digest(0)
+    (tmp_path / "unet/optimizer.pt").write_text("no load takes this")
+    assert digest(0) == first and len({first, digest(1), digest(0, "b")}) == 3
 
 
 def test_a_node_without_room_or_without_an_answer_is_named(do, nodes, version):

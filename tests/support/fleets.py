@@ -17,8 +17,8 @@ from ray.cluster_utils import Cluster
 
 cluster, nodes = Cluster(), []
 
-def add(socket):
-    os.environ["WEIGHTHOST_SOCKET"] = socket
+def add(socket, path=os.environ.get("PYTHONPATH", "")):
+    os.environ.update(WEIGHTHOST_SOCKET=socket, PYTHONPATH=path)
     # With a figure for TPUs, Ray does not ask a metadata server whether there are any.
     nodes.append(node := cluster.add_node(
         num_cpus=0, resources={"TPU": 0}, object_store_memory=400 << 20, include_dashboard=False
@@ -68,6 +68,11 @@ class Cluster(contextlib.ExitStack):
         """A node with a new daemon, or one that shares `daemon`."""
         daemon = daemon or self.enter_context(contextlib.closing(Daemon())).start()
         return Node(*self._ray(f"add({daemon.socket!r})"), daemon)
+
+    def add_bare(self, directory):
+        """A node whose Python lacks weighthost."""
+        (directory / "sitecustomize.py").write_text("import sys; sys.modules['weighthost'] = None")
+        return Node(*self._ray(f"add({self.nowhere!r}, {str(directory)!r})"), None)
 
     def remove(self, node):
         self._ray(f"cluster.remove_node(next(n for n in nodes if n.node_id == {node.id!r}))")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -15,9 +15,12 @@ from weighthost._cli.options import json_option, print_json, socket, socket_opti
 from weighthost._common import render
 
 if TYPE_CHECKING:
-    from weighthost.integrations.ray import FleetReport
+    from weighthost.integrations.ray import FleetReport, NodeReport
 
 Command = Callable[..., None]
+
+# No node has failed, but some were skipped. 2 is click's, for a wrong argument.
+_MISSED_STATUS = 3
 
 
 def _remember(context: click.Context, option: click.Parameter, value: object) -> None:
@@ -57,8 +60,9 @@ def _change_options(command: Command) -> Command:
 def fleet() -> None:
     """Manage a model on every node of a Ray cluster that has a daemon.
 
-    If a node fails before the promotion, every node keeps its version. Running a command again
-    brings late nodes level, and sends nothing to the others.
+    If a node fails before the promotion, every node keeps its version. Nodes that miss a
+    promotion, or join later, catch up by themselves. The status is 1 if a node has failed, and 3 if
+    one was skipped.
     """
 
 
@@ -84,10 +88,16 @@ def _run(verb: str, subject: str | None, as_json: bool, **options: Any) -> None:
         raise
     show(report)
     if report.failed:
-        lines = "".join(f"\n  {node.node}: {node.reason}" for node in report.failed)
-        left = "were left behind; run this again once they are repaired"
-        what = "could not be asked" if verb == "list" else left
-        raise click.ClickException(f"{len(report.failed)} node(s) {what}:{lines}")
+        what = "could not be asked" if verb == "list" else "were left behind"
+        raise click.ClickException(_naming(report.failed, what))
+    if report.missed:
+        click.echo(_naming(report.missed, "were skipped"), err=True)
+        sys.exit(_MISSED_STATUS)
+
+
+def _naming(nodes: Sequence[NodeReport], what: str) -> str:
+    lines = "".join(f"\n  {node.node}: {node.reason}" for node in nodes)
+    return f"{len(nodes)} node(s) {what}:{lines}"
 
 
 @fleet.command()
@@ -194,5 +204,5 @@ def _listing(report: FleetReport) -> None:
     elif answered:
         click.echo(f"None of the {len(answered)} node(s) has {report.name or 'a model'}.")
     for node in report.nodes:
-        if node.outcome == "skipped":
+        if node.outcome == "skipped" and not node.missed:
             click.echo(f"{node.node} is left out: {node.reason}")

@@ -2,7 +2,8 @@
 
 For the length of one verb, `_nodes` keeps an `Agent` on each node, which is a client of that node's
 daemon. `_choice` decides from their histories which version is meant. A `Rollout` then stages it on
-every node, moves the bytes to those that lack it, and promotes it once all have it.
+every node, moves the bytes to those that lack it, and promotes it once all have it. Between
+commands, `_keeper` gives the promoted version to the nodes that have missed it.
 """
 
 from weighthost.integrations.ray._fleet import Fleet

@@ -6,18 +6,23 @@ import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from blake3 import blake3
+
 from weighthost._protocol.reports import ModelDetails, ModelInfo, VersionInfo
 from weighthost._publish.transfer.description import Chunk, Description, size_of
 from weighthost._publish.transfer.incoming import Incoming
 from weighthost._publish.transfer.outgoing import Outgoing
 from weighthost._rpc.admin import Admin
 from weighthost._segments import cuda
+from weighthost._source.request import open_source
 from weighthost._transport.address import candidates
 from weighthost.errors import DaemonUnavailableError, ModelNotFoundError, WeightHostError
 from weighthost.integrations.ray._choice import Content, content, facts, held
 from weighthost.integrations.ray._reports import NodeVersion
 
 LABEL = "weightctl fleet"
+
+_READ_BYTES = 1 << 20
 
 
 class Agent:
@@ -70,9 +75,22 @@ class Agent:
             for key, rows in replicas.items()
         )
 
-    def sees(self, paths: Sequence[str]) -> list[object]:
-        """Enough of each path to tell another machine's file of the same name from this one."""
-        return [_outline(path) for path in paths]
+    def has(self, paths: Sequence[str]) -> bool:
+        return all(map(os.path.exists, paths))
+
+    def digest_of(self, path: str, variant: str | None, subfolder: str | None) -> str:
+        """Of all the files that a load would take from there, or else why it would fail."""
+        digest = blake3()
+        try:
+            with open_source(path, variant, subfolder, "weights") as source:
+                sizes = [os.fstat(fd).st_size for fd in source.fds]
+                digest.update(repr((source.origin.files, source.small_files, sizes)).encode())
+                for fd, size in zip(source.fds, sizes, strict=True):
+                    for offset in range(0, size, _READ_BYTES):
+                        digest.update(os.pread(fd, _READ_BYTES, offset))
+        except WeightHostError as error:
+            return str(error)
+        return digest.hexdigest()
 
     def has_gpu(self) -> bool:
         return not cuda.no_gpu()
@@ -167,19 +185,3 @@ class Agent:
 
     def wait_for_followers(self, timeout: float) -> None:
         self._client.promote(self._numbered, wait=True, timeout=timeout)
-
-
-def _outline(path: str) -> object:
-    """None if it is not there. Times are left out, since file systems round them differently."""
-    try:
-        if os.path.isdir(path):
-            with os.scandir(path) as entries:
-                return {each.name: _outline(each.path) for each in entries if each.is_file()}
-        if not os.path.isfile(path):
-            return None
-        with open(path, "rb") as file:
-            size = file.seek(0, os.SEEK_END)
-            file.seek(max(0, size - 4096))
-            return size, file.read()
-    except OSError:
-        return None

@@ -19,6 +19,10 @@ History = Sequence[VersionInfo]
 # In the metadata of a version that a fleet has made: the verb, and how to read the source again.
 KEY = "fleet"
 
+# The states from which a version can be made current, the cheapest first.
+FORWARD = ("current", "staged")
+ANY = (*FORWARD, "draining", "retired")
+
 
 class Content(NamedTuple):
     digest: str | None

@@ -23,17 +23,13 @@ from weighthost.errors import (
     WeightHostError,
 )
 from weighthost.integrations.ray import _choice
-from weighthost.integrations.ray._choice import content, facts, split_digest
+from weighthost.integrations.ray._choice import ANY, FORWARD, content, facts, split_digest
 from weighthost.integrations.ray._reports import FleetError, FleetReport
 
 if TYPE_CHECKING:
     from weighthost._protocol.reports import VersionInfo
     from weighthost.integrations.ray._nodes import Node
     from weighthost.integrations.ray._rollout import Rollout
-
-# The states from which a version can be made current, the cheapest first.
-_FORWARD = ("current", "staged")
-_ANY = (*_FORWARD, "draining", "retired")
 
 
 class Fleet(Closing):
@@ -49,6 +45,7 @@ class Fleet(Closing):
 
     If a node fails, a verb raises FleetError. Before promotion, every node then keeps its version.
     With `keep_going` the other nodes go on, and the report's `failed` names those left behind.
+    Those catch up by themselves, and so do the report's `missed` nodes and any that join later.
     """
 
     def __init__(
@@ -112,10 +109,10 @@ class Fleet(Closing):
                     f"weights; pass `--name {rollout.name}` to make this its next version, or "
                     "choose another name"
                 )
-            rollout.stage(version, verb, _FORWARD, devices=devices, pin=pin)
+            rollout.stage(content(version), verb, FORWARD, devices=devices, pin=pin)
             if stage:
                 return rollout.finish("the other nodes have staged it", keep_going=keep_going)
-            return rollout.promote(keep_going=keep_going)
+            return _promote(rollout, version, verb, keep_going=keep_going)
 
     def list(self, name: str | None = None) -> FleetReport:
         """Every node's versions, or those of one name. Nodes that fail are in the report."""
@@ -142,8 +139,8 @@ class Fleet(Closing):
         name, digest = split_digest(name)
         with self._rollout(progress) as rollout:
             version = _choice.to_promote(name, rollout.survey(name), digest)
-            rollout.stage(version, "promote", _FORWARD)
-            return rollout.promote(keep_going=keep_going, wait=wait)
+            rollout.stage(content(version), "promote", FORWARD)
+            return _promote(rollout, version, "promote", keep_going=keep_going, wait=wait)
 
     def rollback(
         self, name: str, *, keep_going: bool = False, progress: OnProgress | None = None
@@ -158,10 +155,11 @@ class Fleet(Closing):
         with self._rollout(progress) as rollout:
             version = _choice.to_roll_back(name, rollout.survey(name), digest)
             try:
-                rollout.stage(version, "rollback", _ANY)
+                rollout.stage(content(version), "rollback", ANY)
             except (ModelNotFoundError, FleetError):
-                rollout.stage(_read_again(rollout, name, version), "rollback", _ANY)
-            return rollout.promote(keep_going=keep_going)
+                version = _read_again(rollout, name, version)
+                rollout.stage(content(version), "rollback", ANY)
+            return _promote(rollout, version, "rollback", keep_going=keep_going)
 
     def unload(self, name: str, *, force: bool = False, keep_going: bool = False) -> FleetReport:
         """Take `name` out of every node's catalog, or with `name@DIGEST` that staged version.
@@ -171,6 +169,8 @@ class Fleet(Closing):
         arguments.check(force=force, keep_going=keep_going)
         name, digest = split_digest(name)
         with self._rollout() as rollout:
+            from weighthost.integrations.ray import _keeper
+
             histories, nodes = rollout.survey(name), rollout.nodes
             if digest:
                 rollout.digest = _choice.by_digest(name, digest, histories).digest
@@ -189,6 +189,8 @@ class Fleet(Closing):
                 raise rollout.error(
                     f"no node has unloaded {name}. Pass --keep-going to leave these nodes out"
                 )
+            if not digest:
+                _keeper.forget(name)
             if not (doomed or rollout.has_failures):
                 raise ModelNotFoundError(
                     f"no node has {'that version staged' if digest else name}; "
@@ -206,6 +208,12 @@ class Fleet(Closing):
         from weighthost.integrations.ray._rollout import Rollout
 
         with Nodes(self._socket, self._timeout) as nodes:
+            if all(node.report.outcome == "skipped" for node in nodes.all):
+                raise ModelNotFoundError(
+                    f"none of the Ray cluster's {len(nodes.all)} node(s) has a daemon; start "
+                    "`weighthostd` on each, and name its socket with --socket or in the node's "
+                    "WEIGHTHOST_SOCKET"
+                )
             yield Rollout(nodes, self._socket, progress)
 
     def _connect(self) -> None:
@@ -233,6 +241,23 @@ class Fleet(Closing):
     def close(self) -> None:
         """Leave the cluster, if this has joined it."""
         self._owned.close()
+
+
+def _promote(
+    rollout: Rollout, version: VersionInfo, verb: str, *, keep_going: bool, wait: bool = False
+) -> FleetReport:
+    from weighthost.integrations.ray import _keeper
+
+    if rollout.has_failures and not keep_going:
+        raise rollout.error(
+            f"{rollout.name} was not promoted, so every node is on the version that it had. Run "
+            "this again once these are repaired, or pass --keep-going to leave them behind"
+        )
+    _keeper.switch_and_keep(rollout, version, verb)
+    if wait:
+        rollout.nodes.ask(rollout.nodes.all, "wait_for_followers", rollout.nodes.timeout)
+    level = "the other nodes are on the new version, and these get it once they are repaired"
+    return rollout.finish(level, keep_going=keep_going)
 
 
 def _anywhere(source: object) -> str:

@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import importlib.util
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import ray
+from ray.core.generated.common_pb2 import NodeDeathInfo  # type: ignore[attr-defined]
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -15,20 +17,30 @@ from weighthost._common import render
 from weighthost._common.closing import Closing
 from weighthost._protocol.reports import VersionInfo
 from weighthost._rpc.deadline import Deadline
-from weighthost.errors import ModelInUseError, ModelNotFoundError, WeightHostError
+from weighthost.errors import ModelInUseError, WeightHostError
 from weighthost.integrations.ray._agent import Agent
 from weighthost.integrations.ray._reports import NodeReport
 
 # How many of Ray's objects are on their way at once, so no object store ever holds the model.
 MOST_TRANSFERS = 4
 
+# Of the locks, the keeper and its records.
+NAMESPACE = "weighthost"
+# No model has this name, so no lock has it.
+KEEPER = "@keeper"
+
 _TICK_SECONDS = 0.5
+
+# Such a node is gone for good.
+_REMOVED = NodeDeathInfo.AUTOSCALER_DRAIN_IDLE, NodeDeathInfo.AUTOSCALER_DRAIN_PREEMPTED
 
 
 @dataclasses.dataclass(eq=False)
 class Node:
     report: NodeReport
+    is_head: bool
     agent: Any = None
+    daemon: str | None = None
     history: Sequence[VersionInfo] = ()
 
     def __str__(self) -> str:
@@ -44,7 +56,11 @@ class Node:
     def fail(self, reason: str) -> None:
         if self.works:
             self.note(outcome="failed", reason=render.plain(reason))
-            ray.kill(self.agent)  # Its daemon then frees what it was filling.
+            if self.agent:
+                ray.kill(self.agent)  # Its daemon then frees what it was filling.
+
+    def skip(self, reason: str) -> None:
+        self.note(outcome="skipped", reason=reason, missed=not (self.is_head or self.daemon))
 
 
 class _Lock:
@@ -52,43 +68,48 @@ class _Lock:
 
 
 class Nodes(Closing):
-    """Starts an agent on each node. `timeout` is how long a node may stay silent.
+    """Starts an agent on each node, or `only` on those with these ids. `timeout` is
+    how long a node may stay silent.
 
     Calls return the answers of the nodes that work. The others have failed from then on.
     """
 
-    def __init__(self, socket: str | None, timeout: float) -> None:
-        self.all = _listed()
+    def __init__(
+        self, socket: str | None, timeout: float, only: Collection[str] | None = None
+    ) -> None:
+        self.all = [node for node in listed() if only is None or node.report.id in only]
         self.by_daemon: dict[str | None, Node] = {}
         self._lock = None
         try:
-            for node in self.working:
-                # Beside the transfers, an agent has one other call and a ping.
-                placed = _on(node.report.id, Agent, max_concurrency=MOST_TRANSFERS + 2)
-                node.agent = placed.remote(socket)
-            # An agent is silent until Ray has started its process, which is slow on a busy node.
+            # A node is silent until Ray has started a process there, which is slow if it is busy.
             self.timeout = max(timeout, 30.0)
+            self._start_agents(socket)
             self._greet()
             self.timeout = timeout
         except BaseException:
             self.close()
             raise
 
+    def _start_agents(self, socket: str | None) -> None:
+        def is_installed() -> bool:
+            """Ray sends a nested function's code along, so this runs without weighthost."""
+            return importlib.util.find_spec("weighthost") is not None
+
+        probes = {node: on(node, is_installed, max_retries=0).remote() for node in self.working}
+        for node, has_weighthost in self.collect(probes).items():
+            if has_weighthost:
+                # Beside the transfers, an agent has one other call and a ping.
+                node.agent = on(node, Agent, max_concurrency=MOST_TRANSFERS + 2).remote(socket)
+            else:
+                node.skip("weighthost is not installed there")
+
     def _greet(self) -> None:
         for node, daemon in self.ask(self.all, "greet").items():
+            node.daemon = daemon
             if daemon is None:
-                node.note(outcome="skipped", reason="it has no daemon")
-            elif (first := self.by_daemon.setdefault(daemon, node)) is not node:
-                node.note(outcome="skipped", reason=f"it shares the daemon of {first}")
-        for node in self.all:  # Ray tells only in words why it could not start an actor.
-            if "No module named 'weighthost'" in (node.report.reason or ""):
-                node.note(outcome="skipped", reason="weighthost is not installed there")
-        if all(node.report.outcome == "skipped" for node in self.all):
-            raise ModelNotFoundError(
-                f"none of the Ray cluster's {len(self.all)} node(s) has a daemon; start "
-                "`weighthostd` on each, and name its socket with --socket or in the node's "
-                "WEIGHTHOST_SOCKET"
-            )
+                node.skip("it has no daemon")
+            elif self.by_daemon.setdefault(daemon, node) is not node:
+                node.skip(f"it shares the daemon of {self.by_daemon[daemon]}")
 
     @property
     def working(self) -> list[Node]:
@@ -127,20 +148,26 @@ class Nodes(Closing):
 
     def lock(self, name: str) -> None:
         """Two commands that promoted at once could leave the nodes on different versions."""
+        if self.try_lock(name):
+            return
+        # The keeper may be in a long copy. It starts again, and then waits for its turn.
+        with contextlib.suppress(ValueError):
+            ray.kill(ray.get_actor(KEEPER, NAMESPACE), no_restart=False)
 
-        def take() -> Any:
-            try:
-                return _on(head, _Lock, name=name, namespace="weighthost").remote()
-            except ValueError:
-                raise ModelInUseError("wait for it to end, or interrupt it") from None
+        def take() -> None:
+            if not self.try_lock(name):
+                raise ModelInUseError("wait for it to end, or interrupt it")
 
-        # On any other node than the head, the lock would end if that node died.
-        alive = (node for node in ray.nodes() if node["Alive"])
-        head = next(n["NodeID"] for n in alive if "node:__internal_head__" in n["Resources"])
         busy = f"another fleet command has been at work on {name} for {self.timeout:g} s"
-        self._lock = self._lock or Deadline(self.timeout).retry(
-            take, on=ModelInUseError, pause=_TICK_SECONDS, gave_up=busy
-        )
+        Deadline(self.timeout).retry(take, on=ModelInUseError, pause=_TICK_SECONDS, gave_up=busy)
+
+    def try_lock(self, name: str) -> bool:
+        if self._lock is None:
+            # On any other node than the head, the lock would end if that node died.
+            head = next(node for node in listed() if node.is_head and node.works)
+            with contextlib.suppress(ValueError):
+                self._lock = on(head, _Lock, name=name, namespace=NAMESPACE).remote()
+        return self._lock is not None
 
     def close(self) -> None:
         for actor in [*(node.agent for node in self.all), self._lock]:
@@ -160,23 +187,23 @@ def _late(calls: Mapping[Node, Any], seconds: float) -> list[Node]:
 def _gist(error: BaseException) -> str:
     """Ray's messages run to pages, and end with the cause."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    lacking = [line for line in lines if "No module named" in line]
-    return f"{type(error).__name__}: {(lacking or lines or [''])[-1]}"
+    return f"{type(error).__name__}: {lines[-1] if lines else ''}"
 
 
-def _on(node_id: str, actor: type, **options: Any) -> Any:
-    """The actor takes no resources, so it starts on a full node too."""
-    there = NodeAffinitySchedulingStrategy(node_id, soft=False)
-    remote: Any = ray.remote(actor)
+def on(node: Node, work: Any, *, soft: bool = False, **options: Any) -> Any:
+    """An actor or a task. It takes no resources, so it starts on a full node too."""
+    there = NodeAffinitySchedulingStrategy(node.report.id, soft=soft)
+    remote: Any = ray.remote(work)
     return remote.options(num_cpus=0, scheduling_strategy=there, **options)
 
 
-def _listed() -> list[Node]:
+def listed() -> list[Node]:
     """Ray goes on listing nodes that have left. One that has come back is not mentioned twice."""
     places: dict[tuple[str, str], list[dict[str, Any]]] = {}
     for each in sorted(ray.nodes(), key=lambda node: node["NodeID"]):
         place = render.plain(each["NodeManagerHostname"]), each["NodeManagerAddress"]
-        places.setdefault(place, []).append(each)
+        if each["Alive"] or each["DeathReason"] not in _REMOVED:
+            places.setdefault(place, []).append(each)
     for place, known in places.items():
         places[place] = [each for each in known if each["Alive"]] or known[:1]
     hostnames = Counter(hostname for (hostname, _), known in places.items() for _ in known)
@@ -195,7 +222,9 @@ def _listed() -> list[Node]:
                 id=each["NodeID"],
                 outcome="unchanged" if each["Alive"] else "skipped",
                 reason=None if each["Alive"] else "it has left the cluster, or is dead",
-            )
+                missed=not each["Alive"],
+            ),
+            is_head="node:__internal_head__" in each["Resources"],
         )
         for (hostname, address), known in sorted(places.items())
         for each in known

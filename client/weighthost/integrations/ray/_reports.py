@@ -23,7 +23,8 @@ class NodeVersion:
 class NodeReport:
     """`outcome` is "promoted", "staged", "unloaded", "unchanged", "failed" or "skipped".
 
-    `reason` explains the last two. `versions` are those that the node holds afterwards.
+    `reason` explains the last two. A skipped node is `missed`, unless it is the head or another
+    node stands for its daemon. `versions` are those that the node holds afterwards.
     """
 
     node: str
@@ -32,6 +33,7 @@ class NodeReport:
     id: str
     outcome: str
     reason: str | None = None
+    missed: bool = False
     read_source: bool = False
     received_bytes: int = 0
     versions: tuple[NodeVersion, ...] = ()
@@ -48,6 +50,10 @@ class FleetReport:
     @property
     def failed(self) -> tuple[NodeReport, ...]:
         return tuple(node for node in self.nodes if node.outcome == "failed")
+
+    @property
+    def missed(self) -> tuple[NodeReport, ...]:
+        return tuple(node for node in self.nodes if node.missed)
 
 
 class FleetError(WeightHostError):

@@ -46,16 +46,13 @@ class Rollout:
         here, local = Agent(self.socket), None
         with contextlib.suppress(WeightHostError):
             local = self.nodes.by_daemon.get(here.greet())
-        if local and local.works:
-            reader = local
-        else:
-            reader = self._reader_of(here, [source, *filter(None, [options.get("weights")])])
+        reader = local if local and local.works else self._reader_of(here, source, options)
         # Weights alone keep the current version's code and configuration, so it must have one.
         leader = _choice.leading(node.history for node in self.nodes.working)
         if leader and not _choice.current(reader.history):
             with contextlib.suppress(ModelNotFoundError, FleetError):
-                self.stage(leader, "load", ["current"], only=reader)
-            self._switch()
+                self.stage(_choice.content(leader), "load", ["current"], only=[reader])
+            self.switch()
         if reader is local:
             loaded = here.load(source, progress=self.progress, **options)
         else:
@@ -69,40 +66,41 @@ class Rollout:
             raise self.error("the node that read the source failed, so no node has changed")
         return reader, next(each for each in reader.history if each.version == loaded.version)
 
-    def _reader_of(self, here: Agent, sources: Sequence[str]) -> Node:
-        """A node that has these files, as this process has them if it does."""
-        paths = [each for each in sources if not is_address(each)]
-        ours = here.sees(paths)
-        able = [
-            node
-            for node, theirs in self.nodes.ask(self.nodes.all, "sees", paths).items()
-            if all(a is not None and b in (None, a) for a, b in zip(theirs, ours, strict=True))
-        ]
+    def _reader_of(self, here: Agent, source: str, options: Mapping[str, Any]) -> Node:
+        """A node that has the source's files, with the same content as here if they are here."""
+        # The choices within a folder are for the weights, if those are given apart.
+        choices = {source: (None, None)}
+        choices[options.get("weights", source)] = options.get("variant"), options.get("subfolder")
+        paths = [each for each in choices if not is_address(each)]
+        ours = {path: here.digest_of(path, *choices[path]) for path in paths if here.has([path])}
+        able = [node for node, has in self.nodes.ask(self.nodes.all, "has", paths).items() if has]
+        # The node that read it last time may not have to read it again.
+        able.sort(key=lambda node: not any(each.source == source for each in node.history))
+        for node in able:
+            if all(self.nodes.one(node, "digest_of", p, *choices[p]) == ours[p] for p in ours):
+                return node
         if not self.nodes.working:
             raise self.error("every node has failed")
-        if not able:
-            shown = render.plain(" and ".join(paths))
-            raise SourceError(
-                f"there is no daemon on this machine, and no node with a daemon has {shown}"
-                f"{' as it is here' if any(ours) else ''}; put it on a shared volume or in object "
-                "storage, or run this on a node that has it and a daemon"
-            )
-        # The node that read it last time may not have to read it again.
-        return max(able, key=lambda node: any(v.source == sources[0] for v in node.history))
+        shown = render.plain(" and ".join(paths))
+        raise SourceError(
+            f"there is no daemon on this machine, and no node with a daemon has {shown}"
+            f"{' as it is here' if ours else ''}; put it on a shared volume or in object "
+            "storage, or run this on a node that has it and a daemon"
+        )
 
     def stage(
         self,
-        wanted: VersionInfo,
+        wanted: _choice.Content,
         verb: str,
         states: Sequence[str],
-        only: Node | None = None,
+        only: Sequence[Node] | None = None,
         **placement: Any,
     ) -> None:
-        """Get the content onto each node, ready for a switch. Raises if no node has it."""
-        self.digest = wanted.digest
-        found = self.nodes.ask(self.nodes.all, "find", self.name, _choice.content(wanted), states)
+        """Ready the content for a switch, on each node or `only` these. Raises if none has it."""
+        self.digest, targets = wanted.digest, self.nodes.all if only is None else only
+        found = self.nodes.ask(self.nodes.all, "find", self.name, wanted, states)
         ready = {node: version for node, version in found.items() if version}
-        if lacking := [n for n in self.nodes.working if n not in ready and only in (None, n)]:
+        if lacking := [node for node in targets if node.works and node not in ready]:
             # A version that is not current is on its devices already.
             for holder in sorted(ready, key=lambda node: ready[node].state == "current"):
                 if description := self.nodes.one(holder, "hold"):
@@ -122,11 +120,10 @@ class Rollout:
             for shard, described in enumerate(description.shards):
                 self._copy(holder, lacking, shard, described.chunks)
             ready |= self.nodes.ask(lacking, "accept")
-        for node, version in ready.items():
-            if node.works and version.state != "current":
+        for node in targets:
+            if node.works and ready[node].state != "current":
                 node.note(outcome="staged")
-        if only is None:
-            self.nodes.ask(ready, "tidy")
+        self.nodes.ask(targets, "tidy")
 
     def _copy(
         self, holder: Node, others: Sequence[Node], shard: int, parts: Sequence[Sequence[Chunk]]
@@ -171,19 +168,7 @@ class Rollout:
                 node.note(reason=f"it was to get the version from {holder}, which failed")
         nodes.ask(others, "finish", checksums)
 
-    def promote(self, *, keep_going: bool, wait: bool = False) -> FleetReport:
-        if self.has_failures and not keep_going:
-            raise self.error(
-                f"{self.name} was not promoted, so every node is on the version that it had. Run "
-                "this again once these are repaired, or pass --keep-going to leave them behind"
-            )
-        self._switch()
-        if wait:
-            self.nodes.ask(self.nodes.all, "wait_for_followers", self.nodes.timeout)
-        level = "the other nodes are on the new version. Run this again to bring these level"
-        return self.finish(level, keep_going=keep_going)
-
-    def _switch(self) -> None:
+    def switch(self) -> None:
         staged = [node for node in self.nodes.all if node.report.outcome == "staged"]
         for node in self.nodes.ask(staged, "switch"):
             node.note(outcome="promoted")
