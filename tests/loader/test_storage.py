@@ -524,6 +524,22 @@ def test_a_password_that_breaks_an_address_is_not_shown(web, scheme, password):
     assert address.shown(plain := f"{web.url}/net@2/w") == plain
 
 
+def test_secrets_from_elsewhere_are_not_shown(web, monkeypatch):
+    """In a redirect, in a query that was pasted after a key, and in the hub's library's errors."""
+    import huggingface_hub
+
+    def fail(*arguments, **options):
+        raise OSError("403 for 'https://me:secret@cdn.example/a?sig=secret', url: /a?Policy=secret")
+
+    monkeypatch.setattr(huggingface_hub, "model_info", fail)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fail)
+    web.redirects = lambda request: request.path == "/w" and web.url.replace("//", "//me:secret@")
+    for source in (f"{web.url}/w", "s3://models/w?sv=1&sig=secret", "hf://org/name"):
+        with pytest.raises(SourceError, match=r"40[34]") as caught:
+            read(source)
+        assert "secret" not in str(caught.value)
+
+
 AZURE = "AZURE_STORAGE_CONNECTION_STRING"
 
 

@@ -8,6 +8,8 @@ BUCKETS = ("s3", "gs", "az")
 WEB = ("https", "http")
 
 _SCHEME = re.compile(r"\s*([a-z][a-z0-9+.-]*)://", re.IGNORECASE)
+# In a bucket's key, `?` is text, unless a signed URL's query has been pasted there.
+_SIGNED = re.compile(r"\?(.*[&-])?sig(nature)?=.*", re.IGNORECASE | re.DOTALL)
 
 
 def scheme_of(source: object) -> str | None:
@@ -43,12 +45,19 @@ def check_password(source: str) -> None:
 
 
 def shown(source: str) -> str:
-    """A URL's query and password may be all that it takes to read it. In a bucket, `?` is text."""
+    """A URL's query and password may be all that it takes to read it."""
     scheme = scheme_of(source)
     if scheme and _has_bare_password(source):
         return f"{scheme}://..."
     if scheme in (None, "hf"):
         return source
     rest = source.strip().partition("://")[2]
-    host, slash, path = (rest if scheme in BUCKETS else re.split("[?#]", rest)[0]).partition("/")
+    rest = _SIGNED.sub("", rest) if scheme in BUCKETS else re.split("[?#]", rest)[0]
+    host, slash, path = rest.partition("/")
     return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}"
+
+
+def without_secrets(text: str) -> str:
+    """A library's error, which may quote an endpoint or the signed URL that a redirect led to."""
+    text = re.sub(r"\w+://[^\s\"']+", lambda url: shown(url[0]), text)
+    return re.sub(r"\?[\w-]+=[^\s\"']+", "", text)  # Some quote a path and its query alone.

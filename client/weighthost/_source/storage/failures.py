@@ -88,5 +88,5 @@ def _explain(text: str, scheme: str) -> tuple[int, str]:
     for sign, why in (_REFUSALS | _FAULTS).items():
         if re.search(sign, details):
             return 400 if sign in _REFUSALS else 0, why
-    line = re.sub(r"\w+://[^\s\"']+", lambda url: address.shown(url[0]), text.partition("\n")[0])
+    line = address.without_secrets(text.partition("\n")[0])
     return 0, f"{line:.300}; {_NETWORK if 'Error performing' in line else credentials}"

@@ -119,6 +119,7 @@ class Web(Store):
                 return url, answer
             answer.close()
             earlier, url = url, urlsplit(urljoin(url.geturl(), answer.headers["Location"]))
+            url = url._replace(netloc=url.netloc.rpartition("@")[2])  # Or an error would show it.
             if url.scheme not in ("https", earlier.scheme):
                 raise failure(shown, f"it redirects to {url.scheme}://; use that address")
         raise failure(shown, "it redirects again and again; check the address")
