@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import programs
-from processes import Worker, WorkerError
+from processes import Worker, WorkerError, eventually
 
 RECIPES = programs.recipes()
 
@@ -126,3 +126,35 @@ def test_the_recipe_for_a_package(parent, daemon, package, tmp_path):
         "SharedPackage",
     )
     assert [model.runners[0].route != "private" for model in daemon.client.list()] == [True]
+
+
+def test_a_package_has_the_stock_class_and_keeps_its_state(parent, daemon, package, tmp_path):
+    code = f"""
+import copy, zoo
+from torch.export.pt2_archive._package import AOTICompiledModel
+model = torch._inductor.aoti_load_package({str(package("stateful", "cpu"))!r})
+call = lambda model: torch.utils._pytree.tree_leaves(model(*zoo.inputs("stateful", "cpu")))[0]
+answers = [call(model), call(copy.deepcopy(model))]
+facts = isinstance(model, AOTICompiledModel), model.get_metadata()
+facts += (sorted(model.get_constant_fqns()),)
+answer = torch.stack([*answers, call(model)])
+"""
+    stock = run(parent, code, tmp_path, "cpu", ending="facts")
+    install = f"weighthost.install(socket={daemon.socket!r})"
+    assert run(parent, code, tmp_path, "cpu", before=install, ending="facts") == stock
+    assert len(daemon.client.list()) == 1
+
+
+def test_a_package_joins_a_daemon_that_starts_late(new_daemon, new_worker, package):
+    daemon = new_daemon()
+    worker = new_worker(daemon.socket)
+    worker("import torch._inductor, zoo; weighthost.install(); inputs = zoo.inputs('relu', 'cpu')")
+    worker(f"model = torch._inductor.aoti_load_package({str(package('relu', 'cpu'))!r})")
+    expected = worker("model(*inputs).tolist()")
+    daemon.start()
+
+    def has_joined():
+        assert worker("model(*inputs).tolist()") == expected
+        return any(each.shared_bytes and not each.reasons for each in daemon.client.ps())
+
+    eventually(has_joined)

@@ -173,45 +173,19 @@ before, programs.private_share(module)"""
 
 def test_what_the_program_holds_of_a_module_stays_joined_to_it(program, tmp_path):
     programs.make(tmp_path, "net.pt")
-    loads = """
+    code = """
         module = programs.net()
         held = module.state_dict()
         module.load_state_dict(torch.load("net.pt"))
-    """
-    writes = """
-        with warnings.catch_warnings(record=True) as seen:
-            module(ids)
+        module(ids)
+        own = programs.private_share(module)
         [each.zero_() for each in held.values()]
-        bool(module(ids).any()), [str(each.message) for each in seen]
+        own, bool(module(ids).any())
     """
-    is_nonzero, (warning,) = program(loads + writes, strict=False)
-    assert not is_nonzero and "through a state_dict" in warning
+    assert program(code) == (0, False)
     code = "module = programs.net().share_memory(); module.load_state_dict(torch.load('net.pt'))"
-    with pytest.raises(WorkerError, match=r"or share_memory\(\)"):
+    with pytest.raises(WorkerError, match="share_memory"):
         program(f"{code}; module(ids)")
-    assert program(f"{loads}    del held; module(ids); programs.private_share(module)") == 0
-
-
-@pytest.mark.parametrize(
-    "use",
-    [
-        "module.forward(ids)",
-        "torch.compile(module, backend='eager')",
-        "torch.jit.trace(module, ids)",
-        "torch.func.functional_call(module, programs.net().state_dict(), ids); module(ids)",
-        "torch.func.jacrev(module[1])(torch.ones(128)); module(ids)",
-    ],
-)
-def test_sharing_that_waited_happens_at_any_first_use(program, tmp_path, use):
-    programs.make(tmp_path, "net.pt")
-    code = f"""
-        held = (module := programs.net()).state_dict()
-        module.load_state_dict(torch.load("net.pt"))
-        del held
-        {use}
-        programs.private_share(module)
-    """
-    assert program(code) == 0
 
 
 def test_an_assigned_checkpoint_is_shared_at_once(program, tmp_path):
@@ -221,22 +195,6 @@ def test_an_assigned_checkpoint_is_shared_at_once(program, tmp_path):
         programs.private_share(module)
     """
     assert program(code) == 0
-
-
-def test_layers_that_are_cast_one_by_one_take_few_builds(program, daemon):
-    code = """
-        make = lambda: torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(80)))
-        (module := make()).load_state_dict(make().state_dict())
-        with warnings.catch_warnings(record=True) as seen:
-            for layer in module:
-                layer.half().register_forward_pre_hook(lambda layer, _: layer.float() and None)
-            builds = len(weighthost.Client(SOCKET).list())
-            module[:60](torch.ones(4))
-        builds, [str(each.message) for each in seen]
-    """
-    builds, (warning,) = program(code.replace("SOCKET", repr(daemon.socket)), strict=False)
-    assert "64 modules one by one" in warning
-    assert builds == daemon.log.count("was published") == 64
 
 
 UNUSUAL = """
@@ -270,8 +228,6 @@ def answers():
         torch.manual_seed(0)
         module = make()
         module.load_state_dict((module if make is overlapping else make()).state_dict())
-        if make is overlapping:  # Its own state dict keeps it private until a call.
-            module(torch.ones(4))
         x = torch.randn(3, 4, dtype=torch.float64)
         module.to(device="cpu", non_blocking=True).double()
         yield [module(x).tolist() for _ in range(2)]
@@ -281,21 +237,10 @@ def answers():
 
 def test_unusual_modules_answer_as_without_weighthost(parent, program, daemon):
     code = f"{UNUSUAL}\n[*answers()]"
-    assert program(code) == parent(f"programs.forked({'import torch' + code!r})")
+    any_size = "from weighthost._run import weights; weights.TINY_BYTES = 1\n"
+    stock = parent(f"programs.forked({'import torch' + code!r})")
+    assert program(any_size + code, strict=False) == stock
     assert daemon.log.count("was published") >= 16
-
-
-def test_a_module_that_keeps_changing_stays_private(program, daemon, tmp_path):
-    programs.make(tmp_path, "net.pt")
-    code = """
-        module = programs.net()
-        with warnings.catch_warnings(record=True) as seen:
-            for _ in range(10):
-                module.load_state_dict(programs.net().state_dict())
-        [str(each.message) for each in seen]
-    """
-    (warning,) = program(code, strict=False)
-    assert "more than 6 times" in warning and daemon.log.count("was published") == 6
 
 
 def test_follow_updates_an_unchanged_program(program, daemon, tmp_path):
@@ -342,7 +287,7 @@ def test_a_follower_with_quantised_layers_stays_whole(program, daemon, tmp_path)
             after = model(ids).logits
         torch.equal(before, after), str([str(each.message) for each in seen])
     """
-    is_same, said = program(code, follow=True)
+    is_same, said = program(code, follow=True, strict=False)
     assert is_same and "cannot reach the quantised or fused" in said
 
 

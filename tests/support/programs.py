@@ -99,6 +99,7 @@ FILES = {
     "resnet.pt": _resnet,
     "net.safetensors": _net,
     "net.pt": lambda path: torch.save(net().state_dict(), path),
+    "script.pt": lambda path: torch.jit.script(net()).save(path),
     "lstm.pt": lambda path: torch.save(torch.nn.LSTM(64, 64, num_layers=2).state_dict(), path),
     "conv.pt": lambda path: torch.save(torch.nn.Conv2d(32, 64, 3).state_dict(), path),
 }

@@ -59,7 +59,8 @@ class Aliases:
         found = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
         for each in found:
             if isinstance(each, torch.jit.ScriptModule):
-                self._holders.update(map(id, torch_private.script_tensors(each)))
+                held = *torch_private.script_tensors(each), *script_constants(each)
+                self._holders.update(map(id, held))
             elif has_own_memory(each) and torch_private.has_storage(each):
                 base = torch_private.base_of(each)  # A view may refuse to say.
                 self._has_autograd_graph |= not (each if base is None else base).is_leaf
@@ -118,3 +119,12 @@ class Aliases:
         """Put the storage, with all its tensors, on the shared memory of `lent`."""
         self.guard(storage)
         writes.lend(storage, lent)
+
+
+def script_constants(module: Any) -> list[torch.Tensor]:
+    """The tensors in the code of a TorchScript module. Freezing puts all its weights there."""
+    native = vars(module).get("_c")
+    methods = map(native._get_method, native._method_names()) if native is not None else ()
+    nodes = [node for each in methods for node in each.graph.findAllNodes("prim::Constant")]
+    valued = [node for node in nodes if node.hasAttribute("value")]
+    return [node.t("value") for node in valued if node.kindOf("value") == "t"]

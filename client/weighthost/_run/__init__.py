@@ -1,7 +1,8 @@
 """Running a program that is not edited on shared weights.
 
 `weightctl run` starts the command with `site/` on its PYTHONPATH. In each Python, the sitecustomize
-there waits for torch to be imported, and then calls `install`. That patches the functions through
-which weights arrive, and `following` adds the patches for `--follow`. The patches tell `program`,
-which decides when a module has its final weights, and shares it then.
+there waits for torch to be imported, and then calls `install`. From then on `calls` sees each
+module's first call, and `program` has a `look` at the whole model: that shares its `weights` by
+their content, unless they are `pinned`, and reports what stays private. All else is a short cut,
+which shares earlier or spares the reading. `following` adds the patches for `--follow`.
 """

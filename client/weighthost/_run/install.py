@@ -1,33 +1,24 @@
-"""`install`, and its patches: the functions through which a program's weights arrive or change."""
+"""`install`, and the short cuts by which a model is shared before its first call."""
 
 from __future__ import annotations
 
 import functools
-import inspect
 import os
-import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from weighthost._common import arguments, heap, torch_private
 from weighthost._common.patches import Adapter, Library, Wrapper, adapt
 from weighthost._common.torch import torch
-from weighthost._eager import hooks
 from weighthost._eager.tensors import is_dense
-from weighthost._model.attach import attach, load_package
-from weighthost._model.model import Model
-from weighthost._run import following, program, shortcuts, site
-from weighthost._share import aliased
+from weighthost._run import following, packages, program, shortcuts, site, weights
 from weighthost._share.conversions import Conversion
 from weighthost._share.options import Options, busy
 from weighthost._sleep import sleep_when_idle
 from weighthost._transport.address import StrPath
-from weighthost.errors import UsageError
-from weighthost.integrations._huggingface import steps
 
 TORCH = Library("torch", "2.11", "2.14")
-PEFT = Library("peft", "0.18", "0.22")
 
 _DTYPES = {"half": "float16", "bfloat16": "bfloat16", "float": "float32", "double": "float64"}
 
@@ -73,8 +64,8 @@ def install(
 
 
 def _running(module: torch.nn.Module) -> program.Program | None:
-    is_eager = not (torch.compiler.is_compiling() or isinstance(module, torch.jit.ScriptModule))
-    return program.current() if is_eager else None
+    running = None if torch.compiler.is_compiling() else program.current()
+    return running if running and not weights.are_tiny(module.modules()) else None
 
 
 def _load_state_dict(load: Wrapper, module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -82,12 +73,9 @@ def _load_state_dict(load: Wrapper, module: Any, /, *args: Any, **kwargs: Any) -
         return load(module, *args, **kwargs)
     with busy():
         result = load(module, *args, **kwargs)
-    state = args[0] if args else kwargs["state_dict"]
-    assigns = args[2] if len(args) > 2 else kwargs.get("assign")
-    if assigns:
-        aliased.note_given(state)
-    running.has_loaded(module, result.missing_keys)
+    running.has_loaded(module, set(result.missing_keys))
     # The state dict is one more copy of the weights. A dict frees its last value last.
+    state = args[0] if args else kwargs["state_dict"]
     values = reversed(state.values()) if isinstance(state, dict) else ()
     if (last := next(filter(is_dense, values), None)) is not None:
         weakref.finalize(last.untyped_storage(), heap.trim).atexit = False
@@ -105,8 +93,7 @@ def _conversion(method: str, args: Any, kwargs: dict[str, Any]) -> Conversion:
 
 
 def _convert(convert: Wrapper, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    # Within a shared model's call, its layers are being cast or offloaded for that call alone.
-    if (running := _running(module)) is None or hooks.is_called(module):
+    if (running := _running(module)) is None:
         return convert(module, *args, **kwargs)
     stock = functools.partial(convert, module, *args, **kwargs)
     conversion = _conversion(convert.__name__, args, kwargs)
@@ -115,64 +102,11 @@ def _convert(convert: Wrapper, module: Any, /, *args: Any, **kwargs: Any) -> Any
     return running.convert(module, conversion, stock)
 
 
-class SharedPackage:
-    """Stands in for the stock loader's model. To do more than call it, the program gets that."""
-
-    def __init__(self, model: Model, stock: Callable[[], Any], options: Options) -> None:
-        self._model: Any = model
-        self._stock, self._options, self._lock = stock, options, threading.Lock()
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._model(*args, **kwargs)
-
-    def __deepcopy__(self, memo: object) -> SharedPackage:
-        return self
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("get_constant_fqns", "get_metadata", "load_constants", "loader"):
-            raise AttributeError(name)
-        with self._lock:
-            if isinstance(self._model, Model):
-                with self._options.attempt(self._model.name):
-                    raise UsageError(f"the program uses its {name}, which needs a private copy")
-                with busy():
-                    self._model = self._stock()
-        return getattr(self._model, name)
-
-
-def _load_package(load: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
-    stock = functools.partial(load, *args, **kwargs)
-    if running := program.current():
-        options, given = running.options, inspect.signature(load).bind(*args, **kwargs).arguments
-        path = given.pop("path")
-        given |= {"socket": options.socket, "label": options.label}
-        with options.attempt("a package"):
-            if not isinstance(path, str | os.PathLike):
-                raise UsageError("the program reads it from an open file; give the path instead")
-            if options.follow and (name := following.name_to_follow(path, options)):
-                return SharedPackage(attach(name, follow=True, **given), stock, options)
-            return SharedPackage(load_package(path, **given), stock, options)
-    with busy():
-        return stock()
-
-
-def _rewrite(original: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
-    """Processes that merge the same adapter, or quantise the same weights, share the result."""
-    stock = functools.partial(original, *args, **kwargs)
-    if (running := program.current()) is None:
-        return stock()
-    return running.rewrite(args[0] if args else kwargs["model"], stock)
-
-
 _CONVERSIONS = {f"nn.Module.{method}": _convert for method in ("to", "cuda", "cpu", *_DTYPES)}
-_MERGES = {"BaseTuner.merge_adapter": _rewrite, "BaseTuner._unload_and_optionally_merge": _rewrite}
 ADAPTERS = (
     Adapter(TORCH, "torch", {"nn.Module.load_state_dict": _load_state_dict, **_CONVERSIONS}),
     # `aoti_load_package` looks this function up at each call.
-    Adapter(TORCH, "torch._inductor.package", {"load_package": _load_package}),
-    Adapter(TORCH, "torch._inductor.package.package", {"load_package": _load_package}),
+    Adapter(TORCH, "torch._inductor.package", {"load_package": packages.load}),
+    Adapter(TORCH, "torch._inductor.package.package", {"load_package": packages.load}),
     *shortcuts.ADAPTERS,
-    Adapter(PEFT, "peft.tuners.tuners_utils", _MERGES),
-    Adapter(steps.TORCHAO, "torchao.quantization", {"quantize_": _rewrite}),
-    Adapter(steps.TORCHAO, "torchao", {"quantize_": _rewrite}),
 )

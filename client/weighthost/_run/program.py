@@ -1,34 +1,39 @@
-"""Sharing for a program that does not ask for it: what it has loaded, and when to share that."""
+"""Sharing for a program that does not ask for it: when to look at a model, and what to do then.
+
+A model is looked at before its first call, and again before a call that follows a change. Some
+changes cannot be seen, so a model that is in use is also looked at now and then, ever more rarely.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+import time
+import weakref
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, TypeVar
-from weakref import WeakKeyDictionary, WeakSet, ref
 
-from weighthost._common import render, torch_private
-from weighthost._common.torch import torch
 from weighthost._eager import hooks
-from weighthost._eager.figures import mark_of
-from weighthost._eager.slots import Slot, weights_of
-from weighthost._share import content, conversions, loads
-from weighthost._share.aliased import aliased
-from weighthost._share.attached_build import in_use
+from weighthost._rpc import lease_monitor, presence
+from weighthost._run import calls, pinned, weights
+from weighthost._run.look import History, Look, Waste
+from weighthost._share import conversions, loads
 from weighthost._share.conversions import Conversion
 from weighthost._share.options import Options, busy, is_busy
-from weighthost.errors import UsageError
 
 if TYPE_CHECKING:
     from torch.nn import Module
 
 T = TypeVar("T")
 
-# A module that changes more often is being trained or offloaded, and each change costs a build.
-MAX_CHANGES = 6
+# The first and the longest time between two looks at a model that is in use.
+FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 2.0, 600.0
+# Where those looks are slow, they are spread out to take this part of the time.
+LOOKING_PART = 0.002
 
-# Each takes several file descriptors, and a library may convert hundreds of layers one by one.
-MAX_BUILDS = 64
+# A model that is loaded or moved in more parts than this is shared in one piece, at its call.
+MOST_PARTS = 16
 
 
 class Program:
@@ -36,132 +41,147 @@ class Program:
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        # The modules whose own tensors came from a file, and so are equal in other processes.
-        self._loaded: WeakSet[Module] = WeakSet()
-        self._changes: WeakKeyDictionary[Module, int] = WeakKeyDictionary()
+        # The modules whose weights are about to come from a hosted name.
+        self.left_alone: weakref.WeakSet[Module] = weakref.WeakSet()
+        self._histories: weakref.WeakKeyDictionary[Module, History] = weakref.WeakKeyDictionary()
         # Some libraries call `to` before each batch. A repeat must cost nothing.
-        self._last: WeakKeyDictionary[Module, Conversion] = WeakKeyDictionary()
-        self._waiting: WeakKeyDictionary[Module, Callable[[], None]] = WeakKeyDictionary()
-        os.register_at_fork(before=self._share_all_waiting)
+        self._last: weakref.WeakKeyDictionary[Module, Conversion] = weakref.WeakKeyDictionary()
+        self._waste, self._looked_seconds = Waste(), 0.0
+        self._pause, self._next_look = FIRST_PAUSE_SECONDS, math.inf
+        calls.watch(self._before_call, self._note_change)
+        pinned.watch()
+        presence.on_chance(calls.mark_all_unseen)
+        os.register_at_fork(before=self._before_fork, after_in_child=self._look_again)
 
-    def has_loaded(self, module: Module, missing: Iterable[str]) -> None:
-        slots = weights_of(module, set(missing))
-        self._loaded.update(slot.owner for slot in slots.values())
+    def has_loaded(self, module: Module, missing: Collection[str]) -> None:
+        """The `missing` tensors may be random, and would keep other processes off the build."""
         self._last.clear()
-        self._changed(module)
+        self._note_change(module)
+        history = self._history_of(module)
+        history.is_waiting, history.missing = True, missing
+        self._share_early(module)
 
     def convert(self, module: Module, conversion: Conversion, stock: Callable[[], T]) -> T:
+        """Tensors whose origin is known need be neither converted nor hashed to be shared."""
         if self._last.get(module) == conversion:
             return stock()
-        self._last[module] = conversion
         conversion.start_driver(module)
-        if not (self._note_shared(module) and conversion.changes(module)):
+        changes = conversion.changes(module)
+        if changes:
+            self._last.clear()
+        self._last[module] = conversion
+        if not changes:
             return stock()
-        converted = []
+        self._note_change(module)
+        history, converted, began = self._history_of(module), [], time.monotonic()
         with busy():
-            if self._may_build(module):
-                with self.options.attempt(type(module).__name__):
+            if self._may_convert(module, conversion):
+                with self.options.attempt(module):
                     converted = conversions.convert(module, conversion, self.options)
-            if converted:
-                self._changes[module] = self._changes.get(module, 0) + 1
+            # A move back finds the build of an earlier trip, but each cast may need a new one.
+            if converted and conversion.dtype:
+                history.cost += time.monotonic() - began
             result = stock()
         hooks.report(module)
-        self._changed(module)
         for build in converted:
             build.finish(module)
+        if history.is_waiting:
+            self._share_early(module)
         return result
 
-    def rewrite(self, module: Module, stock: Callable[[], T]) -> T:
-        """For what every process does alike to loaded weights, such as quantising them."""
-        self._note_shared(module)
-        with busy():
-            result = stock()
-        self._last.clear()
-        self._changed(result if isinstance(result, torch.nn.Module) else module)
-        return result
+    def _may_convert(self, module: Module, conversion: Conversion) -> bool:
+        is_for_one_call = calls.parent_of(module) is not None and hooks.is_called(module)
+        if is_for_one_call or _is_small_part(module) or pinned.is_capturing():
+            return False
+        return not (conversion.dtype and self._is_thrifty()) and not pinned.is_trained(module)
 
-    def _note_shared(self, module: Module) -> bool:
-        """Count the shared tensors' modules as loaded. Returns whether any module is."""
-        found = False
-        for slot in weights_of(module).values():
-            if (mark := mark_of(slot.tensor)) and mark.origin:
-                self._loaded.add(slot.owner)
-            found = found or slot.owner in self._loaded
-        return found
-
-    def _changed(self, module: Module) -> None:
+    def _share_early(self, module: Module) -> None:
+        """A worker may load its model long before it gets work."""
         first = next(module.parameters(), None)
-        if first is not None and first.is_cpu and loads.is_staging():
-            self._wait(module)
-        else:
-            self._share(module, may_wait=True)
+        is_on_its_way = first is not None and first.is_cpu and loads.is_staging()
+        if not (is_on_its_way or _is_small_part(module) or self._is_thrifty()):
+            self._look_at(module, is_called=False)
 
-    def _wait(self, module: Module) -> None:
-        if module not in self._waiting:
-            self._waiting[module] = _AtFirstUse(module, self._share).remove
+    def _before_fork(self) -> None:
+        """Otherwise the parent would keep a copy of its own, once its children have shared."""
+        for module in hooks.guarded():  # It may have been quantised or merged since its load.
+            if calls.model_of(module) not in self._histories:
+                self._history_of(module).is_waiting = True
+        for model, history in list(self._histories.items()):
+            if history.is_waiting and not is_busy():
+                self._look_at(model, is_called=False)
 
-    def _share_all_waiting(self) -> None:
-        for module in list(self._waiting):
-            self._share(module)
-
-    def _share(self, module: Module, *, may_wait: bool = False) -> None:
-        if remove_hook := self._waiting.pop(module, None):
-            remove_hook()
-        slots = weights_of(module)
-        own = {
-            n: slot for n, slot in content.not_shared(slots).items() if slot.owner in self._loaded
-        }
-        kept = {name: own.pop(name) for name in aliased([module], own)}
-        least = loads.NOTABLE * _size(slots)
-        if may_wait and _size(kept) > least:
-            return self._wait(module)  # A state dict is often gone by the first use.
-        with busy(), self.options.attempt(type(module).__name__):
-            if _size(kept) > least:
-                raise UsageError(
-                    f"the program also reaches {render.some([*kept], 3)} through a state_dict, a "
-                    "view, an output's autograd graph or share_memory(), which sharing would cut "
-                    "off; delete such tensors before the module's first call"
-                )
-            if _size(own) > least:
-                if not self._may_build(module):
-                    raise UsageError(
-                        f"the program has loaded or moved it more than {MAX_CHANGES} times, or "
-                        f"{MAX_BUILDS} modules one by one; call weighthost.share on the whole "
-                        "model once it has its final weights"
-                    )
-                self._changes[module] = self._changes.get(module, 0) + 1
-                content.share_slots(module, own, self.options)
-
-    def _may_build(self, module: Module) -> bool:
-        return self._changes.get(module, 0) < MAX_CHANGES and len(in_use) < MAX_BUILDS
-
-
-def _size(slots: Mapping[str, Slot]) -> int:
-    return sum(slot.tensor.nbytes for slot in slots.values())
-
-
-class _AtFirstUse(hooks.Hook):
-    """Shares a module once the program uses it. By then it is not on its way to a GPU."""
-
-    def __init__(self, module: Module, share: Callable[[Module], None]) -> None:
-        self._module, self._share = ref(module), share
-        self._handles = [self.put_on(each) for each in (module, *hooks.top_submodules(module))]
-
-    def __call__(self, *arguments: object) -> None:
-        if not torch.compiler.is_compiling():
-            self.before_deriving()
-
-    def before_deriving(self) -> None:
-        module = self._module()
-        if module is None or torch_private.is_transforming() or not self._handles:
+    def _before_call(self, module: Module) -> None:
+        if is_busy():
             return
-        # `functional_call` gives a module other tensors, for the call alone.
-        if all(isinstance(each, torch.nn.Parameter) for each in module.parameters()):
-            self._share(module)
+        model = calls.model_of(module)
+        layers = [*calls.unseen_in(model)]
+        if weights.are_tiny(layers):
+            calls.mark_seen(layers)
+        elif weights.are_stand_ins(module):
+            return
+        elif model not in self._histories and self._is_thrifty():
+            self._history_of(model)  # If it lasts, it gets the planned look.
+            calls.mark_seen(layers)
+            self._plan_look()
+        else:
+            with pinned.turn():
+                if not calls.is_seen(model):  # Another thread may have had its turn meanwhile.
+                    self._look_at(model, is_called=True)
+                    calls.mark_seen(model.modules())
+                    self._plan_look()
+        calls.mark_seen(calls.unseen_in(module))
 
-    def remove(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+    def _look_at(self, module: Module, *, is_called: bool) -> None:
+        presence.register(self.options)
+        history = self._history_of(module)
+        is_young = time.monotonic() - history.changed_at < self._waste.seconds_to_settle
+        look = Look(module, history, self.options, self.left_alone)
+        was_settled, began = history.is_settled, time.thread_time()
+        with pinned.turn():
+            look.take(is_called=is_called, is_fleeting=is_young and self._is_thrifty())
+        if was_settled:
+            self._looked_seconds += time.thread_time() - began
+
+    def _note_change(self, module: Module) -> None:
+        if history := self._histories.get(calls.model_of(module)):
+            self._waste.add(history)
+            history.begin_anew()
+            if calls.is_seen(module):
+                self._pause = FIRST_PAUSE_SECONDS
+                self._plan_look()
+        # Layers that are cast for each call would otherwise cost a look each.
+        if not self._is_thrifty():
+            calls.mark_unseen([*calls.lineage(module), *module.modules()])
+
+    def _is_thrifty(self) -> bool:
+        """Whether weights have to last a while to be shared. `strict` shares at any price."""
+        return self._waste.is_too_much() and not self.options.strict
+
+    def _history_of(self, module: Module) -> History:
+        model = calls.model_of(module)
+        if model not in self._histories:
+            history = self._histories[model] = History()
+            weakref.finalize(model, self._waste.add, history).atexit = False
+            self._pause = FIRST_PAUSE_SECONDS
+        return self._histories[model]
+
+    def _plan_look(self) -> None:
+        """Only a call plans the next look, so an idle process does nothing."""
+        pause = min(max(self._pause, self._looked_seconds / LOOKING_PART), LONGEST_PAUSE_SECONDS)
+        if (moment := time.monotonic() + pause) < self._next_look:
+            self._next_look, self._looked_seconds = moment, 0.0
+            with contextlib.suppress(RuntimeError, OSError):  # There may be no thread to spare.
+                lease_monitor.call_later(pause, self._look_again)
+
+    def _look_again(self) -> None:
+        self._pause, self._next_look = min(4 * self._pause, LONGEST_PAUSE_SECONDS), math.inf
+        calls.mark_all_unseen()
+
+
+def _is_small_part(module: Module) -> bool:
+    parents = calls.lineage(module)[1:]
+    return math.prod(len(calls.children_of(each)) for each in parents) > MOST_PARTS
 
 
 _program: Program | None = None
@@ -171,6 +191,7 @@ def start(options: Options) -> Program:
     global _program
     _program = _program or Program(options)
     _program.options = options
+    presence.register(options)
     return _program
 
 

@@ -11,25 +11,12 @@ from weighthost._common.torch import torch
 from weighthost._eager import hooks
 from weighthost._eager.figures import mark_of
 from weighthost._eager.slots import Slot, dense_slots, weights_of
-from weighthost._eager.tensors import inner, is_dense
-from weighthost._segments.pages import MappedFiles
+from weighthost._eager.tensors import is_dense
 from weighthost.errors import UsageError
 
-_GIVEN = "_weighthost_given"
 
-
-def note_given(state: Mapping[str, object]) -> None:
-    """A module takes these tensors as its own. Their checkpoint does not count as an alias."""
-    for value in state.values():
-        for _, tensor in inner("", value):
-            if is_dense(tensor) and not mark_of(tensor):
-                setattr(tensor.untyped_storage(), _GIVEN, True)
-
-
-def aliased(modules: Iterable[torch.nn.Module], slots: Mapping[str, Slot]) -> list[str]:
+def _aliased(modules: Iterable[torch.nn.Module], slots: Mapping[str, Slot]) -> list[str]:
     """The slots whose memory a tensor outside these modules looks into."""
-    if not slots:
-        return []
     own = [slot.tensor for module in modules for slot in dense_slots(module).values()]
     with torch_private.no_torch_function():
         # A view keeps its base alive.
@@ -40,22 +27,7 @@ def aliased(modules: Iterable[torch.nn.Module], slots: Mapping[str, Slot]) -> li
             each.untyped_storage() for each in known.values() if is_dense(each)
         )
         storages = {name: slot.tensor.untyped_storage() for name, slot in slots.items()}
-    found = {
-        name: each
-        for name, each in storages.items()
-        if not hasattr(each, _GIVEN)
-        if torch_private.storage_users(each) > uses[each]
-        or (each.device.type == "cpu" and each.is_shared())  # As after `share_memory()`.
-    }
-    if not found:
-        return []
-    # The aliases of a mapped checkpoint are what the module was loaded from.
-    files = MappedFiles()
-    return [
-        name
-        for name, each in found.items()
-        if mark_of(slots[name].tensor) or not files.hold(each.data_ptr(), each.nbytes())
-    ]
+    return [n for n, each in storages.items() if torch_private.storage_users(each) > uses[each]]
 
 
 def check_no_views() -> None:
@@ -67,7 +39,7 @@ def check_no_views() -> None:
         for name, slot in weights_of(module, hidden=True).items()
         if (mark := mark_of(slot.tensor)) and mark.origin
     }
-    if names := aliased(modules, shared):
+    if names := _aliased(modules, shared):
         raise UsageError(
             f"this process stays awake while it reaches {render.some(names, 3)} through a "
             "state_dict, a view or an output's autograd graph; delete those, or use torch.no_grad()"

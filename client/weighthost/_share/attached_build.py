@@ -34,7 +34,6 @@ class Build:
         self.kept: list[Build] = []
         self._options = options
         self._storages = weakref.WeakValueDictionary[StorageKey, torch.UntypedStorage]()
-        in_use.add(self)
 
     def tensor(self, name: str) -> torch.Tensor:
         """A hosted tensor, whose storage is marked with its origin, and keeps this build."""
@@ -112,9 +111,6 @@ class Build:
         elif mark.owner is self:
             tally.keep_private(mark.name, slot.tensor.untyped_storage().nbytes(), reason)
             writes.make_own(slot.tensor.untyped_storage())
-
-
-in_use: weakref.WeakSet[Build] = weakref.WeakSet()
 
 
 def _unguard(module: weakref.ref[torch.nn.Module], binding: weakref.ref[Binding]) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from weighthost._common.background import Background
 from weighthost._common.torch import torch
-from weighthost._eager.figures import Mark
+from weighthost._eager.figures import Mark, mark_of
 from weighthost._eager.slots import weights_of
 from weighthost._eager.tensors import assign, is_dense, is_wrapper
 from weighthost._segments import cuda
@@ -60,13 +60,16 @@ def convert(module: torch.nn.Module, conversion: Conversion, options: Options) -
     """
     if conversion.device is not None and conversion.device.type not in ("cpu", "cuda"):
         return []
+    # A class with an `_apply` of its own may convert otherwise, or keep some tensors as they are.
+    unusual = [each for each in module.modules() if _has_own_apply(each)]
+    if torch.__future__.get_overwrite_module_params_on_conversion():
+        unusual = [module]
+    left = {id(parameter) for each in unusual for parameter in each.parameters()}
     slots = {
         name: slot
         for name, slot in weights_of(module).items()
         if type(slot.tensor) is torch.nn.Parameter and slot.tensor.grad is None
-        # cuDNN moves a recurrent layer's weights into one block afterwards.
-        if slot.tensor.numel() and not isinstance(slot.owner, torch.nn.RNNBase)
-        if conversion.alters(slot.tensor)
+        if slot.tensor.numel() and id(slot.tensor) not in left and conversion.alters(slot.tensor)
     }
     groups: dict[torch.device, dict[str, Mark]] = {}
     for name, mark in intact_marks(slots).items():
@@ -78,6 +81,10 @@ def convert(module: torch.nn.Module, conversion: Conversion, options: Options) -
         if build := _converted(stem, tensors, marks, conversion, device, options):
             taken.append(build)
     return taken
+
+
+def _has_own_apply(module: torch.nn.Module) -> bool:
+    return getattr(module._apply, "__func__", None) is not torch.nn.Module._apply
 
 
 def _converted(
@@ -96,16 +103,29 @@ def _converted(
             assign(tensor, tensor.detach().to(device, dtype, memory_format=layout))
         return builds.Made(tensors)
 
-    forms = []
+    forms, moved = [], {}
     for name, each in tensors.items():
         form = str(each.dtype), each.shape, each.stride(), each.storage_offset()
         forms.append((name, marks[name].origin, form))
+        is_whole = each.nbytes == each.untyped_storage().nbytes()
+        if is_whole and conversion.form_of(each)[1:] == (each.dtype, each.stride()):
+            moved[name] = marks[name].origin
     # Further processes pass through the same build on the host, so that one stays.
     owners = {mark.owner for mark in marks.values() if not mark.read_only}
     marks.clear()
     values = forms, str(conversion.dtype), str(conversion.memory_format)
-    build = builds.get_or_build(builds.Key(stem, gpu_named(stem, device), values), make, options)
+    size = sum(each.numel() * conversion.form_of(each)[1].itemsize for each in tensors.values())
+    key = builds.Key(stem, gpu_named(stem, device), values, size)
+    build = builds.get_or_build(key, make, options)
     if build:
-        build.take(tensors)
-        build.kept += [owner for owner in owners if isinstance(owner, Build)]
+        build.binding.weights.synchronize()  # Queued work may be reading the memory that is freed.
+        for name, tensor in tensors.items():
+            # As on stock, the tensor leaves its aliases behind.
+            assign(tensor, build.tensor(name))
+            # A move keeps the bytes, and so their origin: each trip then has the key of the last.
+            if name in moved and (mark := mark_of(tensor)):
+                mark.origin = moved[name]
+        for owner in owners:
+            if isinstance(owner, Build):
+                build.kept += owner.kept or [owner]
     return build

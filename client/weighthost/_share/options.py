@@ -6,13 +6,23 @@ import contextlib
 import fnmatch
 import threading
 import warnings
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from weighthost._common import render
+from weighthost._common.torch import torch
+from weighthost._protocol.reports import Unshared
+from weighthost._rpc import presence
 from weighthost._rpc.contact import Contact
 from weighthost._weights.awake import stay_awake
 from weighthost.errors import AccessDeniedError, DaemonUnavailableError, WeightHostError
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+_NOT_SHARED = "is not shared, and loads as usual"
 
 _told: set[str] = set()
 
@@ -29,20 +39,44 @@ class Options(Contact):
         return any(fnmatch.fnmatchcase(name, pattern) for pattern in self.private)
 
     @contextlib.contextmanager
-    def attempt(
-        self, what: str, outcome: str = "is not shared, and loads as usual"
-    ) -> Iterator[None]:
-        """Without `strict`, a block that fails to share gives one warning for each reason."""
+    def attempt(self, what: str | Module, outcome: str = _NOT_SHARED) -> Iterator[None]:
+        """Forgive a block that fails to share. `weightctl ps` shows the reason for a module."""
         try:
             yield
         except WeightHostError as error:
-            if self.strict:
-                raise
-            general = isinstance(error, DaemonUnavailableError | AccessDeniedError)
-            if (reason := error.code if general else str(error)) not in _told:
-                _told.add(reason)
-                message = f"weighthost: {what} {outcome}: {error}"
-                warnings.warn(render.plain(message), stacklevel=3)
+            if not isinstance(what, str):
+                sizes = {name: each.numel() * each.itemsize for name, each in _weights(what)}
+                report_private(what, {str(error): sizes})
+            self.forgive(what if isinstance(what, str) else type(what).__name__, error, outcome)
+
+    def forgive(self, what: str, error: WeightHostError, outcome: str = _NOT_SHARED) -> None:
+        """Raise the error under `strict`. Otherwise give one warning for each reason."""
+        if self.strict:
+            raise error
+        general = isinstance(error, DaemonUnavailableError | AccessDeniedError)
+        if (reason := error.code if general else str(error)) not in _told:
+            _told.add(reason)
+            warnings.warn(render.plain(f"weighthost: {what} {outcome}: {error}"), stacklevel=4)
+
+
+def _weights(module: Module) -> Iterator[tuple[str, torch.Tensor]]:
+    return (each for each in module.named_parameters() if not torch.nn.parameter.is_lazy(each[1]))
+
+
+_reported: weakref.WeakKeyDictionary[object, Callable[[], object]] = weakref.WeakKeyDictionary()
+
+
+def report_private(model: object, private: Mapping[str, Mapping[str, int]]) -> None:
+    """Tell the daemon each tensor's private bytes, by reason, in place of earlier reports."""
+    for part in model.modules() if _reported and isinstance(model, torch.nn.Module) else [model]:
+        if withdraw := _reported.pop(part, None):
+            withdraw()
+    if private:
+        name, key = type(model).__name__, id(model)
+        parts = [Unshared(why, sum(each.values()), (*each,)[:4]) for why, each in private.items()]
+        presence.report(key, name, parts)
+        _reported[model] = finalizer = weakref.finalize(model, presence.report, key, name)
+        finalizer.atexit = False
 
 
 _thread = threading.local()

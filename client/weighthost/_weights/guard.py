@@ -43,6 +43,9 @@ _RESHAPING = {
 _registered: dict[str, tuple[Any, Any]] = {}
 _registering = threading.RLock()
 
+# Gets each layer that `_spare_plain_layers` calls, where `run` would otherwise miss the call.
+before_layer: Callable[[Any], None] | None = None
+
 
 def is_needed(device: torch.device) -> bool:
     """On the CPU, the kernel copies a page for the process that writes it."""
@@ -280,6 +283,8 @@ def _spare_plain_layers() -> None:
     def call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             return layer._call_impl(*args, **kwargs)
+        if before_layer:
+            before_layer(layer)
         forward = layer.forward
         if (
             layer.training

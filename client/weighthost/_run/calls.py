@@ -1,0 +1,212 @@
+"""Seeing each module's first call, and finding the model that a layer belongs to.
+
+Every call of a module begins by reading `_compiled_call_impl`, which is None on `nn.Module`. A
+property takes the place of that None. So no frame is added to a call, a module has no hook that
+would take it off a fast path, and nothing is stored on a module that a copy or a pickle could take
+along. tests/client/test_first_calls.py fails when torch changes a private name that is used here.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import traceback
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from weighthost._common import torch_private
+from weighthost._common._weighthost_imports import when_imported
+from weighthost._common.patches import Wrapper, patch, replace
+from weighthost._common.torch import torch
+from weighthost._common.torch_private import BUFFERS, PARAMETERS, SUBMODULES
+from weighthost._weights import guard
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+Listener = Callable[["Module"], None]
+
+_COMPILED_CALL = "_compiled_call_impl"
+
+# These go by a module's id, since a module may define its own equality, or have no hash.
+_seen: dict[int, weakref.ref[Module]] = {}
+_parents: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
+_next_parents: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
+
+
+def watch(on_call: Listener, on_change: Listener) -> None:
+    """Run `on_call` before each call of a module that is not marked as seen, and may have weights.
+
+    `on_change` gets a module that is seen, and is being given another parameter or layer.
+    """
+    from torch.compiler import is_dynamo_compiling, is_exporting
+
+    module_class = torch.nn.Module
+    call = module_class._wrapped_call_impl.__code__
+
+    @torch.jit.unused  # TorchScript would compile the property.
+    def before_call(module: Module) -> Any:
+        # The compiler must not trace the rest, and guard on it. It compiles the layers anyway.
+        if is_dynamo_compiling():
+            return None
+        if id(module) not in _seen:
+            is_call = sys._getframe(1).f_code is call
+            if is_call and not (_is_bare(module) or _is_being_traced()):
+                on_call(module)
+        return module.__dict__.get(_COMPILED_CALL)
+
+    def before_layer(layer: Module) -> None:
+        if id(layer) not in _seen and not _is_being_traced():
+            on_call(layer)
+
+    def set_compiled_call(module: Module, compiled: object) -> None:
+        module.__dict__[_COMPILED_CALL] = compiled
+
+    def delete_compiled_call(module: Module) -> None:
+        module.__dict__.pop(_COMPILED_CALL, None)
+
+    def on_compile(wrap: Wrapper, builder: object, module: Module) -> Any:
+        """Compiled code calls no modules, so the compiler's look at one stands for its calls."""
+        is_whole = SUBMODULES in vars(module)
+        if is_whole and id(module) not in _seen and not is_exporting():
+            on_call(module)
+        return wrap(builder, module)
+
+    def on_lookup(find: Wrapper, module: Module, name: str) -> Any:
+        """TorchScript's methods run in C++. A module looks each one up once."""
+        found = find(module, name)
+        is_first = type(found) is torch.ScriptMethod and id(module) not in _seen
+        if is_first and not (_is_being_traced() or _is_within_jit()):
+            on_call(module)
+        return found
+
+    def on_registration(module: Module, name: str, value: object) -> None:
+        if is_dynamo_compiling():
+            return
+        if isinstance(value, module_class):
+            _adopt(module, value)
+        if id(module) in _seen:
+            on_change(module)
+
+    guard.before_layer = before_layer
+    _never_compile(before_call, before_layer, on_lookup, on_registration)
+    compiled_call = property(before_call, set_compiled_call, delete_compiled_call)
+    replace(torch.nn.Module, _COMPILED_CALL, compiled_call)
+    patch(torch.nn.Module, "__setstate__", _unpickle)
+    patch(torch.jit.RecursiveScriptModule, "__getattr__", on_lookup)
+    torch.nn.modules.module.register_module_module_registration_hook(on_registration)
+    torch.nn.modules.module.register_module_parameter_registration_hook(on_registration)
+    when_imported(
+        "torch._dynamo.variables.builder",
+        lambda builder: patch(builder.VariableBuilder, "wrap_module", on_compile),
+    )
+
+
+def _never_compile(*functions: Callable[..., Any]) -> None:
+    """Between a graph's breaks, the compiler would take up these functions and all they call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, skip)
+
+
+def _is_bare(module: Module) -> bool:
+    """A quick way out for an activation or a loss, which a program may make for each call."""
+    state = module.__dict__
+    if state.get(PARAMETERS) or state.get(BUFFERS) or state.get(SUBMODULES):
+        return False
+    return id(module) not in _parents and type(module).__module__.startswith("torch.nn.")
+
+
+def _is_being_traced() -> bool:
+    """Whether the call only serves to make a graph or to transform the module."""
+    is_symbolic = torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+    return torch.compiler.is_compiling() or torch_private.is_transforming() or is_symbolic
+
+
+def _is_within_jit() -> bool:
+    """Whether a method is looked up to script, trace or freeze a module, rather than to call it."""
+    return any(
+        frame.f_globals.get("__name__", "").startswith("torch.jit.")
+        and frame.f_code.co_name not in ("__get__", "__getattr__")
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+
+
+def _unpickle(restore: Wrapper, module: Module, state: Any) -> None:
+    """A module from `torch.load` or `deepcopy` has its layers without registering them."""
+    restore(module, state)
+    for child in children_of(module):
+        _adopt(module, child)
+
+
+def _adopt(parent: Module, child: Module) -> None:
+    """Either of two parents may be about to go: a slice of a model, or a list it was made of."""
+    earlier = parent_of(child)
+    if earlier is None:
+        _parents[id(child)] = parent
+    else:
+        _parents[id(child)], _next_parents[id(child)] = earlier, parent
+
+
+def children_of(module: Module) -> list[Module]:
+    children = vars(module).get(SUBMODULES, {})
+    return [child for _, child in children.items() if child is not None]
+
+
+def parent_of(module: Module) -> Module | None:
+    for parents in (_parents, _next_parents):
+        parent = parents.get(id(module))
+        if parent is not None and id(module) in map(id, children_of(parent)):
+            return parent
+    return None
+
+
+def lineage(module: Module) -> list[Module]:
+    """The module, its parent, and so on."""
+    line = {id(module): module}
+    while (parent := parent_of(module)) is not None and id(parent) not in line:
+        module = line[id(parent)] = parent
+    return list(line.values())
+
+
+def model_of(module: Module) -> Module:
+    """The whole model that a module belongs to, without the wrapper of `torch.compile`."""
+    return _unwrapped(lineage(_unwrapped(module))[-1])
+
+
+def _unwrapped(module: Module) -> Module:
+    children = vars(module).get(SUBMODULES, {})
+    if torch_private.COMPILED_MODULE in children:
+        return _unwrapped(children[torch_private.COMPILED_MODULE])
+    return module
+
+
+def is_seen(module: Module) -> bool:
+    return id(module) in _seen
+
+
+def unseen_in(module: Module) -> Iterator[Module]:
+    """The module and its layers, but for those that are seen and what lies within those."""
+    pending, found = [module], set()
+    while pending:
+        module = pending.pop()
+        if id(module) not in _seen and id(module) not in found:
+            found.add(id(module))
+            yield module
+            pending += children_of(module)
+
+
+def mark_seen(modules: Iterable[Module]) -> None:
+    for module in modules:
+        _seen[id(module)] = weakref.ref(module, functools.partial(_seen.pop, id(module)))
+
+
+def mark_unseen(modules: Iterable[Module]) -> None:
+    for module in modules:
+        _seen.pop(id(module), None)
+
+
+def mark_all_unseen() -> None:
+    _seen.clear()

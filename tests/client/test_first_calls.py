@@ -1,0 +1,359 @@
+"""Under `run`, a module is shared at its first call, however it was made."""
+
+import contextlib
+import textwrap
+
+import pytest
+
+from processes import Worker, WorkerError, eventually
+
+START = """
+import copy, io, os, pickle, threading, time, warnings, torch, weighthost
+from torch import nn
+from programs import private_share as own
+from weighthost._run import calls, look
+
+torch.manual_seed(0)
+x = torch.ones(2, 160, device=device)
+
+def net(layers=2):
+    return nn.Sequential(*(nn.Linear(160, 160) for _ in range(layers))).to(device)
+
+def saved(save, load, value):
+    save(value, file := io.BytesIO())
+    file.seek(0)
+    return load(file)
+
+def pickled(module):
+    return saved(torch.save, lambda file: torch.load(file, weights_only=False), module)
+
+def builds():
+    return len(weighthost.Client(socket).list())
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(net(80))
+        self.table = nn.Parameter(torch.randn(4000, 160, device=device))
+
+    def encode(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return x @ self.table.t()
+"""
+
+
+@pytest.fixture(scope="module")
+def parent():
+    environment = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+    with contextlib.closing(Worker("/nonexistent", environment=environment)) as worker:
+        worker("import programs, torch._dynamo, torch.export")
+        yield worker
+
+
+@pytest.fixture
+def program(parent, daemon, device):
+    def run(code, *, stock=False, **given):
+        options = {"socket": daemon.socket, "strict": True} | given
+        lines = [f"device, socket = {device!r}, {options['socket']!r}", START]
+        lines += ["" if stock else f"weighthost.install(**{options!r})", textwrap.dedent(code)]
+        return parent("programs.forked({!r})".format("\n".join(lines)))
+
+    return run
+
+
+def test_a_module_is_shared_however_it_was_made_and_is_called(program):
+    code = """
+        def filled():
+            module = net()
+            [each.data.copy_(torch.rand_like(each)) for each in module.parameters()]
+            return module
+
+        def in_place(module):
+            module.compile(backend="eager")
+            return module
+
+        script = lambda: saved(torch.jit.save, torch.jit.load, torch.jit.script(net()))
+        exported = lambda: torch.export.export(net(), (x,)).module()
+        swapped = lambda m: torch.func.functional_call(m, net().state_dict(), x) + m(x)
+        ways = {
+            "pickled": (lambda: pickled(net()), lambda m: m(x)),
+            "copied": (lambda: copy.deepcopy(net()), lambda m: m(x)),
+            "filled": (filled, lambda m: m(x)),
+            "loaded script": (script, lambda m: m(x)),
+            "a script's method": (script, lambda m: m.forward(x)),
+            "scripted": (net, lambda m: torch.jit.script(m)(x)),
+            "traced": (net, lambda m: torch.jit.trace(m, x)(x)),
+            "exported": (exported, lambda m: m(x)),
+            "forward": (net, lambda m: m.forward(x)),
+            "a layer": (lambda: copy.deepcopy(net()), lambda m: m[1](x)),
+            "a slice": (net, lambda m: m[1:](m[:1](x))),
+            "a method": (lambda: copy.deepcopy(Encoder()), lambda m: m.encode(x)),
+            "compiled": (net, lambda m: torch.compile(m, backend="eager", fullgraph=True)(x)),
+            "compiled in place": (lambda: in_place(net()), lambda m: m(x)),
+            "in a function": (net, lambda m: torch.compile(lambda: m(x), backend="eager")()),
+            "after functional_call": (net, swapped),
+            "after vmap": (net, lambda m: torch.vmap(m)(x) + m(x)),
+        }
+        found = {}
+        for way, (make, call) in ways.items():
+            found[way] = call(module := make()).sum().item(), own(module)
+        found
+    """
+    stock = program(code, stock=True)
+    assert program(code) == {way: (answer, 0) for way, (answer, _) in stock.items()}
+
+
+def test_layers_are_seen_beside_the_guard_against_writes(program):
+    code = """
+        import guarded
+        guarded.turn_on()
+        models = [net(), net(), nn.Linear(160, 160).to(device).eval()]
+        models[0](x), models[1].eval().forward(x), models[2](x)
+        [*map(own, models)]
+    """
+    assert program(code) == [0, 0, 0]
+
+
+def test_a_frozen_script_is_shared(program, daemon):
+    code = """
+        frozen = torch.jit.freeze(torch.jit.script(net().eval()))
+        frozen = saved(torch.jit.save, torch.jit.load, frozen)
+        answers = [frozen(x).sum().item() for _ in range(3)]
+        nodes = frozen.graph.findAllNodes("prim::Constant")
+        constants = [each.output().toIValue() for each in nodes]
+        answers, own(nn.ParameterList(filter(torch.is_tensor, constants)))
+    """
+    assert program(code) == (program(code, stock=True)[0], 0)
+
+
+def test_a_model_takes_one_build_and_any_number_of_models_are_shared(program):
+    code = """
+        (model := Encoder()).layers.load_state_dict(net(80).state_dict())
+        for layer in model.layers:
+            layer.double()
+        model.table.data = model.table.double()
+        before = builds()
+        model.encode(x.double())
+        added = builds() - before
+        models = [net(1) for _ in range(70)]
+        [each(x) for each in models]
+        before, added, own(model), max(map(own, models))
+    """
+    before, *after = program(code, strict=False)
+    assert before <= 1 and after == [1, 0, 0]
+
+
+def test_watching_leaves_no_trace(program):
+    code = """
+        import traceback
+        from torch._dynamo.testing import CompileCounter
+        module, counter = net(), CompileCounter()
+        module[0].register_forward_hook(lambda *_: None)
+        keys = [sorted(vars(each)) for each in module.modules()]
+        compiled = torch.compile(lambda x: module(x), backend=counter, fullgraph=True)
+        for _ in range(3):
+            compiled(x), module(x), calls.mark_all_unseen()
+        try:
+            module(x[:, :3])
+        except RuntimeError as error:
+            files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+        graph = f"{torch.export.export(module, (x,)).graph}{torch.fx.symbolic_trace(net()).graph}"
+        is_clean = keys == [sorted(vars(each)) for each in module.modules()]
+        traces = b"weighthost" in pickle.dumps(module[1]), "/weighthost/" in str(files)
+        counter.frame_count, counter.op_count, graph, is_clean, traces
+    """
+    assert program(code) == program(code, stock=True)
+
+
+def test_a_module_in_training_and_a_tiny_one_are_left_alone(program, daemon):
+    code = """
+        module = net()
+        optimizer = torch.optim.SGD(module.parameters(), 0.1)
+        for _ in range(2):
+            with torch.no_grad():
+                module.eval()(x)
+            module.train()(x).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            module.load_state_dict(module.state_dict())
+            calls.mark_all_unseen()
+        (tiny := nn.Linear(160, 8).to(device)).load_state_dict(tiny.state_dict())
+        tiny(x), torch.jit.script(tiny)(x), module(x)
+        import processes
+        ps = lambda: [each.reasons for each in weighthost.Client(socket).ps() if each.reasons]
+        builds(), [*processes.eventually(ps)[0]]
+    """
+    count, (reason,) = program(code)
+    assert count == 0 and "being trained" in reason
+
+
+def test_a_model_that_changes_after_a_call_is_shared_again(program):
+    code = """
+        (module := net())(x)
+        found = []
+        module[1] = net(1)
+        found.append((module(x), own(module))[1])
+        module[0].weight = nn.Parameter(module[0].weight + 1)
+        found.append((module(x), own(module))[1])
+        [each.data.add_(1) for each in module.parameters()]
+        import processes
+        found.append(processes.eventually(lambda: (module(x), own(module))[1] == 0))
+        found
+    """
+    assert program(code) == [0, 0, True]
+
+
+def test_weights_that_do_not_last_soon_cost_no_builds(program, daemon):
+    code = """
+        look.WASTED_PART, look.Waste.seconds_to_settle = 0, 3600
+        module = net()
+        with warnings.catch_warnings(record=True) as seen:
+            for _ in range(20):
+                module.load_state_dict(net().state_dict())
+                module(x), net()(x)
+            calls.mark_all_unseen()
+            module(x)
+        look.Waste.seconds_to_settle = 0
+        calls.mark_all_unseen()
+        module(x)
+        [str(each.message) for each in seen], own(module)
+    """
+    (warning, *_), private = program(code, strict=False)
+    assert "keeps changing" in warning and private == 0
+    assert daemon.log.count("was published") < 20
+
+
+def test_a_layer_that_converts_itself_does_so(program):
+    code = """
+        class KeptInFloat32(nn.Linear):
+            def _apply(self, fn, recurse=True):
+                return super()._apply(lambda tensor: tensor.to(fn(tensor).device), recurse)
+
+        (module := net().append(KeptInFloat32(160, 160).to(device)))(x)
+        [str(layer.weight.dtype) for layer in module.half()], own(module)
+    """
+    assert program(code) == (["torch.float16"] * 2 + ["torch.float32"], 0)
+
+
+def test_a_model_that_is_offloaded_finds_its_builds_again(program, device, cuda):
+    code = """
+        (module := net())(x)
+        found = []
+        for _ in range(30):
+            module.cpu().to(device)(x)
+            found.append((own(module), builds()))
+        found[1], found[-1]
+    """
+    early, late = program(code, strict=False)
+    assert early == late and early[0] == 0 and early[1] <= 3
+
+
+def test_a_first_call_during_a_capture_leaves_the_graph_right(program, device, cuda):
+    if device == "cpu":
+        pytest.skip("a CUDA graph needs a model on the GPU")
+    code = """
+        torch.set_grad_enabled(False)
+        expected = copy.deepcopy(module := net())(x)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            answer = module(x)
+        calls.mark_all_unseen()
+        module(x)
+        others = [torch.zeros(160, 160, device=device) for _ in range(8)]
+        graph.replay()
+        torch.allclose(answer, expected, atol=1e-4)
+    """
+    assert program(code, strict=False)
+    with pytest.raises(WorkerError, match="being captured"):
+        program(code)
+
+
+def test_threads_that_make_the_first_call_together_make_one_build(program, daemon):
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+        module = net(8)
+        expected = x
+        for layer in module:
+            expected = nn.functional.linear(expected, layer.weight, layer.bias)
+
+        def work(_):
+            return all(torch.equal(module(x), expected) for _ in range(20))
+
+        [*ThreadPoolExecutor(4).map(work, range(4))], own(module)
+    """
+    assert program(code) == ([True] * 4, 0) and daemon.log.count("attached") == 1
+
+
+def test_weights_stay_where_another_thread_is_reading_them(program):
+    code = """
+        from weighthost._run import pinned
+        pinned._LAYER_SECONDS = 0.05
+        inside, go_on = threading.Event(), threading.Event()
+
+        class Slow(nn.Sequential):
+            def forward(self, x):
+                inside.set()
+                go_on.wait()
+
+        module = Slow(net())
+        (thread := threading.Thread(target=module.forward, args=[x])).start()
+        inside.wait()
+        during = module[0](x), own(module)
+        go_on.set(), thread.join(), calls.mark_all_unseen()
+        during[1], (module[0](x), own(module))[1]
+    """
+    assert program(code) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("module", "reason"),
+    [
+        ("torch.ao.quantization.quantize_dynamic(net(4).cpu())", "packed"),
+        ("torch.jit.script(torch.ao.quantization.quantize_dynamic(net(4).cpu()))", "packed"),
+        ("net(4).cpu().share_memory()", "share_memory"),
+    ],
+    ids=["quantised", "scripted", "share_memory"],
+)
+def test_strict_fails_at_each_call_where_weights_stay_private(program, module, reason):
+    code = f"""
+        module, errors = {module}, []
+        for _ in range(2):
+            try:
+                module(x.cpu())
+            except weighthost.WeightHostError as error:
+                errors.append(str(error))
+        errors
+    """
+    first, second = program(code)
+    assert first == second and reason in first
+
+
+def test_strict_allows_what_private_asks_for(program):
+    code = """
+        torch.compile(module := net(), backend="eager")(x)
+        round(own(module), 1)
+    """
+    assert program(code, private=["0.*"]) == 0.5 and program(code, private=["*"]) == 1
+
+
+def test_a_worker_joins_when_the_daemon_comes_and_when_it_has_room(new_daemon, new_worker):
+    daemon = new_daemon("--budget", "24MiB")
+    start = "import programs, torch; weighthost.install(); x = torch.ones(2048)"
+    load = "(module := torch.nn.Linear(2048, 2048))(x); programs.private_share(module)"
+    ask = "module(x); programs.private_share(module)"
+    early, refused = new_worker(daemon.socket), new_worker(daemon.socket)
+    assert early(f"{start}; torch.manual_seed(0); {load}") == 1
+    daemon.start()
+    eventually(lambda: early(ask) == 0)
+    assert refused(f"{start}; torch.manual_seed(1); {load}") == 1
+
+    def shown():
+        return next(each for each in daemon.client.ps() if each.pid == refused.pid)
+
+    eventually(lambda: "budget" in str(shown().reasons))
+    assert shown().private_bytes >= 16 << 20
+    early.close()
+    for build in daemon.client.list():
+        daemon.client.unload(build.name, force=True)
+    eventually(lambda: refused(ask) == 0)
+    eventually(lambda: not shown().reasons)

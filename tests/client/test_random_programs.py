@@ -1,0 +1,75 @@
+"""Random programs give the same at each step under `run` as on stock PyTorch, and are shared.
+
+`PROGRAMS=1000 SEED=0 pytest tests/client/test_random_programs.py -k cuda` is a long run.
+"""
+
+import contextlib
+import json
+import os
+
+import pytest
+import torch
+
+from processes import Worker
+
+COUNT, FIRST = int(os.environ.get("PROGRAMS", "3")), int(os.environ.get("SEED", "0"))
+BATCHES = [range(at, min(at + 25, FIRST + COUNT)) for at in range(FIRST, FIRST + COUNT, 25)]
+
+GUARD = "import guarded; guarded.turn_on()"
+INSTALL = """
+import math, weighthost
+from weighthost._run import calls, look
+look.FREE_WASTES = math.inf
+weighthost.install(socket={socket!r})
+let_time_pass = calls.mark_all_unseen
+"""
+
+
+@pytest.fixture(scope="module")
+def parent():
+    environment = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "OMP_NUM_THREADS": "1"}
+    with contextlib.closing(Worker("/nonexistent", environment=environment)) as worker:
+        worker("import programs, random_programs, torch._dynamo")
+        yield worker
+
+
+def run(parent, seeds, device, without, before):
+    code = f"""{before}
+import random_programs
+[random_programs.steps(seed, {device!r}, let_time_pass, {without}) for seed in {seeds}]
+"""
+    return parent(f"programs.forked({code!r})")
+
+
+def numbers(answer):
+    return torch.tensor(json.loads(answer.replace("nan", "NaN").replace("inf", "Infinity")))
+
+
+@pytest.mark.parametrize("seeds", BATCHES, ids=lambda seeds: str(seeds.start))
+def test_each_step_is_as_on_stock(parent, daemon, device, seeds):
+    compare(parent, seeds, device, [], INSTALL.format(socket=daemon.socket))
+
+
+@pytest.mark.parametrize("seeds", BATCHES, ids=lambda seeds: str(seeds.start))
+def test_each_step_is_as_on_stock_under_a_gpu_s_guard(parent, daemon, seeds):
+    """numpy cannot reach a GPU's memory, so the guard need not see its writes."""
+    compare(parent, seeds, "cpu", ["to_numpy"], GUARD + INSTALL.format(socket=daemon.socket))
+
+
+def compare(parent, seeds, device, without, install):
+    stock = run(parent, seeds, device, without, "let_time_pass = lambda: None")
+    shared = run(parent, seeds, device, without, install)
+    checked = 0
+    for seed, theirs, ours in zip(seeds, stock, shared, strict=True):
+        story = f"SEED={seed}:"
+        for (said, error, state, answer, _), step in zip(theirs, ours, strict=True):
+            story += f"\n  {said}"
+            assert step[0] == said, story
+            assert (step[1] and step[1][0]) == (error and error[0]), f"{story}\n{step[1]}\n{error}"
+            assert step[2] == state, story
+            if answer != "None":
+                assert numbers(step[3]).allclose(numbers(answer), 1e-4, 1e-5, True), story
+            if step[4] is not None:
+                assert step[4] < 0.1, story
+                checked += 1
+    assert checked >= len(seeds) // 2
