@@ -105,6 +105,9 @@ class SegmentKind(Closing):
         """Map a segment where one of the same size was unmapped."""
         raise UsageError(f"{self.name} segments cannot keep their addresses")
 
+    def open_to_peers(self, address: int, size: int) -> None:
+        """Let other GPUs read a mapped segment, and its successors, as torch assumes they can."""
+
     def make_own(self, address: int, size: int) -> None:
         """Put a writable copy in place of a mapped segment. Nothing may be reading the segment."""
         raise UsageError(f"{self.name} segments cannot keep their addresses")

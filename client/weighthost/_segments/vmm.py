@@ -13,6 +13,8 @@ from weighthost.errors import WeightHostError
 
 class Vmm(GpuKind):
     name = "vmm"
+    # The other GPUs that may reach what is mapped.
+    _peers: tuple[cuda.Gpu, ...] = ()
 
     @functools.cached_property
     def _properties(self) -> cuda.AllocationProperties:
@@ -28,10 +30,6 @@ class Vmm(GpuKind):
         return cuda.fetch(
             "cuMemGetAllocationGranularity", self._properties, cuda.GRANULARITY_RECOMMENDED
         )
-
-    @functools.cached_property
-    def _peers(self) -> list[cuda.Gpu]:
-        return [each for each in cuda.gpus() if each.can_read(self.gpu)]
 
     def create(self, size: int) -> GpuSegment:
         size = self.rounded(size)
@@ -80,6 +78,11 @@ class Vmm(GpuKind):
                 self.gpu.release("cuMemUnmap", address, handle.size)
                 raise
 
+    def open_to_peers(self, address: int, size: int) -> None:
+        self._peers = tuple(each for each in cuda.gpus() if each.can_read(self.gpu))
+        with self.gpu.current():
+            self._allow_peers(address, size, cuda.ACCESS_READ)
+
     def make_own(self, address: int, size: int) -> None:
         with self.gpu.current(), cuda.beside_a_capture(), contextlib.ExitStack() as passing:
             memory = cuda.fetch("cuMemCreate", size, self._properties, 0)
@@ -105,9 +108,11 @@ class Vmm(GpuKind):
         cuda.call("cuMemMap", address, size, 0, memory, 0)
         rights = cuda.AccessDescription(self._properties.location, access)
         cuda.call("cuMemSetAccess", address, size, rights, 1)
-        # torch copies between peers with a kernel, which needs a right of its own to this memory.
+        self._allow_peers(address, size, access)
+
+    def _allow_peers(self, address: int, size: int, access: int) -> None:
         for peer in self._peers:
-            rights.location.id = peer.index
+            rights = cuda.AccessDescription(cuda.Location(cuda.LOCATION_DEVICE, peer.index), access)
             with contextlib.suppress(WeightHostError):  # A GPU can have only so many peers.
                 cuda.call("cuMemSetAccess", address, size, rights, 1)
 

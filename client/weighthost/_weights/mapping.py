@@ -59,6 +59,7 @@ class Mapping:
         self.borrowers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.before_sleep: Callable[[Mapping], None] = lambda mapping: None
         self._further: weakref.WeakSet[Region] = weakref.WeakSet()
+        self._is_open_to_peers = False
         self._pid = os.getpid()
         self._kinds: dict[tuple[Kind, str | None], SegmentKind] = {}
         self._owned = ExitStack()
@@ -108,6 +109,13 @@ class Mapping:
         for region in list(self._further):
             segment = self.lease.manifest.segments[region.segment]
             self.kind(segment).map_at(region.address, _handle(self.lease, segment))
+
+    def open_to_peers(self) -> None:
+        """For tensors that the program may copy to another GPU. A package's attach skips this."""
+        if not self._is_open_to_peers:
+            self._is_open_to_peers = True
+            for region, segment in zip(self.regions, self.lease.manifest.segments, strict=False):
+                self.kind(segment).open_to_peers(region.address, segment.size)
 
     def make_own(self, index: int, *, is_capturing: bool = False) -> None:
         """Put a copy of a GPU's whole segment at its addresses, since none is mapped in part."""

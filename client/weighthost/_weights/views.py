@@ -172,6 +172,7 @@ class Weights:
 
         `memory` is where else those bytes are mapped.
         """
+        self.mapping.open_to_peers()
         storage = storages.resizable(self.storage(index) if memory is None else memory)
         writes.Loan(self.mapping, index, storage.data_ptr()).put_on(storage)
         return storage
@@ -253,7 +254,7 @@ class PrivateTensors:
     def storage(self, index: int, *, unguarded: bool = False) -> torch.UntypedStorage:
         weights = self._weights
         segment, offset, size = key = weights.storage_key(index)
-        if key in self._storages:
+        if key in self._storages and not writes.has_left(self._storages[key]):
             return self._storages[key]
         if not guard.is_needed(weights.device_of(index)):
             if segment not in self._segments:
@@ -263,4 +264,5 @@ class PrivateTensors:
             storage = self.clone(index)
         else:
             storage = weights.lend(index)
-        return self._storages.setdefault(key, storage)
+        self._storages[key] = storage
+        return storage

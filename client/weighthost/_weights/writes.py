@@ -72,6 +72,11 @@ def loan_of(storage: torch.UntypedStorage) -> Loan | None:
     return loan if loan and storage.data_ptr() in (loan.address, loan.copied_to) else None
 
 
+def has_left(storage: torch.UntypedStorage) -> bool:
+    """Whether a storage was on shared memory, and the program has given it other memory."""
+    return hasattr(storage, _LOAN) and loan_of(storage) is None
+
+
 def lend(borrower: torch.UntypedStorage, lent: torch.UntypedStorage) -> None:
     """Give a storage the shared memory of `lent`, which gets the storage's own to free."""
     loan = loan_of(lent)
@@ -89,7 +94,7 @@ def is_written(storage: torch.UntypedStorage) -> bool:
     """Whether this process has written a storage that it was given on shared memory."""
     loan = loan_of(storage)
     if loan is None:
-        return hasattr(storage, _LOAN)
+        return has_left(storage)
     if loan.copied_to is not None or guard.is_watched(storage):
         return loan.copied_to is not None
     with lock:
