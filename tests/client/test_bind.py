@@ -118,11 +118,9 @@ def test_a_writer_harms_nobody_and_private_is_its_way_out(daemon, kind, save, ne
     write += "float(net.first.weight{}.zero_().sum())"
     worker = new_worker()
     assert worker(write.format([], "")) == 0
-    # A write through `detach()` is not seen.
-    assert worker(write.format(["first.*"], ".detach()")) == 0
-    if kind.name == "vmm":
-        with pytest.raises(WorkerError, match="illegal memory access"):
-            worker(write.format([], ".detach()"))
+    assert worker(write.format([], ".detach()")) == 0
+    raw = "float(__import__('torch').from_dlpack(net.first.weight.detach()).zero_().sum())"
+    assert worker(write.partition("float")[0].format(["first.*"]) + raw) == 0
     assert torch.equal(daemon.attach("net").state_dict()["first.weight"], original.first.weight)
     with pytest.raises(weighthost.UsageError, match="matches no tensor"):
         daemon.attach("net", private=["third.*"])
