@@ -11,7 +11,7 @@ import guarded
 import stock
 import weighthost
 import zoo
-from processes import WorkerError, eventually
+from processes import eventually
 
 
 class Tied(nn.Module):

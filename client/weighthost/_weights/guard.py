@@ -5,15 +5,17 @@ An operator that writes has a kernel at those keys, which reports what it is abo
 other operator falls through, in C++. The upper key comes before autograd and the sparse kernels.
 The lower key serves inside a subclass's `__torch_dispatch__`, where torch turns the upper one off.
 
-This file relies on much of torch's private surface. tests/unit/test_guard.py covers all of that.
+This file relies on much of torch's private surface. tests/client/test_guard.py covers all of that.
 """
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import gc
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from weighthost._common import torch_private
 from weighthost._common.patches import Adapter, Library, adapt, patch, replace
@@ -137,15 +139,22 @@ def _install() -> Any:
         *having("CompositeExplicitAutogradNonFunctional"),
         *having("CompositeImplicitAutograd"),
     }
-    specific = {name for key in ("CPU", "CUDA", "QuantizedCPU", "Meta") for name in having(key)}
+    specific = {name for key in ("CPU", "CUDA", "QuantizedCPU") for name in having(key)}
     dispatched, both = set(torch._C._dispatch_get_all_op_names()), generic & specific
+    # A factory chooses its backend by itself, and cannot fall through a key of its arguments.
+    factories = set(having("BackendSelect")) - (generic - specific)
     for schema in torch._C._jit_get_all_schemas():
         name = _name_of(schema)
-        if name in dispatched and (name in both or _may_write(schema) or name[:6] != "aten::"):
-            _register(schema)
+        if name not in dispatched:
+            continue
+        if name in factories or _may_write(schema):
+            _register(schema, has_kernel=True)
+        elif name in both or not name.startswith("aten::"):
+            _register(schema, has_kernel=False)
     patch(torch._ops, "_get_packet", _register_looked_up)
 
     _patch_what_passes_the_dispatcher_by()
+    _hide_keys()
     _spare_plain_layers()
     library = Library("torch", "2.11", "2.14")
     adapt(Adapter(library, "torch._inductor.output_code", {"CompiledFxGraph.__call__": _compiled}))
@@ -173,7 +182,7 @@ def _may_write(schema: Any) -> bool:
     return schema.name in _NORMS or _is_collective(schema)
 
 
-def _register(schema: Any) -> None:
+def _register(schema: Any, *, has_kernel: bool) -> None:
     name = _name_of(schema)
     known, library = _registered.get(name, (None, None))
     if known is not None and known == schema:
@@ -181,7 +190,7 @@ def _register(schema: Any) -> None:
     if library is not None:  # The operator has been defined anew.
         library.reset()
     library = torch._C._dispatch_library("IMPL", name.partition("::")[0], "")
-    if _may_write(schema):
+    if has_kernel:
         for key in (_UPPER, _LOWER):
             library.impl(name, key, functools.partial(_kernel, name, key), True)
     else:
@@ -196,13 +205,23 @@ def _register_looked_up(get_packet: Callable[..., Any], name: str, *args: Any) -
         with _registering:
             for schema in torch._C._jit_get_schemas_for_operator(name):
                 if torch._C._dispatch_has_kernel(_name_of(schema)):
-                    _register(schema)
+                    _register(schema, has_kernel=_may_write(schema))
     return get_packet(name, *args)
 
 
+class _Plan(NamedTuple):
+    """What an operator's kernel needs to know. The numbers are places among its arguments."""
+
+    operator: Callable[..., Any]
+    written: list[tuple[int, str]]
+    # Of a norm, which writes only while it trains.
+    training: int | None
+    # Where the operator takes a tensor, and no number.
+    tensors: list[int]
+
+
 @functools.cache
-def _plan(name: str) -> tuple[Any, list[tuple[int, str]], int | None]:
-    """The operator, the place and name of all that it writes, and a norm's `training`'s place."""
+def _plan(name: str) -> _Plan:
     schema, _ = _registered[name]
     names = [each.name for each in schema.arguments]
     written = [each.name for each in schema.arguments if each.is_write]
@@ -211,9 +230,30 @@ def _plan(name: str) -> tuple[Any, list[tuple[int, str]], int | None]:
     elif _is_collective(schema):
         written += names[:1]
     is_norm = written == ["running_mean", "running_var"] and "training" in names
-    operator = torch._C._get_operation_overload(schema.name, schema.overload_name)[0]
-    places = [(names.index(each), each) for each in written]
-    return operator, places, names.index("training") if is_norm else None
+    tensors = [at for at, each in enumerate(schema.arguments) if str(each.type) == "Tensor"]
+    takes_numbers = torch._C._should_allow_numbers_as_tensors(schema.name.removeprefix("aten::"))
+    return _Plan(
+        torch._C._get_operation_overload(schema.name, schema.overload_name)[0],
+        [(names.index(each), each) for each in written],
+        names.index("training") if is_norm else None,
+        [] if takes_numbers else tensors,
+    )
+
+
+def _with_tensors(args: tuple[Any, ...], places: list[int]) -> tuple[Any, ...]:
+    """A number that C++ has wrapped in a tensor comes to Python as a number, and has to go back."""
+    numbers = [
+        at for at in places if at < len(args) and isinstance(args[at], int | float | complex)
+    ]
+    if not numbers:
+        return args
+    # As a wrapped number does, it raises the result's precision only above integers.
+    has_floats = any(isinstance(each, torch.Tensor) and each.is_floating_point() for each in args)
+    changed = list(args)
+    for at in numbers:
+        dtype = torch.float64 if has_floats and isinstance(args[at], float) else None
+        changed[at] = torch.tensor(args[at], dtype=dtype, device="cpu")
+    return tuple(changed)
 
 
 @functools.cache
@@ -223,12 +263,14 @@ def _passed(key: str, in_python: bool) -> Any:
 
 
 def _kernel(name: str, key: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-    operator, written, training = _plan(name)
+    operator, written, training, tensors = _plan(name)
     native = torch._C
     with native.DisableTorchFunction():
         if training is None or args[training]:
             for at, keyword in written:
                 _before_write(args[at] if at < len(args) else kwargs.get(keyword))
+        if tensors:
+            args = _with_tensors(args, tensors)
         with native._ExcludeDispatchKeyGuard(_passed(key, keys.has(native.DispatchKey.Python))):
             return operator(*args, **kwargs)
 
@@ -253,18 +295,33 @@ def _patch_what_passes_the_dispatcher_by() -> None:
             add_keys(tensor)
         return result
 
-    def new(method: Callable[..., Any], tensor: torch.Tensor, /, *args: Any, **kw: Any) -> Any:
-        # These take a tensor's highest key for its backend.
-        if not torch.compiler.is_compiling() and _has_keys(tensor):
-            tensor = tensor.new_empty(0)
-        return method(tensor, *args, **kw)
-
     # torch.multiprocessing sends writable memory, and only such as torch has allocated.
     for name in ("copy_", "fill_", "__setitem__", "_byteswap", "_share_cuda_"):
         patch(torch.UntypedStorage, name, write_storage)
     patch(torch.Tensor, "set_", set_)
+
+
+def _hide_keys() -> None:
+    """Keep the keys from the parts of torch that take a tensor's highest key for its backend."""
+
+    def plain(value: Any) -> Any:
+        if torch.compiler.is_compiling() or not isinstance(value, torch.Tensor):
+            return value
+        return value.new_empty(0) if _has_keys(value) else value
+
+    def new(method: Callable[..., Any], tensor: torch.Tensor, /, *args: Any, **kw: Any) -> Any:
+        return method(plain(tensor), *args, **kw)
+
     for name in ("new", "new_tensor"):
         patch(torch.Tensor, name, new)
+    # For `torch.cond`, FlexAttention and the like, which dispatch in Python.
+    patch(torch._ops, "key_extractor", lambda extract, *args: extract(*args) - _keys())
+    # For `isinstance(weight, torch.FloatTensor)`. That class's class takes no new attribute.
+    legacy = type(torch.FloatTensor)
+    (attributes,) = gc.get_referents(vars(legacy))
+    is_instance = attributes["__instancecheck__"]
+    attributes["__instancecheck__"] = lambda kind, value: is_instance(kind, plain(value))
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(legacy))
 
 
 def _spare_plain_layers() -> None:
@@ -274,31 +331,40 @@ def _spare_plain_layers() -> None:
     `output.add_(bias)`. `Module.__call__` prefers `_compiled_call_impl`, which no compiler reads.
     """
     nn, keys = torch.nn, _keys()
-    without, is_tracing = torch._C._ExcludeDispatchKeyGuard, torch._C._get_tracing_state
+    is_tracing = torch._C._get_tracing_state
     is_compiling = torch.compiler.is_dynamo_compiling
     has_global_hooks = nn.modules.module._has_any_global_hook
     norms = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
     forwards = {each: each.forward for each in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, *norms)}
+
+    class Thread(threading.local):
+        def __init__(self) -> None:
+            # Making one for each call would take as long as all else here.
+            self.without_keys = torch._C._ExcludeDispatchKeyGuard(keys)
+
+    thread = Thread()
 
     def call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             return layer._call_impl(*args, **kwargs)
         if before_layer:
             before_layer(layer)
-        forward = layer.forward
+        kind, state = type(layer), layer.__dict__
+        forward = kind.forward
         if (
-            layer.training
-            or getattr(forward, "__func__", call) is not forwards.get(type(layer))
-            or layer._forward_pre_hooks
-            or layer._forward_hooks
-            or layer._backward_pre_hooks
-            or layer._backward_hooks
+            state["training"]
+            or forward is not forwards.get(kind)
+            or "forward" in state
+            or state["_forward_pre_hooks"]
+            or state["_forward_hooks"]
+            or state["_backward_pre_hooks"]
+            or state["_backward_hooks"]
             or has_global_hooks()
             or is_tracing()
         ):
             return layer._call_impl(*args, **kwargs)
-        with without(keys):
-            return forward(*args, **kwargs)
+        with thread.without_keys:
+            return forward(layer, *args, **kwargs)
 
     for kind in forwards:
         replace(kind, "_compiled_call_impl", call)
