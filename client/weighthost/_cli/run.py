@@ -30,6 +30,7 @@ def _seconds(_: click.Context, __: click.Parameter, value: float | None) -> floa
 @click.option(
     "--mps", is_flag=True, help="Start or join NVIDIA's MPS, so that the workers' kernels overlap."
 )
+@click.option("--warm", is_flag=True, help="Start from a parent that has done the imports.")
 @click.option("--strict", is_flag=True, help="Fail where weights cannot be shared.")
 @click.option(
     "--private",
@@ -38,9 +39,11 @@ def _seconds(_: click.Context, __: click.Parameter, value: float | None) -> floa
     help="Give each process its own copy of these tensors. May be repeated.",
 )
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def run(command: tuple[str, ...], mps: bool, **options: object) -> None:
+def run(command: tuple[str, ...], mps: bool, warm: bool, **options: object) -> None:
     """Run COMMAND, whose Python processes then share the weights that they load."""
     site.pass_on(options, with_mps=mps)
+    if warm:
+        os.environ["WEIGHTHOST_WARM"] = "1"
     if named := socket():
         os.environ["WEIGHTHOST_SOCKET"] = os.path.abspath(named)
     # Python ignores these two, and the command would inherit that.

@@ -6,6 +6,13 @@ import sys
 
 def _start() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
+    if "WEIGHTHOST_WARM" in os.environ:
+        sys.path.insert(0, os.path.dirname(here))
+        try:
+            warm = __import__("warm")
+        finally:
+            del sys.path[0]
+        warm.start()
     if "WEIGHTHOST_RUN" in os.environ:
         sys.path.insert(0, os.path.normpath(os.path.join(here, *[os.pardir] * 3)))
         try:

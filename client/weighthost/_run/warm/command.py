@@ -1,0 +1,178 @@
+"""The process that the user started: it finds or makes a parent, and stands in for the child."""
+
+import _signal  # type: ignore[import-not-found]  # `signal` would import `enum`, at 3 ms.
+import _thread
+import fcntl
+import os
+import resource
+import sys
+import termios
+import zlib
+
+from . import imports, surroundings, wire
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
+# A parent answers once it has done the import that it is at, which the program needs as well.
+_ANSWER_SECONDS = 30
+
+_SIGNALS = _signal.valid_signals() - {_signal.SIGCHLD}
+_STOPPING = (_signal.SIGTSTP, _signal.SIGTTIN, _signal.SIGTTOU)
+_SI_KERNEL = 0x80
+
+
+def start() -> None:
+    """Returns if the start is to be cold."""
+    try:
+        if _may_be_warm():
+            _find_parent()
+    except OSError:
+        pass
+    except KeyboardInterrupt:
+        _die_of(_signal.SIGINT)
+
+
+def _may_be_warm() -> bool:
+    fds = surroundings.descriptors()
+    return (
+        (sys.argv[0] in ("-c", "-m") or os.path.isfile(sys.argv[0]))
+        and {0, 1, 2} <= set(fds)
+        and len(fds) < wire.MAX_DESCRIPTORS
+        # Otherwise a .pth file has started something, which the child would lack.
+        and all(map(os.get_inheritable, fds))
+        and _thread._count() == 0
+        # systemd would not take the child for the process that it has started.
+        and not {"LISTEN_PID", "NOTIFY_SOCKET"} & set(os.environ)
+    )
+
+
+def _find_parent() -> None:
+    key = surroundings.of_command()
+    request = {"key": key, "environ": dict(os.environ), "arguments": sys.argv[1:]}
+    daemon = zlib.crc32(os.environb.get(b"WEIGHTHOST_SOCKET", b""))
+    program, vacant = zlib.crc32(key.encode()), []
+    # These parents differ in what their imports have read, such as CUDA_VISIBLE_DEVICES.
+    for number in range(wire.MAX_PARENTS + 1):
+        address = f"\0weighthost-warm-{os.geteuid()}-{daemon:08x}/{program:08x}-{number}"
+        answer = _ask(address, request)
+        if answer == "never":
+            return
+        if answer != "unfit":
+            vacant.append(address)
+    if vacant:
+        token = os.urandom(8).hex()
+        _make_parent(vacant[0], token, key)
+        imports.Watch(vacant[0], token, imports.Functions()).begin()
+
+
+def _ask(address: str, request: object) -> str:
+    """Returns only if no child of that parent runs the program."""
+    try:
+        connection = wire.connect(address, _ANSWER_SECONDS)
+    except ConnectionRefusedError:
+        return "absent"
+    except PermissionError:
+        return "unfit"
+    try:
+        wire.send(connection, request)
+        answer: str = wire.receive(connection)[0]
+        if answer == "ready":
+            _stand_in(connection)
+        return answer
+    except ConnectionError:
+        return "absent"
+    finally:
+        connection.close()
+
+
+def _make_parent(address: str, token: str, key: str) -> None:
+    listener = wire.new_socket()
+    try:
+        # Of the commands that start together, one gets the address.
+        listener.bind(address)
+        listener.listen(4096)
+        detach = os.setsid if surroundings.leads_session() else os.setpgrp
+        between = os.fork()
+        if between == 0:
+            try:
+                detach()
+                if os.fork() == 0:  # Twice, since the program must not find it among its children.
+                    _become_parent(listener.fileno(), f"parent {token} {key}")
+            finally:
+                os._exit(0)
+        if _signal.getsignal(_signal.SIGCHLD) != _signal.SIG_IGN:
+            os.waitpid(between, 0)
+    finally:
+        listener.close()
+
+
+def _become_parent(listener: int, role: str) -> None:
+    os.dup2(listener, 0)
+    null = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(null, 1)
+    os.dup2(null, 2)
+    os.closerange(3, max(surroundings.descriptors()) + 1)
+    os.environ.pop("WEIGHTHOST_RUN", None)  # Sharing is installed in each child, not in the parent.
+    os.execve(sys.executable, surroundings.program(), os.environ | {"WEIGHTHOST_WARM": role})
+
+
+def _stand_in(connection: wire.Socket) -> "NoReturn":
+    """Hand this process's part to the child, and then behave as the child does."""
+    fds = [fd for fd in surroundings.descriptors() if fd != connection.fileno()]
+    part = {
+        "fds": list(fds),
+        "umask": os.umask(0),
+        "blocked": [*_signal.pthread_sigmask(_signal.SIG_BLOCK, _SIGNALS)],
+        "orig_argv": sys.orig_argv,
+    }
+    try:
+        if surroundings.leads_session() and surroundings.has_terminal():
+            fds.append(_give_up_terminal())
+        connection.settimeout(None)
+        wire.send(connection, part, tuple(fds))
+        for fd in fds:
+            os.close(fd)  # Or a pipe that the program closes would stay open.
+        keeper = wire.receive(connection)[0]
+        _thread.start_new_thread(_pass_on_signals, (connection, keeper))
+        while os.WIFSTOPPED(status := wire.receive(connection)[0]):
+            _suffer(os.WSTOPSIG(status))
+        if os.WIFEXITED(status):
+            os._exit(os.WEXITSTATUS(status))
+        _die_of(os.WTERMSIG(status))
+    finally:
+        # The program may have begun, so it is too late for a cold start. It ends with this process.
+        _die_of(_signal.SIGKILL)
+
+
+def _give_up_terminal() -> int:
+    terminal = os.open("/dev/tty", os.O_RDWR)
+    fcntl.ioctl(terminal, termios.TIOCNOTTY)
+    for number in (_signal.SIGHUP, _signal.SIGCONT):  # That has sent these.
+        _signal.sigtimedwait([number], 0)
+    return terminal
+
+
+def _pass_on_signals(connection: wire.Socket, keeper: int) -> None:
+    while True:
+        found = _signal.sigwaitinfo(_SIGNALS)
+        # The terminal stops the whole job, and by now the shell may have continued it.
+        is_from_terminal = found.si_code == _SI_KERNEL and found.si_signo in _STOPPING
+        if found.si_pid != keeper and not is_from_terminal:
+            wire.send(connection, found.si_signo)
+
+
+def _suffer(number: int) -> None:
+    """Take a signal's default action."""
+    if number not in (_signal.SIGKILL, _signal.SIGSTOP):
+        _signal.signal(number, _signal.SIG_DFL)
+    _signal.raise_signal(number)
+    _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [number])
+    _signal.pthread_sigmask(_signal.SIG_BLOCK, [number])
+
+
+def _die_of(number: int) -> "NoReturn":
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # The core dump is the program's.
+    _suffer(number)
+    os._exit(128 + number)  # A container's first process cannot kill itself.
