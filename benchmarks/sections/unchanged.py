@@ -68,7 +68,7 @@ while reply(time.monotonic() - began, token):
 """
 
 
-def _save(folder: Path, size: int, device: str) -> None:
+def save_llama(folder: Path, size: int, device: str) -> None:
     import transformers
 
     width = 4096 if size > 10**10 else 1024 if size > 10**9 else 256
@@ -159,7 +159,7 @@ def measure(run: Run, record: Record) -> None:
         stock = launch(plain, _STOCK_WORKERS)
         ours = launch([*under_run, *plain], _OUR_WORKERS)
         with Worker(timeout=_STEP_SECONDS) as worker:
-            worker.call(_save, folder, run.sizes.large, run.device)
+            worker.call(save_llama, folder, run.sizes.large, run.device)
         for program in (*empty, *stock, *ours):
             program.reply()
         for program in empty:
