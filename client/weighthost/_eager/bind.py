@@ -114,9 +114,9 @@ def bind(
 
     if movable:
         weights.synchronize()  # Queued work may be reading the memory that is freed.
-    for storage, index in movable.items():
+    for storage, at in movable.items():
         aliases.guard(storage)
-        binding.copies.adopt(index, storage, keeps_writes=False)
+        binding.copies.adopt(at, storage, keeps_writes=False)
     values += [(slot, binding.copies.view(index)) for slot, index in indexed]
     for slot, value in values:
         slot.put(value)

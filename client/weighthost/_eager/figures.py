@@ -66,7 +66,7 @@ class Figures:
         """Count the written storages as private. Returns whether there were new ones."""
         storages = {name: self._storages.get(name) for name in self.shared.copy()}
         written = [
-            n for n, each in storages.items() if each is not None and writes.is_written(each)
+            n for n, each in storages.items() if each is not None and writes.takes_own_memory(each)
         ]
         for name in written:
             self.lose(name, WRITTEN)

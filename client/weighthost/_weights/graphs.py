@@ -17,8 +17,10 @@ from weighthost._common.torch import torch
 def _captured() -> weakref.WeakKeyDictionary[object, float]:
     """When each graph's capture began. The graphs from before the first call are searched for."""
     kind = torch.cuda.CUDAGraph
-    found = (each for each in gc.get_referrers(kind) if type(each) is kind)
-    captured = weakref.WeakKeyDictionary[object, float](dict.fromkeys(found, time.monotonic()))
+    captured = weakref.WeakKeyDictionary[object, float]()
+    captured.update(
+        (each, time.monotonic()) for each in gc.get_referrers(kind) if type(each) is kind
+    )
 
     def begin(method: Callable[..., None], graph: object, /, *args: Any, **kwargs: Any) -> None:
         captured[graph] = time.monotonic()

@@ -161,7 +161,7 @@ def _install() -> Any:
 
     class Seed(torch.Tensor):
         @classmethod
-        def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
             raise NotImplementedError
 
     return Seed
@@ -192,7 +192,7 @@ def _register(schema: Any, *, has_kernel: bool) -> None:
     library = torch._C._dispatch_library("IMPL", name.partition("::")[0], "")
     if has_kernel:
         for key in (_UPPER, _LOWER):
-            library.impl(name, key, functools.partial(_kernel, name, key), True)
+            library.impl(name, key, functools.partial(_kernel, name, key), True)  # type: ignore[call-arg]
     else:
         library.impl(name, _LOWER, torch.library.fallthrough_kernel)
     _registered[name] = schema, library
@@ -333,9 +333,11 @@ def _spare_plain_layers() -> None:
     nn, keys = torch.nn, _keys()
     is_tracing = torch._C._get_tracing_state
     is_compiling = torch.compiler.is_dynamo_compiling
-    has_global_hooks = nn.modules.module._has_any_global_hook
+    has_global_hooks: Callable[[], object] = nn.modules.module._has_any_global_hook
     norms = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
-    forwards = {each: each.forward for each in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, *norms)}
+    forwards: Any = {
+        each: each.forward for each in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, *norms)
+    }
 
     class Thread(threading.local):
         def __init__(self) -> None:
@@ -350,7 +352,7 @@ def _spare_plain_layers() -> None:
         if before_layer:
             before_layer(layer)
         kind, state = type(layer), layer.__dict__
-        forward = kind.forward
+        forward: Any = kind.forward
         if (
             state["training"]
             or forward is not forwards.get(kind)

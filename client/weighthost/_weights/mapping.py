@@ -38,8 +38,8 @@ class Region:
     address: int
     # While the process sleeps: the pages of a host segment that it had written.
     written: pages.Pages = field(default_factory=list)
-    # Whether a copy of a GPU's segment lies here, which is this process's own to write.
-    is_own: bool = False
+    # Once a copy of a GPU's segment lies here: the addresses of the storages that were written.
+    own: set[int] = field(default_factory=set)
 
 
 class Mapping:
@@ -117,17 +117,6 @@ class Mapping:
             for region, segment in zip(self.regions, self.lease.manifest.segments, strict=False):
                 self.kind(segment).open_to_peers(region.address, segment.size)
 
-    def make_own(self, index: int, *, is_capturing: bool = False) -> None:
-        """Put a copy of a GPU's whole segment at its addresses, since none is mapped in part."""
-        region, segment = self.regions[index], self.lease.manifest.segments[index]
-        if region.is_own:
-            return
-        kind = self.kind(segment)
-        if kind.gpu and not is_capturing:  # torch has waited for the device as the capture began.
-            kind.gpu.synchronize()
-        kind.make_own(region.address, segment.size)
-        region.is_own = True
-
     def check(self) -> None:
         for kind in self._kinds.values():
             kind.check()
@@ -172,7 +161,7 @@ class Mapping:
                 after = new.manifest.segments[region.segment]
                 kind, theirs = self.kind(before), _handle(new, after)
                 is_other = old.parts[before.descriptor] != new.parts[after.descriptor]
-                if region.is_own:
+                if region.own:
                     if not is_same_version:  # It stays a copy, since a graph may write it.
                         undo.callback(_show_copy, kind, region.address, _handle(old, before))
                         _show_copy(kind, region.address, theirs)
@@ -197,7 +186,7 @@ class Mapping:
         with lock, ExitStack() as undo:
             self.before_sleep(self)
             for region in (*self.regions, *self._further):
-                if region.is_own:  # It goes to the host with the rest of the context.
+                if region.own:  # It goes to the host with the rest of the context.
                     continue
                 segment = self.lease.manifest.segments[region.segment]
                 kind = self.kind(segment)

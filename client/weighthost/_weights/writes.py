@@ -20,7 +20,7 @@ from weighthost._common import storages
 from weighthost._common.torch import torch
 from weighthost._segments import pages
 from weighthost._weights import awake, graphs, guard
-from weighthost._weights.mapping import Mapping, lock
+from weighthost._weights.mapping import Mapping, Region, lock
 from weighthost.errors import UsageError
 
 # Relies on torch keeping a storage's Python object, with its attributes, as long as the storage.
@@ -56,7 +56,16 @@ class Loan:
         entry = self.mapping.lease.manifest.tensors[self.index]
         return self.mapping, entry.segment, entry.offset
 
+    @property
+    def region(self) -> Region:
+        return self.mapping.regions[self.mapping.lease.manifest.tensors[self.index].segment]
+
     def put_on(self, storage: torch.UntypedStorage) -> None:
+        if self.address in self.region.own:
+            raise UsageError(
+                f"this process has written {self.mapping.lease.model.name} under a CUDA graph, and "
+                "no longer sees its hosted bytes; attach it again"
+            )
         setattr(storage, _LOAN, self)
         if guard.is_needed(storage.device):
             _explain_faults()
@@ -101,6 +110,12 @@ def is_written(storage: torch.UntypedStorage) -> bool:
         if not loan.mapping.asleep:
             loan.was_written = _has_written_pages(loan, storage)
     return loan.was_written
+
+
+def takes_own_memory(storage: torch.UntypedStorage) -> bool:
+    """Whether the storage has been written, or copied along with one that was."""
+    loan = loan_of(storage)
+    return bool(loan and loan.region.own) or is_written(storage)
 
 
 def _note_writes(mapping: Mapping) -> None:
@@ -148,7 +163,7 @@ def make_own(storage: torch.UntypedStorage) -> None:
 
 
 def _copy_in_place(storage: torch.UntypedStorage, loan: Loan) -> None:
-    """A graph has to see the write, so the copy needs the same address."""
+    """A graph has to see the write, so a copy of the whole segment takes the same addresses."""
     mapping = loan.mapping
     entry = mapping.lease.manifest.tensors[loan.index]
     users = sum(each.data_ptr() == loan.address for each in mapping.borrowers.copy())
@@ -159,7 +174,12 @@ def _copy_in_place(storage: torch.UntypedStorage, loan: Loan) -> None:
             f"{why}; write it before the capture, or name it with private=[PATTERN] or "
             "`weightctl run --private PATTERN`"
         )
-    mapping.make_own(entry.segment, is_capturing=torch.cuda.is_current_stream_capturing())
+    if not loan.region.own:
+        segment = mapping.lease.manifest.segments[entry.segment]
+        if not torch.cuda.is_current_stream_capturing():  # torch waited as the capture began.
+            torch.cuda.synchronize(storage.device)
+        mapping.kind(segment).make_own(loan.region.address, segment.size)
+    loan.region.own.add(loan.address)
     loan.copied_to = loan.address
 
 
