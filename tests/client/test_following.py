@@ -2,8 +2,11 @@
 
 import asyncio
 import contextlib
+import functools
+import inspect
 import itertools
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -13,31 +16,12 @@ import pytest
 import torch
 
 import weighthost
+from followers import Twice, behind, values
 from processes import eventually
-from weighthost._model import attached_model, fetch, follower
+from weighthost._model import fetch, follower
 from weighthost._protocol import messages
 from weighthost._rpc import connection
 from weighthost._rpc.deadline import Deadline
-
-
-class Twice(torch.nn.Module):
-    """Every answer is `value`, from two layers."""
-
-    def __init__(self, value=0.0):
-        super().__init__()
-        self.encoder, self.decoder = (torch.nn.Linear(1, 1, bias=False) for _ in range(2))
-        for parameter in self.parameters():
-            parameter.data.fill_(value)
-
-    def forward(self, x):
-        return torch.cat([self.encoder(x), self.decoder(x)])
-
-    def generate(self, x, between):
-        first = self.encoder(x)
-        between()
-        second = self(x)
-        between()
-        return torch.cat([first, second, self(x)])
 
 
 @pytest.fixture
@@ -57,16 +41,8 @@ def x(device):
     return torch.ones(1, device=device)
 
 
-def values(tensor):
-    return set(tensor.flatten().tolist())
-
-
 def held(model):
     return values(torch.cat([*model.state_dict().values()]))
-
-
-def behind(daemon):
-    return [c.behind for each in daemon.client.list() for c in each.clients if c.behind]
 
 
 @contextlib.contextmanager
@@ -93,16 +69,11 @@ def test_every_way_of_calling_a_module_follows(model, publish, x):
         assert values(call(x)) == {value}
 
 
-def test_calls_that_the_library_cannot_see_give_a_warning(model, publish, x, monkeypatch):
-    monkeypatch.setattr(attached_model, "_IDLE_SECONDS", 0.01)
-    model.refresh(), publish(2), model.refresh()
+def test_compiled_code_that_the_library_cannot_see_gives_a_warning(model, publish, x):
     module = model.bind(Twice())
-    with pytest.warns(weighthost.UpdateWarning, match="no call of its bound module") as caught:
-        publish(3)
-        assert values(module.encoder.forward(x)) == {2}
-        eventually(lambda: len(caught))
+    publish(2)
     with pytest.warns(weighthost.UpdateWarning, match="cannot update inside this compiled code"):
-        assert values(compiled(lambda x: module(x))(x)) == {2}
+        assert values(compiled(lambda x: module(x))(x)) == {1}
 
 
 def test_one_generate_sees_one_version(model, publish, x):
@@ -110,6 +81,87 @@ def test_one_generate_sees_one_version(model, publish, x):
     publish(2)
     assert values(module.generate(x, lambda: publish(3))) == {2}
     assert values(module.generate(x, lambda: None)) == {3}
+
+
+class Direct(Twice):
+    """Uses a weight before any layer is called."""
+
+    def forward(self, x, between=lambda: None):
+        first = x * self.decoder.weight[0]
+        between()
+        return torch.cat([first, self.encoder(x)])
+
+    def stream(self, x):
+        for _ in range(2):
+            yield self.encoder(x)
+
+    def _private(self, x, between):
+        return self.forward(x * self.decoder.weight[0], between).sqrt()
+
+
+def test_a_method_is_one_call_from_its_first_line(model, publish, x):
+    module = model.bind(Direct())
+    publish(2)
+    assert values(module.forward(x, lambda: publish(3))) == {2}
+    # Its start is seen only from its second call on.
+    assert values(module._private(x, lambda: None)) == {2}
+    assert values(module._private(x, lambda: publish(4))) == {3}
+    assert inspect.getfullargspec(Direct.forward).args == ["self", "x", "between"]
+
+
+def test_a_stream_is_one_call_until_it_ends(model, publish, x):
+    module = model.bind(Direct())
+    assert inspect.isgeneratorfunction(module.stream)
+    for value, end in ((1, list), (2, lambda stream: stream.close())):
+        stream = module.stream(x)
+        assert values(next(stream)) == {value}
+        publish(value + 1)
+        assert values(module(x)) | values(next(stream)) == {value}
+        end(stream)
+    assert values(module(x)) == {3}
+
+
+class Server:
+    def __init__(self, module):
+        self.module = module
+
+    def run(self, x, between):
+        first = self.module(x)
+        between()
+        return torch.cat([first, self.module(x)])
+
+
+class Pipeline(Server):
+    __call__ = Server.run
+
+
+class Encoder(Server):
+    def encode(self, x, between):
+        return self.run(x, between)
+
+
+class Around(torch.nn.Sequential):
+    def predict(self, x, between):
+        return Server(self[0]).run(x, between)
+
+
+def test_a_pipeline_or_an_encoder_is_one_call_and_a_server_is_not(model, publish, x):
+    module = model.bind(Twice())
+    ways = [Pipeline(module), Encoder(module).encode, Around(module).predict] * 2
+    for value, call in enumerate(ways, 1):
+        assert values(call(x, functools.partial(publish, value + 1))) == {value}
+    assert values(Server(module).run(x, lambda: publish(8))) == {7, 8}
+    # A pipeline that asks for an update gets it.
+    assert values(Pipeline(module)(x, lambda: (publish(9), model.refresh()))) == {8, 9}
+
+
+def test_a_follower_s_class_can_still_be_scripted_copied_and_exported(model, publish, x):
+    module = model.bind(Twice())
+    scripted, copied = torch.jit.script(module), pickle.loads(pickle.dumps(module))
+    other = torch.jit.script(Twice(5).to(x.device))
+    exported = torch.export.export(copied, (x,)).module()
+    publish(2)
+    assert [values(each(x)) for each in (scripted, copied, other, exported)] == [{2}, {1}, {5}, {1}]
 
 
 def serve_overlapping(request, until):

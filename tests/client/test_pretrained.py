@@ -14,7 +14,7 @@ import programs
 import weighthost
 from processes import together
 from weighthost.demo import memory
-from weighthost.integrations._huggingface.reloading import differing_settings
+from weighthost.integrations._huggingface.belongings import differing_settings
 
 MiB = 1 << 20
 

@@ -288,10 +288,10 @@ def test_a_follower_with_quantised_layers_stays_whole(program, daemon, tmp_path)
         torch.equal(before, after), str([str(each.message) for each in seen])
     """
     is_same, said = program(code, follow=True, strict=False)
-    assert is_same and "cannot reach the quantised or fused" in said
+    assert is_same and "may be made from its weights" in said
 
 
-def test_a_follower_warns_once_of_layers_that_no_update_reaches(program, daemon, tmp_path):
+def test_a_follower_stays_with_layers_that_no_update_reaches(program, daemon, tmp_path):
     programs.make(tmp_path, "llama")
     daemon.client.load(tmp_path / "llama", device="cpu")
     code = f"""
@@ -299,13 +299,12 @@ def test_a_follower_warns_once_of_layers_that_no_update_reaches(program, daemon,
         model.folded = torch.nn.Linear(2, 2)
         with warnings.catch_warnings(record=True) as seen:
             warnings.simplefilter("always")
-            for _ in range(2):
-                weighthost.publish("llama", programs.llama(), socket={daemon.socket!r})
-                model(ids)
+            weighthost.publish("llama", programs.llama(), socket={daemon.socket!r})
+            model(ids), model(ids)
         [str(each.message) for each in seen if each.category is weighthost.UpdateWarning]
     """
     (warning,) = program(code, follow=True)
-    assert "has updated, but not folded" in warning
+    assert "stays at version 1" in warning and "has got folded.bias, folded.weight" in warning
 
 
 def test_another_worker_builds_if_the_builder_dies(program, daemon, tmp_path):

@@ -129,9 +129,12 @@ def test_a_follower_refuses_a_change_that_it_cannot_take(daemon, stock, tmp_path
     with pytest.warns(weighthost.UpdateWarning, match=f"has changed in {file};"):
         torch.testing.assert_close(follower.encode(TEXTS), before, rtol=1e-4, atol=1e-5)
     eventually(lambda: file in daemon.ctl("show", "encoder").stdout.partition("has changed")[2])
-    # The body alone has no use for those files.
-    assert model.refresh()
-    torch.testing.assert_close(body.state_dict(), stock[0].auto_model.state_dict())
+    if file == "tokenizer.json":  # The body's inputs come from a tokenizer too.
+        with pytest.raises(weighthost.MismatchError, match=file):
+            model.refresh()
+    else:
+        assert model.refresh()
+        torch.testing.assert_close(body.state_dict(), stock[0].auto_model.state_dict())
 
 
 def test_a_follower_takes_a_version_whose_other_files_decide_nothing(daemon, stock, tmp_path):
@@ -228,7 +231,7 @@ def test_a_follower_with_fused_projections_refuses(daemon, tmp_path):
     unet.mid_block.attentions[0].fuse_projections()
     shutil.copytree(tmp_path / "ddpm", tmp_path / "later")
     daemon.client.load(tmp_path / "later", "ddpm")
-    with pytest.raises(weighthost.MismatchError, match=r"or fused mid_block.*to_qkv"):
+    with pytest.raises(weighthost.MismatchError, match=r"has got mid_block.*to_qkv"):
         model.refresh()
 
 

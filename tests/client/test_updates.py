@@ -198,10 +198,8 @@ def test_a_bound_module_moves_to_another_layout_or_stays(daemon, device):
     weighthost.publish("net", first.state_dict() | {"x": torch.ones(9)}, socket=daemon.socket)
     model = daemon.attach("net", follow=True)
     module, x = model.bind(zoo.Mlp(), strict=False), torch.randn(4, 64, device=device)
-    view = model.state_dict()["first.bias"]
     weighthost.publish("net", second, socket=daemon.socket)
     assert model.refresh() and model.rebuilds == 1 and torch.equal(module(x), second(x))
-    assert torch.equal(view, first.first.bias)
 
     weighthost.publish("net", {"first.weight": torch.ones(2, device=device)}, socket=daemon.socket)
     with pytest.raises(weighthost.MismatchError, match="no longer fit"):
@@ -271,8 +269,11 @@ def test_a_graph_never_reads_freed_memory_after_a_rebuild(daemon, host, gpu_kind
     model = daemon.attach("net", run_single_threaded=True)
     graph, y = capture(model, x)
     new = stock.load(host("tanh", gpu_kind, "net"))
-    with pytest.warns(weighthost.UpdateWarning, match="capture them again"):
+    with pytest.raises(weighthost.UsageError, match="CUDA graphs would go on with the old"):
         model.refresh()
+    assert torch.equal(model(x), old(x))
+    model.on_update(lambda: None)  # It fails to capture the graph again.
+    assert model.refresh()
     gc.collect()
     x.normal_()
     graph.replay()

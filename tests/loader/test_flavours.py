@@ -44,7 +44,6 @@ def test_a_weightless_package_takes_a_checkpoint(daemon, package, kind, tmp_path
     save(weights, tmp_path / "w")
     done = daemon.ctl("load", path, "--weights", tmp_path / "w", *kind.flags)
     assert "has inlined head.bias" in done.stdout, done.stderr
-    assert "ignored" not in done.stdout
     with daemon.attach("weightless") as model:
         answers = stock.answers(model, "weightless", kind.device)
     assert answers == stock_answers(path, weights, kind.device)
@@ -62,8 +61,7 @@ def test_weights_that_do_not_fit_a_package(daemon, package, tmp_path):
     good = other_weights()
     for bias in (torch.randn(4), -good["head.bias"], good["head.bias"].roll(1)):
         assert_fails(load(good | {"head.bias": bias}), "head.bias", "always_keep_tensor_constants")
-    assert "head.bias in --weights are ignored" in load(good | {"head.bias": torch.zeros(4)}).stdout
-    daemon.client.unload("weightless")
+    assert_fails(load(good | {"head.bias": torch.zeros(4)}), "head.bias", "too round")
     wrong = good | {"head.weight": torch.randn(5, 32)}
     del wrong["weight"]
     assert_fails(load(wrong), "they lack weight", "head.weight is float32 [5, 32]")

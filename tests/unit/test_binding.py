@@ -231,7 +231,6 @@ def test_a_limit_on_writable_memory_is_named():
 
 def test_a_binding_does_not_keep_its_module():
     binding = bind(module := Net(), *mapped(version(1)))
-    binding.cover(module)
     reference = weakref.ref(module)
     del module
     gc.collect()

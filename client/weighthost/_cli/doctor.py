@@ -15,9 +15,10 @@ import click
 from weighthost._client import Client
 from weighthost._common import render
 from weighthost._common.patches import Library
+from weighthost._common.torch_private import TORCH
 from weighthost._protocol.reports import ModelInfo
 from weighthost._run import following
-from weighthost._run.install import ADAPTERS, TORCH
+from weighthost._run.install import ADAPTERS
 from weighthost._segments import cuda, ipc, mps
 from weighthost._segments.base import Handle, SegmentKind
 from weighthost._segments.memfd import Memfd

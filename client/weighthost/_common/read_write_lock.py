@@ -22,6 +22,8 @@ class Entry(io.BytesIO):
 
     thread = 0
     is_hold = False
+    # What to call it in a message.
+    name = "a call"
     # The id of a frame that owns this entry. The entry ends when that frame stops running.
     frame: int | None = None
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
+from weighthost._common.patches import Library
 from weighthost._common.torch import Deferred, torch
 
 if TYPE_CHECKING:
@@ -20,6 +21,8 @@ else:
     pytree = Deferred("torch.utils._pytree")
     # Has `TorchDispatchMode`, which sees every operator.
     dispatch = Deferred("torch.utils._python_dispatch")
+
+TORCH = Library("torch", "2.11", "2.14")
 
 # A module's dicts, by attribute. We read them, since `state_dict` runs hooks that rename or gather.
 PARAMETERS, BUFFERS, SUBMODULES = "_parameters", "_buffers", "_modules"
@@ -34,6 +37,17 @@ SCRIPT_MAKERS = (
     ("torch.jit._recursive", "create_script_module"),
     ("torch.jit._trace", "make_module"),
 )
+
+# The attribute in which a TorchScript module has its C++ module.
+SCRIPT = "_c"
+# `torch.jit.freeze` passes this function a C++ module, and keeps the one that it returns.
+FREEZES_SCRIPT = "torch._C", "_freeze_module"
+# Inductor looks this function up each time that it folds weights into constants.
+FREEZES_GRAPH = "torch._inductor.freezing", "freeze"
+# The compiler calls this on the program's thread, before it traces a function.
+BEGINS_COMPILING = "torch._dynamo.callback", "CompilationCallbackHandler.run_start_callbacks"
+# A tensor's version counter, which grows with each write that autograd sees.
+VERSION = "_version"
 
 # A module's set of the buffers that `state_dict` leaves out.
 non_persistent_buffers = attrgetter("_non_persistent_buffers_set")
@@ -73,7 +87,7 @@ def storage_users(storage: torch.UntypedStorage) -> int:
 
 def tensor_holders(tensor: torch.Tensor) -> int:
     """How many references C++ has to the tensor, besides that of its Python object."""
-    return tensor._use_count() - 1
+    return int(tensor._use_count()) - 1  # type: ignore[attr-defined]
 
 
 def has_storage(tensor: torch.Tensor) -> bool:
@@ -88,7 +102,7 @@ def script_tensors(module: Any) -> list[torch.Tensor]:
     native = vars(module).get("_c")
     if native is None:
         return []
-    tables = torch._C.ParameterDict(native), torch._C.BufferDict(native)
+    tables: Any = torch._C.ParameterDict(native), torch._C.BufferDict(native)
     return [tensor for table in tables for _, tensor in table.items()]
 
 
@@ -110,6 +124,11 @@ def parse_to(*args: Any, **kwargs: Any) -> Any:
 def is_transforming() -> bool:
     """Whether this thread is within `torch.jit.trace`, or a `torch.func` transform."""
     return torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
+
+
+def is_tracing_a_function() -> bool:
+    """Whether this thread is within `torch.jit.trace` of something other than a module."""
+    return torch._C._is_tracing() and torch.jit._trace._trace_module_map is None
 
 
 def is_in_bad_fork() -> bool:

@@ -5,6 +5,9 @@ daemon how much is shared (`figures`), and moves them to each later version. `bi
 by the tensors' names. `description` fills one from what another process's loader made of it. A
 module that a library has filled from the shared views is found out by `Binding.link_loaded`.
 
-Afterwards `hooks` sees the module's calls, so that no update interrupts one, and `writes` gives the
-process its own copy of a tensor that it writes.
+`aliases` finds every tensor on a storage.
+
+Afterwards `hooks` sees the module's calls, and `outermost` the call that each is part of, so that
+no update interrupts one. `derived` finds what an update would leave out of date. A `tripwire` sees
+any use of a module's tensors, for a process that is idle or asleep.
 """

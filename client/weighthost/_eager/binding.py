@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 
 from weighthost._common import render
 from weighthost._common.torch import torch
-from weighthost._common.torch_private import PARAMETERS
 from weighthost._common.transformers import form_of
 from weighthost._eager import figures, recurrent
 from weighthost._eager.link import Convert, Link, Offer, difference
@@ -33,7 +32,7 @@ class Binding:
     follows a name gives its `slots`, and `link`s each to a hosted tensor. With `strict`, a later
     version may not bring tensors that the module has no place for, except those named `harmless`.
     If a library loaded the module, `convert` asks it about a version whose names are not the
-    module's, and `faults` gives its own reasons to refuse one.
+    module's, `faults` gives its own reasons to refuse one, and `on_update` hears of each move.
     """
 
     def __init__(
@@ -45,6 +44,7 @@ class Binding:
         harmless: Iterable[str] = (),
         convert: Convert | None = None,
         faults: Callable[[Lease], Faults] = lambda new: {},
+        on_update: Callable[[Lease], None] | None = None,
     ) -> None:
         self.weights, self.copies = weights, weights.copies()
         self.figures = figures.Figures(weights)
@@ -56,11 +56,8 @@ class Binding:
         )
         # Runs the module's own loading code on a version that the module has moved to.
         self.load: Callable[[Weights], None] | None = None
-        # Once the module is compiled, the hooks no longer see its calls.
-        self.compiled = False
         self._strict, self._convert, self._library_faults = strict, convert, faults
-        self._modules: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
-        self._layers: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+        self._on_update, self._has_moved = on_update, False
         self._storages: weakref.WeakValueDictionary[StorageKey, torch.UntypedStorage] = (
             weakref.WeakValueDictionary()
         )
@@ -145,20 +142,6 @@ class Binding:
     def has_views(self) -> bool:
         return any(link.is_view for link in self._links)
 
-    def cover(self, module: torch.nn.Module) -> None:
-        self._modules.add(module)
-        self._layers.update(module.modules())
-
-    def _added(self) -> list[tuple[str, torch.nn.Module]]:
-        present = (named for root in self._modules for named in root.named_modules())
-        return [(name, each) for name, each in present if each not in self._layers]
-
-    def take_added(self) -> list[str]:
-        """The layers with weights that have been added since the last time, but for adapters."""
-        added = self._added()
-        self._layers.update(each for _, each in added)
-        return [name for name, each in added if getattr(each, PARAMETERS) and "lora_" not in name]
-
     def report(self) -> None:
         """Tell the daemon how much is really shared."""
         if self._links:
@@ -198,12 +181,6 @@ class Binding:
             "the module no longer has the bound tensors, after a write or as after .to(), for": [
                 link.names[0] for link in self._links if link.is_changed()
             ],
-            "an update cannot reach the quantised or fused": [
-                name
-                for name, each in self._added()
-                if type(each).__module__.startswith("torch.ao.")
-                or name.endswith((".to_qkv", ".to_kv", ".to_added_qkv"))  # As diffusers fuses.
-            ],
             _FURTHER: [] if self._convert else self._further(theirs),
             "it lacks": sorted(set(self.extra_states) - theirs),
             "it has another shape or dtype for": [
@@ -212,9 +189,7 @@ class Binding:
                 if (entry.shape, f"torch.{entry.dtype}") != (tensor.shape, str(tensor.dtype))
             ],
         }
-        for fault, names in (faults | self._library_faults(new)).items():
-            if names:
-                raise _misfit(new, f"{fault} {render.some(names, 4)}")
+        check_faults(new, faults | self._library_faults(new))
 
     def _brought(self, manifest: Manifest) -> Iterator[tuple[int, Tensor, torch.Tensor]]:
         """The buffers that the module computed and the version has: index, entry and buffer."""
@@ -267,6 +242,7 @@ class Binding:
                 if index is not None:
                     link.names = tuple(dict.fromkeys((*link.names, names[index])))
             self.copies, self.weights, self.figures = copies, weights, figures.Figures(weights)
+            self._has_moved = True
             if self._convert:
                 self._harmless.update(names)
 
@@ -319,7 +295,12 @@ class Binding:
         self.set_extra_states()
         if self.load:
             self.load(self.weights)
-        self.report()
+        if self._on_update:
+            self._on_update(self.weights.lease)
+        # After a swap of untouched tensors the figures stand, and calls are waiting.
+        if self._has_moved or any(link.own for link in self._links):
+            self._has_moved = False
+            self.report()
 
     def set_extra_states(self) -> None:
         owners = dict(self.extra_states)
@@ -344,6 +325,12 @@ def _overwrite(buffer: torch.Tensor, weights: Weights, index: int) -> None:
 
 def _size(tensor: torch.Tensor) -> int:
     return 0 if torch.nn.parameter.is_lazy(tensor) else tensor.numel() * tensor.itemsize
+
+
+def check_faults(new: Lease, faults: Faults) -> None:
+    for fault, names in faults.items():
+        if names:
+            raise _misfit(new, f"{fault} {render.some(names, 4)}")
 
 
 def _misfit(new: Lease, why: str) -> MismatchError:

@@ -6,28 +6,28 @@ import collections
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Container, Iterator
-from types import FrameType
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from weighthost._common import torch_private
-from weighthost._common.patches import patch
+from weighthost._common import render, torch_private
+from weighthost._common.patches import Adapter, adapt, patch
+from weighthost._common.read_write_lock import ReadWriteLock
 from weighthost._common.torch import torch
+from weighthost._eager import outermost
 from weighthost._eager.binding import Binding
+from weighthost._eager.derived import State
 
 # A hook adds a few microseconds to each call of its submodule, so only the top ones get a hook.
 MAX_WATCHED_SUBMODULES = 64
 
 
-class Attached(Protocol):
+class Attached(outermost.Callee, Protocol):
     """What the hooks need of an attached model."""
 
-    @property
-    def follows(self) -> bool: ...
-    @property
-    def calls(self) -> Container[int]: ...
-    def begin_call(self, frame: FrameType) -> None: ...
+    lock: ReadWriteLock
+
     def note_compiled(self) -> None: ...
+    def before_use(self) -> None: ...
 
 
 class Hook:
@@ -38,9 +38,6 @@ class Hook:
 
     def __call__(self, *arguments: object) -> None:
         pass
-
-    def before_deriving(self) -> None:
-        """The module is about to be compiled, scripted or traced."""
 
     def put_on(
         self, module: torch.nn.Module, *, prepend: bool = False
@@ -61,58 +58,126 @@ def _reduce_table(table: Callable[[], Any], protocol: int) -> tuple[Any, ...]:
     return collections.OrderedDict, (), None, None, iter(others)
 
 
-class _Before(Hook):
-    """Through this hook, the module keeps its model and its binding alive."""
+class Watch(Hook):
+    """Sees a module's calls, and what the program makes of it. The module keeps this alive.
 
-    def __init__(self, module: torch.nn.Module, attached: Attached, binding: Binding) -> None:
+    Only a module that `may_update` has its `state` recorded.
+    """
+
+    def __init__(self, module: torch.nn.Module, attached: Attached, *, may_update: bool) -> None:
         from torch.compiler import is_dynamo_compiling
 
-        def while_tracing() -> None:
-            attached.note_compiled()
-
-        # `torch.compiler.assume_constant_result` would import the whole compiler.
-        setattr(while_tracing, torch_private.RUN_WHILE_TRACING, True)
-        self.attached, self.binding = attached, binding
-        self.is_traced, self.while_tracing = is_dynamo_compiling, while_tracing
-        self.members = frozenset(map(id, module.modules()))
-        self.handles: list[Any] = []
-        self.wrappers: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
-        self.watches_submodules = False
+        self.module, self.attached = weakref.ref(module), attached
+        self.binding: Binding | None = None
+        self.state = State(module) if may_update else None
+        # Whether compiled code has the module in it, and whether any runs outside the calls seen.
+        self.is_compiled = self.has_unseen_code = False
+        self._is_traced = is_dynamo_compiling
+        self._while_tracing = _note_compiled_in(weakref.ref(self))
+        self._outermost = outermost.Outermost(module, attached, holders=may_update)
+        self._handles: list[Any] = []
+        self._wrappers: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+        self._watches_submodules = False
+        # What torch has folded the weights into. The watch stands for code that lasts for good.
+        self._frozen: weakref.WeakSet[object] = weakref.WeakSet()
+        for earlier in _all():
+            if earlier.module() is module:
+                self._take_over(earlier)
+        _watches.add(weakref.ref(self, _watches.discard))
+        if may_update:
+            _watch_compilers()
+        # A hook takes this class off its fused path.
+        if may_update or not isinstance(module, torch.nn.TransformerEncoderLayer):
+            self._watch(module)
+        if attached.follows or _watch_all:
+            self.watch_submodules()
 
     def __call__(self, *arguments: object) -> None:
-        if self.is_traced():
-            self.binding.compiled = True
-            self.while_tracing()
+        if self._is_traced():
+            self._while_tracing()
+            return
+        if torch_private.is_tracing_a_function():  # The weights become the trace's constants.
+            self._frozen.add(self)
         # Relies on the frame above the hook's caller lasting for the whole call.
-        elif call := self._new_call(sys._getframe(2)):
-            self.attached.begin_call(call)
+        self._outermost.begin(sys._getframe(2))
 
-    def _new_call(self, call: FrameType) -> FrameType | None:
-        """The outermost frame of the call, or None if that call has been seen already."""
-        seen, methods = self.attached.calls, []
-        frame: FrameType | None = call
-        while frame is not None:
-            if id(frame) in seen:
-                return None
-            # One run of such a method, of the bound module or of a submodule, counts as one call.
-            if frame.f_code.co_name in ("forward", "generate"):
-                methods.append(frame)
-            frame = frame.f_back
-        ours = (each for each in reversed(methods) if id(each.f_locals.get("self")) in self.members)
-        return next(ours, call)
+    @property
+    def members(self) -> frozenset[int]:
+        return self._outermost.members
 
-    def watch(self, module: torch.nn.Module) -> None:
-        self.handles.append(self.put_on(module, prepend=True))
+    @property
+    def is_frozen(self) -> bool:
+        """Whether torch has made code of the module that has the weights' values in it."""
+        return bool(self._frozen)
+
+    def made_from_weights(self, *, has_moved: bool = False) -> str:
+        """What an update would leave as it is, if anything."""
+        if self.is_frozen:
+            return "torch has frozen or traced its weights into code"
+        names = self.state.derived(has_moved=has_moved) if self.state else []
+        if not names:
+            return ""
+        some = render.some(sorted(set(names)), 4)
+        return f"it has got {some} since it was loaded, which may be made from its weights"
+
+    def note_update(self) -> None:
+        if self.state:
+            self.state.note_update()
+            if self.binding and self.binding.load:  # That has made anew what it derives.
+                self.state.accept()
+
+    def _watch(self, module: torch.nn.Module) -> None:
+        self._handles.append(self.put_on(module, prepend=True))
+
+    def _take_over(self, earlier: Watch) -> None:
+        self.is_compiled |= earlier.is_compiled
+        self.has_unseen_code |= earlier.has_unseen_code
+        for wrapper in list(earlier._wrappers):
+            self.watch_wrapper(wrapper)
 
     def watch_wrapper(self, wrapper: torch.nn.Module) -> None:
-        self.wrappers.add(wrapper)
-        self.watch(wrapper)
+        if wrapper not in self._wrappers:
+            self._wrappers.add(wrapper)
+            self._watch(wrapper)
 
-    def watch_submodules(self, module: torch.nn.Module) -> None:
-        if not self.watches_submodules:
-            self.watches_submodules = True
+    def watch_submodules(self) -> None:
+        module = self.module()
+        if module is not None and not self._watches_submodules:
+            self._watches_submodules = True
             for submodule in top_submodules(module):
-                self.watch(submodule)
+                self._watch(submodule)
+
+    def remove(self) -> None:
+        _watches.discard(weakref.ref(self))
+        self._outermost.stop()
+        while self._handles:
+            self._handles.pop().remove()
+
+
+def _note_compiled_in(reference: weakref.ref[Watch]) -> Callable[[], None]:
+    """What a hook does in compiled code. A watch in a cycle would delay the end of its lease."""
+
+    def while_tracing() -> None:
+        if watch := reference():
+            watch.is_compiled = True
+            watch.attached.note_compiled()
+
+    # `torch.compiler.assume_constant_result` would import the whole compiler.
+    setattr(while_tracing, torch_private.RUN_WHILE_TRACING, True)
+    return while_tracing
+
+
+# Unlike a WeakSet, this can be copied while another thread adds to it.
+_watches: set[weakref.ref[Watch]] = set()
+
+
+def _all() -> list[Watch]:
+    alive = (reference() for reference in _watches.copy())
+    return [watch for watch in alive if watch is not None]
+
+
+def watches_of(attached: Attached) -> list[Watch]:
+    return [each for each in _all() if each.attached is attached and each.module() is not None]
 
 
 def top_submodules(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
@@ -127,47 +192,42 @@ def top_submodules(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
             yield submodule
 
 
-_guarded: weakref.WeakKeyDictionary[torch.nn.Module, _Before] = weakref.WeakKeyDictionary()
+_guarded: weakref.WeakKeyDictionary[torch.nn.Module, Watch] = weakref.WeakKeyDictionary()
 _watch_all = False
 
 
-def guard(module: Any, attached: Attached, binding: Binding) -> None:
-    hook = _Before(module, attached, binding)
+def guard(module: Any, attached: Attached, binding: Binding, *, may_update: bool) -> None:
+    """Through its watch, the module keeps its model and its binding alive."""
+    watch = Watch(module, attached, may_update=may_update)
+    watch.binding = binding
     if earlier := _guarded.get(module):
-        unguard(module, earlier.binding)
-        for wrapper in earlier.wrappers:
-            hook.watch_wrapper(wrapper)
-    _guarded[module] = hook
-    binding.cover(module)
-    hook.watch(module)
-    if attached.follows or _watch_all:
-        hook.watch_submodules(module)
+        earlier.remove()
+    _guarded[module] = watch
 
 
 def unguard(module: Any, binding: Binding) -> None:
     """Remove the module's hooks, if they are still those that were made for `binding`."""
-    if (hook := _guarded.get(module)) and hook.binding is binding:
-        for handle in _guarded.pop(module).handles:
-            handle.remove()
+    if (watch := _guarded.get(module)) and watch.binding is binding:
+        _guarded.pop(module).remove()
 
 
 def watch_all_submodules() -> None:
     """From now on, see the submodules' calls of every bound module, and not only a follower's."""
     global _watch_all
     _watch_all = True
-    for module, hook in list(_guarded.items()):
-        hook.watch_submodules(module)
+    for watch in list(_guarded.values()):
+        watch.watch_submodules()
 
 
 def is_called(layer: torch.nn.Module) -> bool:
     """Whether a call is running of a bound module that has this layer."""
-    return any(id(layer) in hook.members and hook.attached.calls for hook in [*_guarded.values()])
+    return any(id(layer) in each.members and each.attached.calls for each in [*_guarded.values()])
 
 
 def report(module: torch.nn.Module) -> None:
     """Tell the daemon how much of a bound module is still shared."""
-    if hook := _guarded.get(module):
-        hook.binding.report()
+    if (watch := _guarded.get(module)) and watch.binding:
+        watch.binding.report()
 
 
 def guarded() -> list[torch.nn.Module]:
@@ -180,8 +240,7 @@ def _watch_derived_modules() -> None:
 
     def on_registration(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
         if name == torch_private.COMPILED_MODULE and child is not None:
-            _prepare(child)
-            _watch_derived(parent, child)
+            watch_derived(parent, child)
 
     torch.nn.modules.module.register_module_module_registration_hook(on_registration)
     for module, function in torch_private.SCRIPT_MAKERS:
@@ -193,29 +252,59 @@ def _hooks_in(root: torch.nn.Module) -> list[tuple[Any, int, Hook]]:
     return [(t, key, hook) for t in tables for key, hook in t.items() if isinstance(hook, Hook)]
 
 
-def _prepare(original: torch.nn.Module) -> None:
-    for _, _, hook in _hooks_in(original):
-        hook.before_deriving()
-
-
-def _watch_derived(derived: torch.nn.Module, original: torch.nn.Module) -> None:
+def watch_derived(derived: torch.nn.Module, original: torch.nn.Module) -> None:
+    """See the calls of a wrapper that torch has made around `original`."""
     inside = set(map(id, original.modules()))
-    for module, hook in list(_guarded.items()):
-        if id(module) in inside or id(original) in hook.members:
-            hook.watch_wrapper(derived)
+    for watch in _all():
+        if id(watch.module()) in inside or id(original) in watch.members:
+            watch.watch_wrapper(derived)
 
 
 def _derive(derive: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    _prepare(module)
     ours = _hooks_in(module)
     for table, key, _ in ours:  # TorchScript would try to compile the hooks.
         table.pop(key, None)
     try:
-        derived = derive(module, *args, **kwargs)
+        with outermost.unwrapped():
+            derived = derive(module, *args, **kwargs)
     finally:
         for table, key, hook in reversed(ours):
             table[key] = hook
             table.move_to_end(key, last=False)
     if derived is not module:
-        _watch_derived(derived, module)
+        watch_derived(derived, module)
     return derived
+
+
+def _freeze_script(freeze: Callable[..., Any], script: Any, /, *args: Any, **kwargs: Any) -> Any:
+    frozen = freeze(script, *args, **kwargs)
+    for watch in _all():
+        if any(getattr(each, torch_private.SCRIPT, None) is script for each in watch._wrappers):
+            watch._frozen.add(frozen)
+    return frozen
+
+
+def _freeze_graph(freeze: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Inductor does not say whose weights it folds."""
+    for watch in _all():
+        watch._frozen.add(watch)
+    return freeze(*args, **kwargs)
+
+
+def _begin_compiling(begin: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Compiled code reads weights with no hook and no tripwire, unless it runs within a call."""
+    for watch in _all():
+        if not watch.attached.lock.entered:
+            watch.has_unseen_code = True
+            watch.attached.before_use()
+    return begin(*args, **kwargs)
+
+
+@functools.cache
+def _watch_compilers() -> None:
+    for (module, function), wrapper in (
+        (torch_private.FREEZES_SCRIPT, _freeze_script),
+        (torch_private.FREEZES_GRAPH, _freeze_graph),
+        (torch_private.BEGINS_COMPILING, _begin_compiling),
+    ):
+        adapt(Adapter(torch_private.TORCH, module, {function: wrapper}))

@@ -6,10 +6,12 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from weighthost._common import render
 from weighthost._common.torch import torch
 from weighthost._eager.slots import Slot
 from weighthost._weights.views import Weights
 from weighthost._weights.writes import is_written, loan_of
+from weighthost.errors import MismatchError
 
 
 class Offer(NamedTuple):
@@ -47,6 +49,22 @@ def difference(
     if not all(other.is_set_to(first) or torch.equal(other, first) for other in values[1:]):
         return f"tied to {', '.join(names[1:])} in the module, but hosted apart"
     return None
+
+
+def take_values(slots: Mapping[str, Slot], values: Mapping[str, torch.Tensor]) -> None:
+    """Give each slot's tensor the memory of the value of its name, or raise and change nothing."""
+    for name, slot in slots.items():
+        value, device = values.get(name), slot.tensor.device
+        if value is None:
+            why: str | None = "not hosted"
+        elif value.device != device:
+            why = f"hosted on {value.device}, but on {device} in the module"
+        else:
+            why = difference(slot.tensor, [name], [value])
+        if why:
+            raise MismatchError(render.plain(f"the current version does not fit: {name} is {why}"))
+    for name, slot in slots.items():
+        slot.tensor.data = values[name].detach()
 
 
 class Link:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from weighthost._common import arguments
 from weighthost._common.read_write_lock import Entry
 from weighthost._common.torch import torch
-from weighthost._model.attached_model import AttachedModel, check_idle_later
+from weighthost._model.attached_model import AttachedModel, note_news
 from weighthost._model.group import Group, refresh_all
 from weighthost._model.mapped_version import MappedVersion
 from weighthost._model.model import Model, attached_of
@@ -172,7 +172,9 @@ def load_package(
         )
 
         def load(to: Connection, _: Deadline) -> Sequence[ModelInfo]:
-            replicas = to.request(request, messages.Loaded, fds=source.fds).models
+            waits_for = f"the daemon to load {origin.path}"
+            loaded = to.request(request, messages.Loaded, fds=source.fds, waits_for=waits_for)
+            replicas = loaded.models
             if not replicas[0].runners:
                 raise SourceError(
                     f"{origin.path} is a checkpoint, not a .pt2; attach it as {replicas[0].name}"
@@ -222,7 +224,7 @@ def _map(
     """Lease and map a replica that `locate` finds. `newest` is its name, if any version will do."""
     deadline = contact.deadline()
     ask = functools.partial(
-        Lease, label=contact.label, follow=follow, deadline=deadline, on_replaced=check_idle_later
+        Lease, label=contact.label, follow=follow, deadline=deadline, on_replaced=note_news
     )
 
     def lease_of(connection: Connection, target: Target, pieces: Sequence[Piece] = ()) -> Lease:

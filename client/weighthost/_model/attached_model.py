@@ -18,13 +18,14 @@ from weighthost._common import fork, render
 from weighthost._common.background import Background, NoThreadError, uninterrupted
 from weighthost._common.read_write_lock import Entry, ReadWriteLock, give_to_this_task
 from weighthost._common.torch import torch
-from weighthost._eager import hooks
+from weighthost._eager import derived, hooks, outermost
 from weighthost._eager.binding import Binding
+from weighthost._model.callbacks import Callbacks
 from weighthost._model.fetch import Fetch, lease_current
 from weighthost._model.follower import WAIT_SECONDS, Follower, State
+from weighthost._model.idle import IdleUpdates
 from weighthost._model.mapped_version import MappedVersion
 from weighthost._protocol import messages
-from weighthost._rpc import lease_monitor
 from weighthost._rpc.lease import Lease
 from weighthost._weights import awake, release
 from weighthost._weights.devices import fork_error
@@ -32,9 +33,6 @@ from weighthost._weights.views import Weights
 
 # How long an update first waits for running calls. It doubles, so long calls cannot starve it.
 _DRAIN_SECONDS = 0.25
-
-# After this long without a call, a follower tells the daemon why it is behind.
-_IDLE_SECONDS = 2.0
 
 
 class AttachedModel:
@@ -47,12 +45,11 @@ class AttachedModel:
         self.rebuilds = 0
         self._bindings: weakref.WeakSet[Binding] = weakref.WeakSet()
         self.lock = ReadWriteLock()
-        # By the id of its frame: each running call of a bound module.
-        self.calls: dict[int, object] = {}
-        # Whether the library has seen a call or a hold since a module was last bound.
-        self._called = False
+        self.calls = outermost.Calls()
+        self.callbacks = Callbacks()
         self._gpu = mapped.weights.gpu
-        self._updating = threading.Lock()
+        self.updating = threading.RLock()
+        self._idle = IdleUpdates(self)
         self._generation = fork.generation
         self._renewal: Background[None] | None = None
         self._drain_seconds, self._draining_since = _DRAIN_SECONDS, 0.0
@@ -62,9 +59,9 @@ class AttachedModel:
         # A group's ranks are told of new versions too, but get an error in place of a warning.
         say = functools.partial(_say_stays, self._unsaid) if follows else lambda *_: None
         self.follower = Follower(self.lease, say)
+        _all.add(weakref.ref(self, _all.discard))
         self._follow_from_here()
         weakref.finalize(self, self.follower.close).atexit = False
-        _all.add(weakref.ref(self, _all.discard))
 
     @property
     def lease(self) -> Lease:
@@ -73,17 +70,24 @@ class AttachedModel:
     def _follow_from_here(self) -> None:
         self.follower.moved_to(self.lease)
         if self.lease.replaced:
-            check_idle_later(self.lease)
+            self.note_news()
 
-    def enter(self, entry: Entry) -> MappedVersion:
+    def note_news(self) -> None:
+        """The daemon has told of another version."""
+        if self.follows:
+            self._idle.start()
+        else:
+            self.tell_why_behind("its group has not called refresh() since")
+
+    def enter(self, entry: Entry, may_update: bool = True) -> MappedVersion:
         """The version to use. It stays mapped, and unchanged, until `entry` ends."""
         if self.refusal:
             raise errors.WeightHostError(self.refusal)
-        self._called = True
         awake.enter(entry)
         most_seconds = WAIT_SECONDS if self._generation == fork.generation else self._inherit()
         if self.follows:
-            if self.follower.is_behind:
+            self._idle.interrupt()
+            if may_update and self.follower.is_behind:
                 self._follow(most_seconds)
             if self._unsaid:
                 self.give_warnings()
@@ -97,21 +101,27 @@ class AttachedModel:
         if entry.is_hold:
             give_to_this_task(entry)
             release.catch_up()
+        if self.callbacks.are_owed:
+            self.callbacks.run()
         return mapped
 
-    def begin_call(self, frame: FrameType) -> None:
-        """Enter for as long as `frame` runs."""
-        entry = Entry()
-        entry.frame = id(frame)
-        # The frame alone refers to the entry, so the entry goes when the frame does.
-        frame.f_locals[f"<weighthost {id(self)}>"] = entry
-        try:
-            self.enter(entry)
-        except BaseException:
-            entry.close()
-            raise
-        forget = functools.partial(self.calls.pop, entry.frame)
-        self.calls[entry.frame] = weakref.ref(entry, forget)
+    def begin_call(self, frame: FrameType, may_update: bool) -> Entry:
+        return self.calls.begin(frame, self.enter, may_update)
+
+    def before_use(self) -> None:
+        self._idle.interrupt()
+
+    def add_callback(self, callback: Callable[[], object]) -> None:
+        self.callbacks.add(callback)
+        if self.follows and self.follower.reason:  # It may now take the version that it refused.
+            self.follower.look_again()
+            self._idle.start()
+
+    def run_callbacks(self) -> None:
+        """Run them now if they are owed, rather than as the next call begins."""
+        if self.callbacks.are_owed:
+            with Entry() as entry:
+                self.enter(entry, may_update=False)
 
     @contextlib.contextmanager
     def weights_to_bind(self) -> Iterator[tuple[Weights, dict[str, int]]]:
@@ -126,8 +136,7 @@ class AttachedModel:
     def add_module(self, module: torch.nn.Module, binding: Binding) -> None:
         """From now on, see the module's calls and update it. It keeps this object alive."""
         self._bindings.add(binding)
-        self._called = False
-        hooks.guard(module, self, binding)
+        hooks.guard(module, self, binding, may_update=binding.is_on_hosted or not self._pinned)
         binding.report()
 
     def note_compiled(self) -> None:
@@ -174,6 +183,8 @@ class AttachedModel:
     def check_may_refresh(self) -> None:
         if self._generation != fork.generation:
             self._inherit()
+        self._idle.interrupt()
+        self.calls.end_around_caller()
         if self.lock.entered or self._is_capturing():
             raise errors.UsageError(
                 "refresh() cannot be used inside hold(), a call or a graph's capture"
@@ -201,8 +212,10 @@ class AttachedModel:
         """Raise now for whatever can be known to keep the model from the fetched version."""
 
         def check() -> None:
-            with self._updating:
+            assert fetch.lease is not None
+            with self.updating:
                 self._rebuild_if_needed(fetch)
+                self._check_not_derived(fetch.lease)
                 if fetch.rebuilt:
                     self._moves_to(fetch.rebuilt)
 
@@ -283,16 +296,18 @@ class AttachedModel:
         # The library that would make such views again needs the process to be awake.
         has_views = any(each.has_views for each in self._bindings)
         is_plain = ours <= theirs and not has_views and self._modules_can_stay_on(new)
-        return is_plain and not self._may_be_in_a_graph()
+        return is_plain and not self._may_be_in_a_graph() and not self._keeps_old_version()
 
     def _modules_can_stay_on(self, new: Lease) -> bool:
         for binding in self._bindings:
             binding.check_can_update(new)
+        if self.lease.asleep:  # A sleeper must know beforehand on which version it will wake.
+            self._check_not_derived(new)
         return all(binding.ties_hold(new.manifest.tensors) for binding in self._bindings)
 
     def _try_update(self, fetch: Fetch) -> bool:
         """Returns false if running calls were in the way. Must not be interrupted."""
-        with self._updating:
+        with self.updating:
             if fetch.lease is None or fetch.old is not self.lease:
                 return True
             self._rebuild_if_needed(fetch)
@@ -307,27 +322,62 @@ class AttachedModel:
         if self._gpu is not None:  # torch would otherwise open a context on the first GPU.
             torch.cuda.set_device(self._gpu.index)
         if not self.can_swap(fetch.lease) and not fetch.rebuilt:
+            self._check_may_rebuild(fetch.lease)
             fetch.rebuilt = self.mapped.rebuilt_on(fetch.lease)
 
+    def _check_may_rebuild(self, new: Lease) -> None:
+        """The program may drop what is in the way, so a follower tries again after this error."""
+        if users := self._keeps_old_version():
+            raise errors.UsageError(
+                f"{new.model.name}@{new.model.version} needs new addresses, and {users} would go "
+                "on with the old version; delete those, or make them anew in model.on_update"
+            )
+
+    def _keeps_old_version(self) -> str:
+        if self.callbacks:
+            return ""
+        if self._may_be_in_a_graph():
+            return "the program's CUDA graphs"
+        return "the program's views of the weights" if self._has_views() else ""
+
+    def _has_views(self) -> bool:
+        states = (watch.state for watch in self.watches() if watch.state)
+        tensors = [tensor for state in states for tensor in state.weights()]
+        return self.mapped.has_views() or derived.has_views(tensors)
+
+    def _check_not_derived(self, new: Lease) -> None:
+        """Refuse a version if something that was made from the weights would stay as it is."""
+        if self.callbacks:
+            return
+        for watch in self.watches():
+            if made := watch.made_from_weights():
+                raise errors.MismatchError(
+                    render.plain(
+                        f"a bound module cannot move to {new.model.name}@{new.model.version}: "
+                        f"{made}; make that anew in model.on_update, or restart the process"
+                    )
+                )
+
     def _commit(self, fetch: Fetch) -> None:
+        """No call is running, so none can derive anything between the checks and the update."""
         old, new = self.lease, fetch.lease
         assert new is not None
+        self._check_not_derived(new)
         if fetch.rebuilt:
+            self._check_may_rebuild(new)
             self._replace(fetch.rebuilt)
             new.inherit_notices(old)
         else:
             self.mapped.weights.swap(new)
         fetch.take()
+        self.callbacks.owe()
         self._follow_from_here()
         for binding in self._bindings:
             binding.catch_up()
+        for watch in self.watches():
+            watch.note_update()
         if self._bindings:
             self.mapped.weights.synchronize()  # The next call may come on another stream.
-        if added := [name for each in self._bindings for name in each.take_added()]:
-            self._unsaid.append(
-                f"{new.model.name} has updated, but not {render.some(added, 4)}, which the module "
-                "got after it was bound; if those were made from its weights, bind it afresh"
-            )
 
     def _moves_to(self, rebuilt: MappedVersion) -> list[Callable[[], None]]:
         """What gives each module its new views. Raises, and changes nothing, if one refuses."""
@@ -335,15 +385,14 @@ class AttachedModel:
 
     def _has_compiled_modules(self) -> bool:
         """Whether compiled code on a GPU was captured cannot be seen, nor when its graph goes."""
-        return self._gpu is not None and any(each.compiled for each in self._bindings)
+        return self._gpu is not None and any(each.is_compiled for each in self.watches())
 
     def _may_be_in_a_graph(self) -> bool:
         return self._has_compiled_modules() or release.is_in_a_graph(self.mapped)
 
     def _replace(self, rebuilt: MappedVersion) -> None:
         """Put everything at new addresses."""
-        memory, in_graph = self._memory(), self._may_be_in_a_graph()
-        name, version, _ = self.lease.model
+        memory = self._memory()
         moves = self._moves_to(rebuilt)
         rebuilt.weights.synchronize()
         for move in moves:
@@ -352,27 +401,35 @@ class AttachedModel:
             self._kept_for_compiled += memory
         self.mapped = rebuilt
         self.rebuilds += 1
-        if in_graph:
-            self._unsaid.append(
-                f"{name} has moved to new addresses, so CUDA graphs captured before still run "
-                f"version {version}, and keep its memory; capture them again"
-            )
 
-    def _check_idle(self) -> None:
-        """Tell the daemon if no call has acted on the news, and warn if no call is ever seen."""
-        lease = self.lease
-        if self.follower.state is not State.NOTIFIED or lease.asleep:
-            return
-        if not self.follows:
-            return lease.notify(messages.Behind("its group has not called refresh() since"))
-        lease.notify(messages.Behind("it has begun no call or hold() since the version changed"))
-        if self._bindings and not self._called and not lease.orphaned:
-            why = (
-                "no call of its bound module has been seen. If the program uses the weights in "
-                "another way, do that inside model.hold()"
-            )
-            _say_stays(self._unsaid, lease, why)
-            self.give_warnings()
+    def watches(self) -> list[hooks.Watch]:
+        return hooks.watches_of(self)
+
+    def is_behind(self) -> bool:
+        return self.follower.is_behind
+
+    def unseen_users(self) -> str:
+        if release.is_in_a_graph(self.mapped):
+            return "a CUDA graph"
+        if any(watch.has_unseen_code or watch.is_frozen for watch in self.watches()):
+            return "compiled code"
+        return "the program's views" if self._has_views() else ""
+
+    def look_for_version(self) -> bool:
+        return self.follower.has_offer(0) or self.follower.state is State.FETCHING
+
+    def update_idle(self) -> None:
+        if self.follower.has_offer(0):
+            self._take_offer(has_other_holds=False)
+
+    def after_idle_update(self) -> None:
+        with contextlib.suppress(Exception):  # The next call runs them again, and gets the error.
+            self.run_callbacks()
+
+    def tell_why_behind(self, reason: str) -> None:
+        """For what is no fault of the program's, and so gives no warning."""
+        if not self.follower.reason and self.follower.state is not State.RETRYING:
+            self.lease.notify(messages.Behind(reason))
 
 
 def _say_stays(unsaid: collections.deque[str], lease: Lease | None, reason: str) -> None:
@@ -380,15 +437,11 @@ def _say_stays(unsaid: collections.deque[str], lease: Lease | None, reason: str)
     unsaid.append(f"{lease.model.name} stays at version {lease.model.version}: {reason}")
 
 
-def check_idle_later(lease: Lease) -> None:
+def note_news(lease: Lease) -> None:
     """What a model's lease calls when the daemon tells it of another version."""
-
-    def check() -> None:
-        for attached in everyone():
-            if attached.lease is lease:
-                attached._check_idle()
-
-    lease_monitor.call_later(_IDLE_SECONDS, check)
+    for attached in everyone():
+        if attached.lease is lease:
+            attached.note_news()
 
 
 # Unlike a WeakSet, this can be copied while another thread adds to it.
@@ -410,7 +463,9 @@ def adopt_inherited() -> None:
 def _after_fork() -> None:
     for attached in everyone():
         attached.lock.after_fork()
-        attached._updating, attached._renewal = threading.Lock(), None
+        attached.updating, attached._renewal = threading.RLock(), None
+        attached.callbacks.after_fork()
+        attached._idle.after_fork()
         attached.follower.after_fork()
 
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import collections
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 from weighthost._common.torch import torch
+from weighthost._common.torch_private import storage_users
 from weighthost._protocol.manifest import Runner
 from weighthost._rpc.lease import Lease
 from weighthost._runner.exported import Exported
@@ -24,6 +27,10 @@ class MappedVersion:
         self._runner = runner = _pick(name, lease.manifest.runners, options.model_name)
         self.weights = weights = Weights(lease, gpu, private)
         self._copies = weights.copies()
+        # By each storage that `state_dict` has given out: how many tensors of ours look into it.
+        self._own_users: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = (
+            weakref.WeakKeyDictionary()
+        )
         self._program: Program | Exported | None = None
         if runner and runner.route == "exported":
             self._program = Exported(runner, weights)
@@ -69,13 +76,21 @@ class MappedVersion:
         return {tensors[each.tensor].name: each.tensor for each in self._runner.constants}
 
     def state_dict(self) -> dict[str, torch.Tensor]:
-        hosted, weights = self.hosted(), self.weights
+        hosted = self.hosted()
         if self._program is not None:
-            return self._program.state_dict()
-        return {
-            name: (self._copies if weights.is_private(index) else weights).view(index)
-            for name, index in hosted.items()
-        }
+            views = self._program.state_dict()
+        else:
+            views = {name: self._copies.view(index) for name, index in hosted.items()}
+        counts = collections.Counter(view.untyped_storage() for view in views.values())
+        for storage, count in counts.items():
+            self._own_users.setdefault(storage, storage_users(storage) - count)
+        return views
+
+    def has_views(self) -> bool:
+        """Whether the program still has a tensor from `state_dict`, or a view of one."""
+        # Unlike the dictionary's own iterators, `keyrefs` allows another thread to add meanwhile.
+        storages = (reference() for reference in self._own_users.keyrefs())
+        return any(s is not None and storage_users(s) > self._own_users[s] for s in storages)
 
 
 def _pick(name: str, runners: Sequence[Runner], model_name: str | None) -> Runner | None:

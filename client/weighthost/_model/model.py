@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self, TypeVar
 
 from weighthost._common import arguments, heap
@@ -19,6 +19,7 @@ from weighthost._weights import awake, release
 from weighthost.errors import UsageError
 
 M = TypeVar("M", bound="torch.nn.Module")
+C = TypeVar("C", bound=Callable[[], object])
 
 
 class Model(Closing):
@@ -47,7 +48,7 @@ class Model(Closing):
 
     @property
     def rebuilds(self) -> int:
-        """How many updates went to new addresses. After each, capture CUDA graphs again."""
+        """How many updates went to new addresses."""
         return attached_of(self).rebuilds
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -74,8 +75,24 @@ class Model(Closing):
             else:
                 awake.enter(entry)
                 moved = attached.refresh(version)
+            attached.run_callbacks()
             attached.give_warnings()
             return moved or attached.lease.model.version != before
+
+    def on_update(self, callback: C) -> C:
+        """Call `callback()` after each update and before the next call. May be a decorator.
+
+        >>> model.on_update(net.cache.clear)
+
+        The callback must rebuild all that the program has made from the weights: caches, frozen
+        modules, views and CUDA graphs. Those then no longer keep the model from updating. It runs
+        without gradients, on any thread, and may call the model. If it raises, so does each call,
+        until the callback succeeds.
+        """
+        if not callable(callback):
+            raise UsageError(f"on_update takes a function, not {type(callback).__name__}")
+        attached_of(self).add_callback(callback)
+        return callback
 
     def hold(self) -> Hold:
         """Keep to one version for the block: for a graph's replay, raw views or a loop of calls.
@@ -89,11 +106,11 @@ class Model(Closing):
         return Hold(self)
 
     def state_dict(self) -> dict[str, torch.Tensor]:
-        """Views of the shared memory, by their original names. They must not be written.
+        """Views of the shared memory, by their original names.
 
-        A buffer that the model itself writes is this process's own copy. A view keeps the
+        A write gives this process its own copy, and reaches no bound module. A view keeps the
         memory and the lease alive, also after `close()`. After a swap in place it shows the new
-        version, and after a rebuild the old one.
+        version. An update that needs a rebuild is refused while a view lives.
         """
         with self.hold():
             return attached_of(self).mapped.state_dict()
@@ -103,8 +120,9 @@ class Model(Closing):
 
         >>> net = weighthost.attach("net").bind(Net()).eval()
 
-        The module may be on the meta device. It keeps the memory and the lease alive. Its
-        buffers are writable and its own, except those that match a pattern in `shared`. Without
+        The module may be on the meta device. It keeps the memory and the lease alive. A write
+        gives the module its own copy. An update overwrites written buffers, but not those that
+        match a pattern in `shared`: like written parameters, they keep it on its version. Without
         `strict`, hosted tensors may be left over, and the module may keep real ones of its own.
         """
         if not isinstance(module, torch.nn.Module):
@@ -159,7 +177,7 @@ def attached_of(model: Model) -> AttachedModel:
 class Hold(Entry, contextlib.ContextDecorator):
     """For one `with` or `async with` block, or as a decorator."""
 
-    is_hold = True
+    is_hold, name = True, "a hold()"
 
     def __init__(self, model: Model) -> None:
         self._model = model

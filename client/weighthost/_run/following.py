@@ -2,118 +2,195 @@
 
 from __future__ import annotations
 
+import contextvars
 import copy
+import functools
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from weighthost._common import render
 from weighthost._common.patches import Adapter, Wrapper
+from weighthost._common.torch import torch
+from weighthost._common.torch_private import TORCH
+from weighthost._eager.slots import Slot
+from weighthost._eager.tensors import is_dense
 from weighthost._model.attach import attach
+from weighthost._model.attached_model import AttachedModel
 from weighthost._model.model import attached_of
+from weighthost._rpc.deadline import PASSING
 from weighthost._rpc.lease import Lease
-from weighthost._run import program
+from weighthost._run import checkpoints, joining, program
 from weighthost._share.options import Options
+from weighthost._source import small_files
+from weighthost._source.folders import PIPELINE_INDEX
 from weighthost._source.hub import SCHEME
 from weighthost._transport.address import StrPath
-from weighthost.errors import MismatchError, ModelNotFoundError
-from weighthost.integrations._huggingface import hosted, pretrained, reloading
+from weighthost.errors import (
+    MismatchError,
+    ModelNotFoundError,
+    WeightHostError,
+)
+from weighthost.integrations._huggingface import belongings, hosted, pretrained
 from weighthost.integrations._huggingface.steps import DIFFUSERS, TRANSFORMERS
 
 _PATH = "pretrained_model_name_or_path"
 
+# Whether a load is part of one that is to join later, as those of a pipeline's components are.
+_is_component = contextvars.ContextVar("weighthost.is_component", default=False)
 
-def name_to_follow(path: StrPath, sharing: Options, revision: str | None = None) -> str | None:
-    """The name for a program's path or repository id. Without one, the person is told."""
-    source: StrPath = f"{SCHEME}{path}@{revision}" if revision else f"{SCHEME}{path}"
+
+def source_of(path: StrPath, revision: str | None = None) -> StrPath:
     if os.path.exists(path):
-        source = Path(os.path.abspath(path))
-    with sharing.attempt(str(source), "is not followed"):
-        if name := pretrained.resolve(source, sharing, to_follow=True):
-            return name
-        raise ModelNotFoundError(f"it has no name to follow; first `weightctl load {source}`")
-    return None
+        return Path(os.path.abspath(path))
+    return f"{SCHEME}{path}@{revision}" if revision else f"{SCHEME}{path}"
+
+
+def name_to_follow(source: StrPath, sharing: Options) -> str:
+    if name := pretrained.resolve(source, sharing, to_follow=True):
+        return name
+    raise ModelNotFoundError(f"it has no name to follow; first `weightctl load {source}`")
 
 
 def _from_pretrained(original: Wrapper, cls: type, /, *args: Any, **options: Any) -> Any:
     running = program.current()
     path = args[0] if args else options.get(_PATH)
-    if not (running and running.options.follow and isinstance(path, str | os.PathLike)):
+    is_followed = running and running.options.follow and not _is_component.get()
+    if not (running and is_followed and isinstance(path, str | os.PathLike)):
         return original(cls, *args, **options)
 
     def load(folder: str, **given: Any) -> Any:
         return original(cls, folder, *args[1:], **given)
 
-    sharing = running.options
-    if name := name_to_follow(path, sharing, options.get("revision")):
-        with (
-            sharing.attempt(name, "is not followed"),
-            attach(name, follow=True, socket=sharing.socket, label=sharing.label) as model,
-        ):
-            lease = attached_of(model).lease
-            rest = {key: value for key, value in options.items() if key != _PATH}
-            pretrained.check_choices(lease, rest)
-            # sentence-transformers reads the other modules' files from the disk itself.
-            is_part = any(file.name == "modules.json" for file in lease.manifest.files)
-            if is_part:
-                _check_same_files(path, lease, rest)
-            if hasattr(rest.get("config"), "get_config_dict"):
-                rest["config"] = _as_hosted(rest["config"], path, lease, rest)
-            loader = hosted.Loader(cls, load, rest, sharing)
-            return loader.bind(model, updates=True, is_part=is_part)
-    return original(cls, *args, **options)
-
-
-def _as_given(path: StrPath, name: str, options: dict[str, Any]) -> bytes | None:
-    """A file of the folder or repository that the program names, if the program has read it."""
-    from transformers.utils.hub import cached_file
-
-    where = {key: options.get(key) for key in ("cache_dir", "revision")}
+    sharing, source = running.options, source_of(path, options.get("revision"))
+    rest = {key: value for key, value in options.items() if key != _PATH}
+    call = _Call(cls, load, os.fspath(path), rest, sharing)
+    name, passes, why = None, False, ""
+    with sharing.attempt(str(source), "is not followed"):
+        try:
+            name = name_to_follow(source, sharing)
+            with attach(name, follow=True, socket=sharing.socket, label=sharing.label) as model:
+                return call.on_hosted(attached_of(model))
+        except WeightHostError as error:
+            passes, why = isinstance(error, PASSING), str(error)
+            raise
+    outer = _is_component.set(passes)
     try:
-        found = cached_file(os.fspath(path), name, local_files_only=True, **where)
-    except OSError:
-        return None
-    return Path(found).read_bytes() if found else None
+        built = original(cls, *args, **options)
+    finally:
+        _is_component.reset(outer)
+    look_up = functools.partial(name_to_follow, source, sharing)
+    model = built[0] if isinstance(built, tuple) else built  # As with `output_loading_info`.
+    if passes:
+        call.join_later(model, look_up)
+    elif name:
+        joining.Refusal(look_up, sharing, model, why)
+    return built
 
 
-def _check_same_files(path: StrPath, lease: Lease, options: dict[str, Any]) -> None:
-    decides = reloading.deciding_files(is_composed=True, runs_code=False)
-    differing = []
-    for name, current in lease.files(lambda n: n != "config.json" and decides(n)).items():
-        own = _as_given(path, name, options)
-        if own is None or own == current:
-            continue
-        if reloading.meaning(name, own) != reloading.meaning(name, current):
-            differing.append(name)
-    if differing:
-        raise MismatchError(
-            f"its current version has another {render.some(differing, 4)} than {path}; give the "
-            "program that version's folder"
+class _Call:
+    """The program's call of `from_pretrained`, for the folder or repository at `path`."""
+
+    def __init__(
+        self, cls: type, load: Wrapper, path: str, options: dict[str, Any], sharing: Options
+    ) -> None:
+        self._cls, self._load, self._path = cls, load, path
+        self._options, self._sharing = options, sharing
+
+    def on_hosted(self, attached: AttachedModel) -> Any:
+        own, lease = _files_at(self._path, self._options), attached.lease
+        current = belongings.files_of(lease)
+        # A pipeline gets all its files from the daemon. Any other program reads them at the path.
+        if PIPELINE_INDEX not in current:
+            both = {name: current[name] for name in own.keys() & current.keys()}
+            own_too = {name: own[name] for name in both}
+            is_part = "modules.json" in current
+            changed = belongings.changed_files(own_too, both, is_composed=is_part, runs_code=False)
+            if differing := [name for name in changed if name != self._configuration]:
+                raise MismatchError(
+                    f"its current version has another {render.some(differing, 4)} than "
+                    f"{self._path}; give the program that version's folder"
+                )
+        return self._loader(lease, own).bind(attached, updates=True)
+
+    def join_later(self, built: Any, look_up: Callable[[], str]) -> None:
+        own = _files_at(self._path, self._options)
+        parts = getattr(built, "components", None) or {self._options.get("subfolder") or "": built}
+        modules = {at: each for at, each in parts.items() if isinstance(each, torch.nn.Module)}
+        for given in self._options.keys() & modules.keys():  # The program's own components.
+            del modules[given]
+
+        def origin_of(slot: Slot) -> joining.Origin:
+            is_plain = is_dense(slot.tensor)
+            return joining.Origin(slot.name, joining.checksums(slot.tensor) if is_plain else ())
+
+        def bind(attached: AttachedModel, modules: Any, slots: Any) -> None:
+            self._loader(attached.lease, own).join(attached, modules, slots, own)
+
+        joining.Joiner(look_up, self._sharing, modules, origin_of, bind)
+
+    @property
+    def _configuration(self) -> str:
+        return os.path.join(self._options.get("subfolder") or "", "config.json")
+
+    def _loader(self, lease: Lease, own: dict[str, bytes]) -> hosted.Loader:
+        options = dict(self._options)
+        pretrained.check_choices(lease, options)
+        if hasattr(options.get("config"), "get_config_dict"):
+            options["config"] = self._as_hosted(options["config"], lease, own)
+        # sentence-transformers reads the other modules' files from the disk itself.
+        is_part = any(file.name == "modules.json" for file in lease.manifest.files)
+        return hosted.Loader(
+            self._cls, self._load, options, self._sharing, self._path, is_part=is_part
         )
 
-
-def _as_hosted(config: Any, path: StrPath, lease: Lease, options: dict[str, Any]) -> Any:
-    """An Auto class or a pipeline has read `config` at the path. The program's options stay."""
-    name = os.path.join(options.get("subfolder") or "", "config.json")
-    files = lease.files(lambda each: each == name)
-    if config.name_or_path != os.fspath(path) or name not in files:
+    def _as_hosted(self, config: Any, lease: Lease, own: dict[str, bytes]) -> Any:
+        """An Auto class or a pipeline has read `config` at the path. The program's options stay."""
+        name = self._configuration
+        text = lease.files(lambda each: each == name).get(name)
+        if config.name_or_path != self._path or text is None:
+            return config
+        changed = belongings.differing_settings(own.get(name, text), text)
+        if "model_type" in changed:
+            raise MismatchError(
+                f"its current version is another type of model than {self._path}; give the "
+                "program that version's folder"
+            )
+        config, current = copy.deepcopy(config), type(config).from_dict(json.loads(text))
+        for setting in changed:
+            setattr(config, setting, getattr(current, setting, None))
         return config
-    own = _as_given(path, name, options) or files[name]
-    changed = reloading.differing_settings(own, files[name])
-    if "model_type" in changed:
-        raise MismatchError(
-            f"its current version is another type of model than {path}; give the program that "
-            "version's folder"
-        )
-    config, current = copy.deepcopy(config), type(config).from_dict(json.loads(files[name]))
-    for setting in changed:
-        setattr(config, setting, getattr(current, setting, None))
-    return config
+
+
+def _files_at(path: str, options: dict[str, Any]) -> dict[str, bytes]:
+    """The small files of the program's folder, or those of its repository that it has fetched."""
+    from huggingface_hub import try_to_load_from_cache
+
+    folder = Path(path)
+    if not folder.is_dir():
+        where = {key: options.get(key) for key in ("cache_dir", "revision")}
+        cached = (try_to_load_from_cache(path, name, **where) for name in small_files.MARKS)
+        found = next((each for each in cached if isinstance(each, str)), None)
+        if found is None:
+            return {}
+        folder = Path(found).parent
+    levels = ("*/" * depth + "*" for depth in range(small_files.DEPTH + 1))
+    files = (file for level in levels for file in folder.glob(level) if file.is_file())
+    sizes = {str(f.relative_to(folder)): f.stat().st_size for f in files if os.access(f, os.R_OK)}
+    chosen = small_files.choose(sizes)
+    names, _ = small_files.within_limits(chosen, {name: sizes[name] for name in chosen})
+    return {name: (folder / name).read_bytes() for name in names}
 
 
 ADAPTERS = (
     *hosted.ADAPTERS,
+    Adapter(
+        TORCH,
+        "torch",
+        {"load": checkpoints.torch_load, "nn.Module.load_state_dict": checkpoints.load_state_dict},
+    ),
     Adapter(
         TRANSFORMERS,
         "transformers.modeling_utils",

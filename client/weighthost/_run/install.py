@@ -9,16 +9,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from weighthost._common import arguments, heap, torch_private
-from weighthost._common.patches import Adapter, Library, Wrapper, adapt
+from weighthost._common.patches import Adapter, Wrapper, adapt
 from weighthost._common.torch import torch
+from weighthost._common.torch_private import TORCH
 from weighthost._eager.tensors import is_dense
-from weighthost._run import following, packages, program, shortcuts, site, weights
+from weighthost._run import checkpoints, following, packages, program, shortcuts, site, weights
 from weighthost._share.conversions import Conversion
 from weighthost._share.options import Options, busy
 from weighthost._sleep import sleep_when_idle
 from weighthost._transport.address import StrPath
-
-TORCH = Library("torch", "2.11", "2.14")
 
 _DTYPES = {"half": "float16", "bfloat16": "bfloat16", "float": "float32", "double": "float64"}
 
@@ -61,6 +60,8 @@ def install(
     running = program.start(options)
     for adapter in ADAPTERS + following.ADAPTERS if follow else ADAPTERS:
         adapt(adapter, lambda: running.options.attempt("its model"))
+    if follow:
+        checkpoints.watch_safetensors()
 
 
 def _running(module: torch.nn.Module) -> program.Program | None:

@@ -7,7 +7,8 @@ import functools
 import inspect
 import os
 import threading
-from collections.abc import Callable
+import weakref
+from pathlib import Path
 from typing import Any
 
 from weighthost._common import torch_private
@@ -15,7 +16,7 @@ from weighthost._common.patches import Wrapper
 from weighthost._model.attach import attach, load_package
 from weighthost._model.model import Model, attached_of
 from weighthost._rpc import presence
-from weighthost._run import following, pinned, program
+from weighthost._run import following, joining, pinned, program
 from weighthost._share.options import Options, busy, report_private
 from weighthost._weights import graphs
 from weighthost.errors import UsageError, WeightHostError
@@ -41,20 +42,25 @@ class Package:
     def __init__(self, stock: Wrapper, path: str, given: dict[str, Any], options: Options) -> None:
         self.path, self.given = path, given
         self._stock, self._options, self._lock = stock, options, threading.Lock()
+        self.name_to_follow = functools.partial(following.name_to_follow, Path(path), options)
         # `presence.chances` when the daemon was away or refused the package, if it may yet join.
         self.refused_at: int | None = None
         chances, self._stamp = presence.chances, _stamp(path)
         try:
-            self.model: Callable[..., Any] = self._shared()
+            self.model: Any = self._shared()
         except WeightHostError as error:
             self.model, self.refused_at = self._private(error), chances
+            if options.follow:
+                self._latecomer = _Latecomer(self, options)
 
     def _shared(self) -> Model:
         options = self._options
-        given = self.given | {"socket": options.socket, "label": options.label}
-        if options.follow and (name := following.name_to_follow(self.path, options)):
-            return attach(name, follow=True, **given)
-        return load_package(self.path, **given)
+        given: dict[str, Any] = self.given | {"socket": options.socket, "label": options.label}
+        name = None
+        if options.follow:
+            with options.attempt(self.path, "is not followed"):
+                name = self.name_to_follow()
+        return attach(name, follow=True, **given) if name else load_package(self.path, **given)
 
     def _private(self, why: WeightHostError) -> Any:
         self._options.forgive("a package", why)
@@ -72,7 +78,9 @@ class Package:
             shared = self._shared()
             runners = attached_of(shared).lease.manifest.runners
             has_state = any(each.private or each.uses for r in runners for each in r.constants)
-            if has_state or _stamp(self.path) != self._stamp or graphs.may_read(shared.device):
+            # An update, too, brings other weights and a new state.
+            is_other = has_state or _stamp(self.path) != self._stamp
+            if (is_other and not attached_of(shared).follows) or graphs.may_read(shared.device):
                 why = "the package was in use before it could be shared; restart the process"
                 report_private(self.model, {why: {"constants": os.path.getsize(self.path)}})
             else:
@@ -90,7 +98,25 @@ class Package:
                 current = {name: state[name] for name in own.get_constant_fqns() if name in state}
                 own.load_constants(current, check_full_update=False)
                 self.model = own
-            return self.model.loader  # type: ignore[attr-defined]
+                if self._options.follow:
+                    why = "the program has read or loaded the package's constants"
+                    joining.Refusal(self.name_to_follow, self._options, self, why)
+            return self.model.loader
+
+
+class _Latecomer(joining.Latecomer):
+    """A package that is to follow a name joins without waiting for a call."""
+
+    def __init__(self, package: Package, options: Options) -> None:
+        self._package = weakref.ref(package)
+        super().__init__(package.name_to_follow, options)
+
+    def on_name(self) -> None:
+        if package := self._package():
+            package.join()
+            if isinstance(package.model, Model):
+                self.stop()
+            self.tell_why_behind("it still runs its own copy of the package")
 
 
 def _stamp(path: str) -> object:

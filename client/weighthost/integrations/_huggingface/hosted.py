@@ -13,37 +13,38 @@ import hashlib
 import json
 import math
 import os
-import re
 import struct
 import sys
-import tempfile
-from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path, PurePosixPath
+from collections.abc import Callable, Mapping
+from pathlib import PurePosixPath
 from typing import Any
 
 from weighthost._common import render
-from weighthost._common.patches import release_of
+from weighthost._common.patches import Adapter, Wrapper, release_of
 from weighthost._common.torch import torch
-from weighthost._eager.slots import settle_wrappers, slots_of
-from weighthost._model.model import Model, attached_of
+from weighthost._eager import outermost
+from weighthost._eager.binding import check_faults
+from weighthost._eager.link import take_values
+from weighthost._eager.slots import Slot, settle_wrappers, slots_of
+from weighthost._model.attached_model import AttachedModel
 from weighthost._protocol.loading import HEADER
 from weighthost._protocol.names import FLOAT_DTYPES
 from weighthost._share import loads
 from weighthost._share.options import Options, busy
-from weighthost._source.folders import PIPELINE_INDEX, is_inside
+from weighthost._source.folders import PIPELINE_INDEX
 from weighthost._source.small_files import ADAPTER, ADAPTER_REMEDY
 from weighthost._weights.views import Weights
-from weighthost.errors import ProtocolError, SourceError, UsageError, WeightHostError
+from weighthost.errors import MismatchError, SourceError, UsageError
 from weighthost.integrations._huggingface import placement
-from weighthost.integrations._huggingface.reloading import Loaded, bind_loaded, deciding_files
-from weighthost.integrations._huggingface.steps import Perform, Step, loading_adapters
+from weighthost.integrations._huggingface.belongings import Belongings, Files, files_of, pipelines
+from weighthost.integrations._huggingface.folder import load_from
+from weighthost.integrations._huggingface.reloading import Loaded, bind_loaded
+from weighthost.integrations._huggingface.steps import TRANSFORMERS, Perform, Step, loading_adapters
 
 # These choose among a source's files, and the daemon has chosen already.
 _ABOUT_FILES = ("revision", "use_safetensors", "cache_dir", "force_download", "token")
 
 _REFUSED = ("state_dict", "gguf_file", "tp_plan", "distributed_config", "device_mesh")
-
-_VOCABULARY = re.compile(r"tokenizer(?!_config)|vocab|spiece|sentencepiece|tekken|tiktoken")
 
 # By the path of a stand-in for a weights file: what does the step that would read it.
 _stand_ins: dict[str, Perform] = {}
@@ -55,8 +56,24 @@ def _perform(step: Step) -> Any:
     return step.run()
 
 
+def _make_pipeline(make: Wrapper, pipeline: Any, /, *args: Any, **kwargs: Any) -> None:
+    make(pipeline, *args, **kwargs)
+    pipelines.add(pipeline)
+
+
+def _call_pipeline(call: Wrapper, pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A pipeline reads the generation settings before it calls its model."""
+    outermost.begin_method(pipeline, sys._getframe())
+    return call(pipeline, *args, **kwargs)
+
+
+_PIPELINE = {"Pipeline.__init__": _make_pipeline, "Pipeline.__call__": _call_pipeline}
+
 # A `Loader` needs these.
-ADAPTERS = loading_adapters(_perform)
+ADAPTERS = (
+    *loading_adapters(_perform),
+    Adapter(TRANSFORMERS, "transformers.pipelines.base", _PIPELINE),
+)
 
 
 def library_of(cls: type) -> str | None:
@@ -66,10 +83,21 @@ def library_of(cls: type) -> str | None:
 
 
 class Loader:
-    """One call of a library's loader, which can be made on any version of a model."""
+    """One call of a library's loader, which can be made on any version of a model.
+
+    `path` is what the program gave in place of a name, which the model then reports as its own.
+    `is_part` says that the caller builds a larger model from the result and the small files.
+    """
 
     def __init__(
-        self, cls: type, load: Callable[..., Any], options: dict[str, Any], sharing: Options
+        self,
+        cls: type,
+        load: Callable[..., Any],
+        options: dict[str, Any],
+        sharing: Options,
+        path: str | None = None,
+        *,
+        is_part: bool = False,
     ) -> None:
         if refused := [option for option in _REFUSED if options.get(option) is not None]:
             raise UsageError(
@@ -78,31 +106,59 @@ class Loader:
             )
         self._library, self._load, self._sharing = library_of(cls), load, sharing
         self._options = {key: each for key, each in options.items() if key not in _ABOUT_FILES}
+        self._path, self._is_part = path, is_part
         self._device_map: dict[str, Any] = {}
 
-    def bind(self, model: Model, *, updates: bool, is_part: bool = False) -> Any:
-        """What the library returns. Without `updates`, a version that is not used is let go.
-
-        `is_part` says that the caller builds a larger model from the result and the small files.
-        """
-        attached = attached_of(model)
+    def bind(self, attached: AttachedModel, *, updates: bool) -> Any:
+        """What the library returns. Without `updates`, a version that is not used is let go."""
         with attached.weights_to_bind() as (weights, hosted):
             self._settle_options(weights, hosted)
             built, loaded = self._run(weights, hosted)
-            decides = deciding_files(
-                is_composed=is_part or built is not loaded[0].module,
-                runs_code=bool(self._options.get("trust_remote_code")),
-            )
-            binding = bind_loaded(
-                weights,
-                loaded,
-                lambda *version: self._run(*version)[1],
-                decides if updates else lambda name: False,
-            )
+            belongings = self._belongings(files_of(weights.lease), built, loaded)
+            binding = bind_loaded(weights, loaded, self._reload, belongings if updates else None)
             if updates or binding.is_on_hosted:
                 for each in loaded:
                     attached.add_module(each.module, binding)
         return built
+
+    def join(
+        self,
+        attached: AttachedModel,
+        modules: Mapping[str, torch.nn.Module],
+        slots: Mapping[str, Slot],
+        files: Files,
+    ) -> None:
+        """Move modules that this call has loaded as usual, from these small files, to a version.
+
+        `modules` are by subfolder, and their `slots` by the names that they were loaded with.
+        """
+        with attached.weights_to_bind() as (weights, hosted):
+            self._settle_options(weights, hosted)
+            built, fresh = self._run(weights, hosted)
+            if modules.keys() != {each.subfolder for each in fresh}:
+                raise MismatchError("the current version has other components")
+            loaded = [each._replace(module=modules[each.subfolder]) for each in fresh]
+            belongings = self._belongings(files, built, loaded)
+            check_faults(weights.lease, belongings.faults(weights.lease))
+            values = {slot.name: slot.tensor for each in fresh for slot in each.slots()}
+            made_up = {name for each in fresh for name in each.named(each.keys().missing)}
+            take_values({name: slots[name] for name in slots.keys() - made_up}, values)
+            belongings.follow(weights.lease)
+            binding = bind_loaded(weights, loaded, self._reload, belongings)
+            for each in loaded:
+                attached.add_module(each.module, binding)
+
+    def _reload(self, weights: Weights, hosted: dict[str, int]) -> list[Loaded]:
+        return self._run(weights, hosted)[1]
+
+    def _belongings(self, files: Files, built: object, loaded: list[Loaded]) -> Belongings:
+        is_model = type(built) is type(loaded[0].module)
+        return Belongings(
+            files,
+            {each.subfolder: each.module for each in loaded},
+            self._options,
+            is_composed=self._is_part or not is_model,
+        )
 
     def _settle_options(self, weights: Weights, hosted: dict[str, int]) -> None:
         """Choose the device and the dtype, which then hold for every later version too."""
@@ -178,7 +234,11 @@ class Loader:
         if not loaded:
             raise UsageError(f"this class has loaded no weights of {name}; use a model's class")
         for each in loaded:
-            _finish(each.module, placement.device_of(self._device_map), name)
+            known_as = name
+            if self._path:
+                is_component = built is not each.module
+                known_as = os.path.join(self._path, each.subfolder) if is_component else self._path
+            _finish(each.module, placement.device_of(self._device_map), known_as)
         return built, loaded
 
     def _step(self, step: Step, weights: Weights, subfolder: str, tensors: dict[str, int]) -> Any:
@@ -224,52 +284,6 @@ def _finish(module: Any, device: torch.device | None, name: str) -> None:
     module.requires_grad_(False)
     if hasattr(module, "name_or_path"):
         module.name_or_path = module.config.name_or_path = name
-
-
-def load_from(files: Mapping[str, bytes], name: str, load: Callable[[str], Any]) -> Any:
-    """What a library's `load` makes of a temporary folder with the files of the model `name`."""
-    with tempfile.TemporaryDirectory(prefix="weighthost-") as temporary:
-        # transformers names a repository's own code after its folder.
-        folder = Path(temporary, "hosted")
-        folder.mkdir()
-        for file, data in files.items():
-            if not is_inside(file):
-                raise ProtocolError(f"the hosted model has a file outside its folder: {file!r:.80}")
-            (folder / file).parent.mkdir(parents=True, exist_ok=True)
-            (folder / file).write_bytes(data)
-        try:
-            built = load(str(folder))
-        except (OSError, ValueError) as error:
-            if isinstance(error, WeightHostError) or str(folder) not in str(error):
-                raise
-            # The library speaks of the temporary folder, which means nothing to the caller.
-            why = " ".join(str(error).replace(str(folder), name).split())[:600]
-            raise SourceError(render.plain(f"the library cannot load {name}: {why}")) from None
-        _check_tokenizers(built, folder, name)
-    return built
-
-
-def check_tokenizer_files(files: Iterable[str], name: str) -> None:
-    """Some tokenizers would fail obscurely without any of their files."""
-    if not any("tokenizer" in file or _VOCABULARY.search(file) for file in files):
-        raise _no_tokenizer(name)
-
-
-def _no_tokenizer(name: str) -> UsageError:
-    return UsageError(f"{name} was hosted without a tokenizer; load a folder that has one")
-
-
-def _check_tokenizers(built: object, folder: Path, name: str) -> None:
-    """Without its files, transformers 5 makes a tokenizer that knows no words."""
-    holders = built.modules() if isinstance(built, torch.nn.Module) else [built]
-    parts = [built, *(each for at in holders for each in getattr(at, "__dict__", {}).values())]
-    for each in (*parts, *(getattr(part, "__dict__", {}).get("tokenizer") for part in parts)):
-        # A tokenizer of bytes has no files, and one that the caller gave is from elsewhere.
-        own = getattr(type(each), "vocab_files_names", None)
-        if own and (place := Path(getattr(each, "name_or_path", ""))).is_relative_to(folder):
-            names = (file.name for file in place.rglob("*") if file.is_file())
-            if not any(n in own.values() or _VOCABULARY.search(n) for n in names):
-                raise _no_tokenizer(name)
 
 
 def _check_modules(files: Mapping[str, bytes], name: str) -> None:

@@ -27,7 +27,7 @@ from weighthost._source.request import load_request
 from weighthost._transport.address import StrPath
 from weighthost._weights.devices import wanted_gpu
 from weighthost.errors import UsageError
-from weighthost.integrations._huggingface import hosted
+from weighthost.integrations._huggingface import folder, hosted
 from weighthost.integrations._huggingface.placement import AUTOMATIC, device_of
 
 
@@ -80,10 +80,11 @@ def from_pretrained(
         return _from_small_files(cls, name, sharing, options)
 
     def bind(model: Model, *, updates: bool) -> Any:
-        lease = attached_of(model).lease
+        attached = attached_of(model)
+        lease = attached.lease
         check_choices(lease, options)
         same_daemon = dataclasses.replace(sharing, socket=lease.socket, label=lease.label)
-        return hosted.Loader(cls, load, options, same_daemon).bind(model, updates=updates)
+        return hosted.Loader(cls, load, options, same_daemon).bind(attached, updates=updates)
 
     for adapter in hosted.ADAPTERS:
         adapt(adapter)
@@ -135,8 +136,8 @@ def _from_small_files(
                 options["revision"] = revision
         return cls.from_pretrained(given, **options)
     if "Tokenizer" in cls.__name__:
-        hosted.check_tokenizer_files(files, name)
-    return hosted.load_from(files, name, functools.partial(cls.from_pretrained, **options))
+        folder.check_tokenizer_files(files, name)
+    return folder.load_from(files, name, functools.partial(cls.from_pretrained, **options))
 
 
 def _small_files(name: str, contact: Contact) -> tuple[str, dict[str, bytes]]:
@@ -216,7 +217,9 @@ def _load_on_demand(
     with contact.connect() as connection, opened as (request, fds):
         # The daemon adds to the name, which needs room.
         request = dataclasses.replace(request, name=request.name[:64], naming="transient")
-        return connection.request(request, messages.Loaded, fds=fds).models[0].name
+        waits_for = f"the daemon to load {request.source.path}"
+        loaded = connection.request(request, messages.Loaded, fds=fds, waits_for=waits_for)
+        return loaded.models[0].name
 
 
 def check_choices(lease: Lease, options: dict[str, Any]) -> None:

@@ -23,7 +23,7 @@ from weighthost._model.model import Model, attached_of
 from weighthost._protocol.messages import ConfigurationFile
 from weighthost._publish.replica import Contents
 from weighthost.errors import IncompatibleError, MismatchError
-from weighthost.integrations._huggingface.reloading import differing_settings
+from weighthost.integrations._huggingface.belongings import differing_settings
 from weighthost.integrations._vllm import filling
 from weighthost.integrations._vllm.options import Options, stock_load_config
 from weighthost.integrations._vllm.sources import Checkpoint, Source

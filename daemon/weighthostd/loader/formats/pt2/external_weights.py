@@ -128,24 +128,19 @@ def _check_inlined(views: Sequence[View], sources: Sequence[str]) -> list[str]:
             other.append(view.name)
         elif not all(map(_is_telling, values)):
             unknown.append(view.name)
-    if other:
+    if other or unknown:
+        why = "has other values or none" if other else "may have others: these are too round"
         raise MismatchError(
-            f"{', '.join(other)} cannot come from --weights: tensors this small are inlined into a "
-            "package's code, and this one's has other values or none. Compile it with "
+            f"{', '.join(other or unknown)} cannot come from --weights: tensors this small are "
+            f"inlined into a package's code, and this one's {why}. Compile it with "
             "always_keep_tensor_constants=True, or take them out of the weights to run with the "
             "values that it was compiled with"
         )
-    notes = [
+    return [
         f"the package has inlined {', '.join(view.name for view in views)}, and runs with the "
         "values that it was compiled with; compile it with always_keep_tensor_constants=True to "
         "take them from --weights"
     ]
-    if unknown:
-        notes.append(
-            f"the values of {', '.join(unknown)} in --weights are ignored, and are too round to "
-            "tell whether they are those in the code"
-        )
-    return notes
 
 
 def _is_telling(value: float) -> bool:

@@ -1,0 +1,192 @@
+"""What a module has got since it was bound, and may have made from its weights.
+
+An update replaces the weights, and cannot reach a cache, a fused layer or a quantised copy. Nothing
+records where a tensor came from. So every new or changed tensor in a module counts as derived,
+unless there is a reason why it cannot be.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import inspect
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from weighthost._common import torch_private
+from weighthost._common.torch import torch
+from weighthost._common.torch_private import BUFFERS, PARAMETERS, SUBMODULES
+from weighthost._eager.slots import places_of, slots_of
+from weighthost._eager.tensors import is_dense, is_record
+
+# How deep to look into an attribute's collections and objects.
+_DEPTH = 4
+
+_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+
+
+class State:
+    """The tensors that a module has now besides its weights, to compare with later."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module = weakref.ref(module)
+        # By each layer: the attributes that hold its weights.
+        self._weights: weakref.WeakKeyDictionary[torch.nn.Module, set[str]] = (
+            weakref.WeakKeyDictionary({layer: set() for layer in module.modules()})
+        )
+        for place, owner, _ in places_of(module):
+            if place.is_persistent(owner):
+                self._weights[owner].add(place.attribute)
+        # A rotary table or a cache of keys and values has a layer to itself, with no weights in it.
+        self._weightless = weakref.WeakSet(
+            layer
+            for layer in module.modules()
+            if layer is not module and not any(self._weights[each] for each in layer.modules())
+        )
+        self._buffers = {name for name, _ in module.named_buffers()}
+        self.accept()
+
+    def accept(self) -> None:
+        """Nothing that the module has now is out of date."""
+        self._known = [(weakref.ref(value), _version(value)) for _, _, value in self._others()]
+
+    def derived(self, *, has_moved: bool = False) -> list[str]:
+        """The names of what may be derived. A module that `has_moved` has all its buffers anew."""
+        known = {id(each()): version for each, version in self._known}
+        found = [
+            (name, value)
+            for name, layer, value in self._others()
+            if known.get(id(value)) != _version(value)
+            if not (has_moved and name in self._buffers)
+            if not _is_harmless(layer, name, value)
+        ]
+        if not found:
+            return []
+        # A weight under a further name, or a view of one, follows the weight.
+        weights = {_memory(tensor) for tensor in self.weights()} - {None}
+        return [name for name, value in found if _memory(value) not in weights]
+
+    def weights(self) -> list[torch.Tensor]:
+        """The tensors that stand where the module had its weights."""
+        module = self._module()
+        return [
+            slot.tensor
+            for slot in (slots_of(module) if module is not None else ())
+            if slot.persistent and self._weights.get(slot.owner)
+        ]
+
+    def note_update(self) -> None:
+        """Tell the caches that watch a weight's version counter, as `load_state_dict` would."""
+        # The update itself may have written a buffer that is no weight.
+        self._known = [(reference, _version(reference())) for reference, _ in self._known]
+        tensors = [
+            table[attribute]
+            for layer, attributes in self._weights.items()
+            for table in (getattr(layer, PARAMETERS), getattr(layer, BUFFERS))
+            for attribute in attributes
+            if table.get(attribute) is not None
+        ]
+        torch.autograd.graph.increment_version(tensors)
+        torch.clear_autocast_cache()
+
+    def _others(self) -> Iterator[tuple[str, torch.nn.Module, Any]]:
+        """Each tensor that is no weight, with its name and its layer."""
+        root, seen, torchs = self._module(), set[int](), _attributes_of_every_module()
+        pending = [] if root is None else [("", root)]
+        while pending:
+            prefix, layer = pending.pop()
+            if id(layer) in seen:
+                continue
+            seen.add(id(layer))
+            attributes = vars(layer)
+            weights = self._weights.get(layer)
+            # PEFT names the parts of its layers that come from an adapter's file.
+            adapters = getattr(type(layer), "adapter_layer_names", ()) if weights is None else ()
+            for name, child in attributes[SUBMODULES].items():
+                if child is not None and name not in adapters:
+                    pending.append((f"{prefix}{name}.", child))
+            if not weights and layer in self._weightless:
+                continue
+            values = {
+                name: value
+                for name, value in attributes.items()
+                if name not in torchs and type(value) not in _ATOMS
+            }
+            for name, tensor in (*attributes[PARAMETERS].items(), *attributes[BUFFERS].items()):
+                if not (weights and name in weights):
+                    values[name] = tensor
+                elif kept_on_weight := getattr(tensor, "__dict__", None):
+                    values[name] = kept_on_weight
+            for name, value in values.items():
+                if value is not None and id(value) not in seen:
+                    for each in _tensors_in(value, seen, _DEPTH):
+                        yield prefix + name, layer, each
+
+
+@functools.cache
+def _attributes_of_every_module() -> frozenset[str]:
+    return frozenset(vars(torch.nn.Module()))
+
+
+def _tensors_in(value: Any, seen: set[int], depth: int) -> list[Any]:
+    """Also numpy's arrays, and the opaque objects in which torch keeps packed weights."""
+    if isinstance(value, dict):
+        children: Iterable[Any] = value.values()
+    elif isinstance(value, list | tuple | set | collections.deque):
+        children = value
+    elif isinstance(value, torch.Tensor | torch.ScriptObject) or _is_array(value):
+        return [value]
+    elif id(value) not in seen and is_record(value) and not _is_cache_of_keys(value):
+        seen.add(id(value))
+        children = vars(value).values()
+    else:
+        return []
+    if not depth or _ATOMS.issuperset(map(type, children)):
+        return []
+    others = [child for child in children if type(child) not in _ATOMS]
+    return [each for child in others for each in _tensors_in(child, seen, depth - 1)]
+
+
+def _is_array(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
+
+
+def _is_cache_of_keys(value: object) -> bool:
+    """transformers keeps one between two calls of `generate` for its memory, and resets it."""
+    return isinstance(value, getattr(sys.modules.get("transformers.cache_utils"), "Cache", ()))
+
+
+def _is_harmless(layer: torch.nn.Module, name: str, value: Any) -> bool:
+    is_positions = isinstance(value, torch.Tensor) and value.dtype == torch.int64
+    # The old weight_norm and spectral_norm compute `weight` from `weight_v` before each call.
+    is_renewed = hasattr(layer, f"{name.rpartition('.')[2]}_v")
+    kind: type = type(layer)
+    return is_positions or is_renewed or _watches_versions(kind)
+
+
+@functools.cache
+def _watches_versions(kind: type) -> bool:
+    """Whether the layer's code reads version counters, as one does that renews its own cache."""
+    bases = (base for base in kind.__mro__ if not base.__module__.startswith("torch."))
+    methods = (each for base in bases for each in vars(base).values() if inspect.isfunction(each))
+    return any(torch_private.VERSION in inspect.unwrap(each).__code__.co_names for each in methods)
+
+
+def _version(value: Any) -> int:
+    if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
+        return 0
+    return 0 if value.is_inference() else int(getattr(value, torch_private.VERSION))
+
+
+def _memory(value: Any) -> int | None:
+    return value.untyped_storage().data_ptr() if is_dense(value) else None
+
+
+def has_views(tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether any other tensor looks into the memory of these."""
+    # A view keeps its base alive.
+    known = {id(each): each for one in tensors for each in (one, torch_private.base_of(one))}
+    uses = collections.Counter(each.untyped_storage() for each in known.values() if is_dense(each))
+    return any(torch_private.storage_users(storage) > count for storage, count in uses.items())

@@ -1,0 +1,256 @@
+"""Finding the outermost call that a module's call is part of, and seeing such a call begin.
+
+A hook fires when a layer is called. By then the program may be deep in `generate`, in a pipeline or
+in `encode`, and all of that is one call. The stack shows it: the outermost method of the module, of
+a module around it, or of a pipeline or an encoder that holds it.
+
+A method may use the weights before any hook fires, so an update must come before the method begins.
+For that, a follower's methods are wrapped in their classes. Other instances pass straight through.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import sys
+import weakref
+from collections.abc import Callable, Container, Iterator
+from types import CodeType, FrameType, FunctionType
+from typing import Any, Protocol
+
+from weighthost._common.read_write_lock import Entry
+from weighthost._common.torch import torch
+
+_MAY_PAUSE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+class Calls(dict[int, "weakref.ref[Entry]"]):
+    """The running calls of bound modules, by the ids of their frames."""
+
+    def begin(
+        self, frame: FrameType, enter: Callable[[Entry, bool], object], may_update: bool
+    ) -> Entry:
+        """Enter for as long as `frame` runs. A generator or a coroutine runs until it is over."""
+        entry, variables = Entry(), frame.f_locals
+        if frame.f_globals is globals() and "method" in variables:
+            entry.name = f"a call of {variables['method'].__qualname__}"
+        elif not _is_torch_s(frame):
+            entry.name = f"a call of {frame.f_code.co_qualname}"
+        if not frame.f_code.co_flags & _MAY_PAUSE:
+            entry.frame = id(frame)
+        # The frame alone refers to the entry, so the entry goes when the frame does.
+        variables[f"<weighthost {id(self)}>"] = entry
+        try:
+            enter(entry, may_update)
+        except BaseException:
+            entry.close()
+            raise
+        self[id(frame)] = weakref.ref(entry, functools.partial(self.pop, id(frame)))
+        return entry
+
+    def end_around_caller(self) -> None:
+        """A method may itself ask for an update, between two calls of its module."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and not _is_torch_s(frame):
+            reference = self.pop(id(frame), None)
+            if reference and (entry := reference()):
+                entry.close()
+            frame = frame.f_back
+
+
+def _is_torch_s(frame: FrameType) -> bool:
+    """Whether it is one of the frames through which torch calls a module."""
+    return frame.f_globals.get("__name__") == "torch.nn.modules.module"
+
+
+class Callee(Protocol):
+    """Whoever keeps the weights unchanged during a call."""
+
+    @property
+    def follows(self) -> bool: ...
+    @property
+    def calls(self) -> Container[int]: ...
+    def begin_call(self, frame: FrameType, may_update: bool) -> Entry: ...
+
+
+class Outermost:
+    """Begins the calls of one module. Without `holders`, only its own methods count as calls."""
+
+    def __init__(self, module: torch.nn.Module, callee: Callee, *, holders: bool) -> None:
+        self.members = frozenset(map(id, module.modules()))
+        self._callee, self._holders, self._kind = callee, holders, type(module)
+        # The ids of the modules around it whose methods have been found on the stack.
+        self._around: set[int] = set()
+        if callee.follows:
+            _followed.add(weakref.ref(self, _followed.discard))
+            for name in dir(self._kind):
+                if not name.startswith("_"):
+                    _wrap(self._kind, name)
+
+    def begin(self, call: FrameType) -> None:
+        """`call` is about to use the module. Begin its outermost call, unless that has begun."""
+        seen = self._callee.calls
+        frame: FrameType | None = call
+        while frame is not None:
+            if id(frame) in seen:
+                return
+            frame = frame.f_back
+        outermost, is_late = call, False
+        frame = call.f_back
+        while frame is not None:
+            receiver = self._receiver(frame)
+            if receiver is not None and self._is_handed(receiver):
+                outermost = frame
+                is_late |= self._note_method(receiver, frame.f_code)
+            frame = frame.f_back
+        self._callee.begin_call(outermost, not is_late)
+
+    def begin_stream(self, stream: FrameType) -> Entry:
+        """A generator may outlive the call in which it starts, so it is also a call by itself."""
+        self.begin(stream)
+        return self._callee.begin_call(stream, False)
+
+    def stop(self) -> None:
+        _followed.discard(weakref.ref(self))
+
+    def _receiver(self, frame: FrameType) -> object:
+        """The `self` of a method that may be a call. Reading it is slow, and keeps locals alive."""
+        code = frame.f_code
+        if not code.co_argcount:
+            return None
+        if id(code) not in _verdicts:
+            _verdicts[id(code)] = code, _may_be_a_call(frame)
+        may_be = _verdicts[id(code)][1]
+        # A class may also take a plain function as its method.
+        if may_be or (may_be is None and hasattr(self._kind, code.co_name)):
+            receiver = frame.f_locals.get(code.co_varnames[0])
+            if may_be or id(receiver) in self.members:
+                return receiver
+        return None
+
+    def _is_handed(self, receiver: object) -> bool:
+        """Whether it is the module, a part of it, or a module, pipeline or encoder around it."""
+        if id(receiver) in self.members:
+            return True
+        if not (self._holders and _can_be_handed(type(receiver))):
+            return False
+        held = getattr(receiver, "__dict__", {}).values()
+        modules = (each for each in (receiver, *held) if isinstance(each, torch.nn.Module))
+        return any(id(layer) in self.members for each in modules for layer in each.modules())
+
+    def _note_method(self, receiver: object, code: CodeType) -> bool:
+        """See this method's next call begin. Returns whether this one may have used the weights."""
+        if not self._callee.follows:
+            return False
+        is_own = id(receiver) in self.members
+        if not is_own:
+            self._around.add(id(receiver))
+        return _wrap(type(receiver), code.co_name) and is_own
+
+    def is_for(self, receiver: object) -> bool:
+        """For a wrapped method. An unrelated module must not be searched at each of its calls."""
+        if id(receiver) in self.members:
+            return True
+        is_near = id(receiver) in self._around or not isinstance(receiver, torch.nn.Module)
+        return is_near and self._is_handed(receiver)
+
+
+# By the id of a function's code: that code, and what `_may_be_a_call` said of it.
+_verdicts: dict[int, tuple[CodeType, bool | None]] = {}
+
+
+def _may_be_a_call(frame: FrameType) -> bool | None:
+    """Whether it may be a method of something that a program is handed. None for no method."""
+    path = frame.f_code.co_qualname.split(".")
+    if path[-1] == "__init__" or _is_torch_s(frame):
+        return False
+    if len(path) < 2 or path[-2] == "<locals>":
+        return None
+    owner = frame.f_globals.get(path[0]) if len(path) == 2 else None
+    return not isinstance(owner, type) or any(map(_can_be_handed, _family(owner)))
+
+
+def _family(kind: type) -> Iterator[type]:
+    yield kind
+    subclasses: list[type] = type.__subclasses__(kind)
+    for subclass in subclasses:
+        yield from _family(subclass)
+
+
+def _can_be_handed(kind: type) -> bool:
+    """A module or a pipeline can be called, and an encoder encodes. A server does neither."""
+    return any(
+        "__call__" in vars(base) or "encode" in vars(base)
+        for base in kind.__mro__
+        if base.__module__.partition(".")[0] not in sys.stdlib_module_names
+    )
+
+
+_followed: set[weakref.ref[Outermost]] = set()
+
+# By each wrapper: the class that has it, its name there, and the method that it stands for.
+_wrappers: dict[Callable[..., Any], tuple[type, str, FunctionType]] = {}
+
+
+def _wrap(kind: type, name: str) -> bool:
+    """Wrap a method where it is defined, and return whether it is wrapped now.
+
+    torch's own methods call a layer before they use any weights, and stay as they are.
+    """
+    owner = next((base for base in kind.__mro__ if name in vars(base)), None)
+    if owner is None or owner.__module__.startswith("torch."):
+        return False
+    method = vars(owner)[name]
+    if not isinstance(method, FunctionType):
+        return False
+    if inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method):
+        return False
+    if method not in _wrappers:
+        wrapper = _wrapper_of(method)
+        _wrappers[wrapper] = owner, name, method
+        setattr(owner, name, wrapper)
+    return True
+
+
+def _wrapper_of(method: FunctionType) -> Callable[..., Any]:
+    from torch.compiler import is_dynamo_compiling
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if args and not is_dynamo_compiling():
+            begin_method(args[0], sys._getframe())
+        return method(*args, **kwargs)
+
+    def stream(*args: Any, **kwargs: Any) -> Any:
+        if not args or is_dynamo_compiling():
+            return (yield from method(*args, **kwargs))
+        with contextlib.ExitStack() as entries:
+            for each in _followers_of(args[0]):
+                entries.enter_context(each.begin_stream(sys._getframe()))
+            return (yield from method(*args, **kwargs))
+
+    wrapper: Any = functools.wraps(method)(stream if inspect.isgeneratorfunction(method) else call)
+    wrapper.__signature__ = inspect.signature(method)  # `getfullargspec` does not unwrap.
+    return wrapper  # type: ignore[no-any-return]
+
+
+def _followers_of(receiver: object) -> list[Outermost]:
+    alive = (reference() for reference in _followed.copy())
+    return [each for each in alive if each is not None and each.is_for(receiver)]
+
+
+def begin_method(receiver: object, frame: FrameType) -> None:
+    """A method of `receiver` is about to run, for as long as `frame` does."""
+    for each in _followers_of(receiver):
+        each.begin(frame)
+
+
+@contextlib.contextmanager
+def unwrapped() -> Iterator[None]:
+    """For TorchScript, which would try to compile the wrappers."""
+    with contextlib.ExitStack() as undo:
+        for wrapper, (owner, name, method) in _wrappers.copy().items():
+            if vars(owner).get(name) is wrapper:
+                setattr(owner, name, method)
+                undo.callback(setattr, owner, name, wrapper)
+        yield

@@ -1,0 +1,220 @@
+"""Under `--follow`, a module that `load_state_dict` fills from a hosted file follows its name.
+
+The program may pick, rename and cast the file's tensors on the way. So the module's tensors are
+matched with those of the files that were read last by their content.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from weighthost._common import render
+from weighthost._common._weighthost_imports import when_imported
+from weighthost._common.patches import Wrapper, replace
+from weighthost._common.torch import torch
+from weighthost._eager.binding import Binding
+from weighthost._eager.derived import State
+from weighthost._eager.link import take_values
+from weighthost._eager.slots import Slot, extras_of, slots_of
+from weighthost._eager.tensors import is_dense
+from weighthost._model.attached_model import AttachedModel
+from weighthost._protocol.keys import find_key
+from weighthost._protocol.names import bare_keys, is_compilers
+from weighthost._run import joining, program
+from weighthost._run.joining import Checksum, Origin
+from weighthost._share.options import Options, busy
+from weighthost._source.folders import is_standard
+from weighthost.errors import DaemonUnavailableError, MismatchError, WeightHostError
+from weighthost.integrations._huggingface.pretrained import resolve
+
+# How deep a checkpoint may keep its weights in dicts.
+_DEPTH = 3
+
+Tensors = Iterator[tuple[str, "torch.Tensor"]]
+
+
+class _File:
+    """A checkpoint that the program has read. `read` gives its tensors."""
+
+    def __init__(self, path: str, options: Options, read: Callable[[], Tensors]) -> None:
+        self.path, self._options = Path(os.path.abspath(path)), options
+        self._read: Callable[[], Tensors] | None = read
+        self._origins: list[Origin] = []
+
+    def name(self) -> str | None:
+        """A model's folder is hosted as a whole."""
+        name = resolve(self.path, self._options, to_follow=True)
+        if name is None and is_standard(self.path.name):
+            return resolve(self.path.parent, self._options, to_follow=True)
+        return name
+
+    def origins(self) -> list[Origin]:
+        """Its tensors, or none if it is known not to be hosted."""
+        read, self._read = self._read, None
+        if read and self._may_be_hosted():
+            self._origins = [Origin(key, joining.checksums(tensor)) for key, tensor in read()]
+        return self._origins
+
+    def _may_be_hosted(self) -> bool:
+        try:
+            return self.name() is not None
+        except WeightHostError as error:
+            return isinstance(error, DaemonUnavailableError)
+
+
+# A program may read a few checkpoints before it loads the first.
+_recent: collections.deque[_File] = collections.deque(maxlen=8)
+
+
+def _following() -> program.Program | None:
+    running = program.current()
+    return running if running and running.options.follow else None
+
+
+def _tensors_in(value: object, depth: int = _DEPTH) -> Tensors:
+    for key, each in value.items() if isinstance(value, Mapping) and depth else ():
+        if is_dense(each):
+            yield str(key), each
+        else:
+            yield from _tensors_in(each, depth - 1)
+
+
+def torch_load(load: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+    loaded = load(*args, **kwargs)
+    file = args[0] if args else kwargs["f"]
+    path = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
+    running = _following()
+    if running and isinstance(path, str | os.PathLike):
+        _recent.appendleft(_File(os.fspath(path), running.options, lambda: _tensors_in(loaded)))
+        _recent[0].origins()  # Before the program can change them.
+    return loaded
+
+
+@functools.cache
+def watch_safetensors() -> None:
+    """Its `safe_open` is a class that cannot be changed, and programs name it in annotations."""
+
+    def watch(library: Any) -> None:
+        original = library.safe_open
+
+        def read(path: str) -> Tensors:
+            with original(path, "pt") as file:
+                yield from ((key, file.get_tensor(key)) for key in file.keys())  # noqa: SIM118
+
+        def new(cls: type, filename: Any, *args: Any, **kwargs: Any) -> Any:
+            opened = original(filename, *args, **kwargs)
+            if running := _following():
+                path = os.path.abspath(filename)
+                _recent.appendleft(_File(path, running.options, functools.partial(read, path)))
+            return opened
+
+        replace(library, "safe_open", type("safe_open", (), {"__new__": new}))
+
+    # `safetensors.torch` may have taken the class already.
+    if "safetensors.torch" in sys.modules:
+        when_imported("safetensors.torch", watch)
+    when_imported("safetensors", watch)
+
+
+def load_state_dict(load: Wrapper, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    running = _following()
+    joining.leave(module)
+    if running is None or not any(file.origins() for file in list(_recent)):
+        return load(module, *args, **kwargs)
+    before = State(module)
+    running.left_alone.add(module)
+    try:
+        result = load(module, *args, **kwargs)
+        with busy():
+            is_joining = _follow(module, set(result.missing_keys), before, running.options)
+    except BaseException:
+        running.left_alone.discard(module)
+        raise
+    if not is_joining:
+        running.left_alone.discard(module)
+    return result
+
+
+def _follow(module: Any, missing: set[str], before: State, options: Options) -> bool:
+    """Returns whether the module is about to get its weights from a name."""
+    slots = [s for s in slots_of(module, without=missing) if s.persistent and s.tensor.numel()]
+    sums = {slot.name: joining.checksum(slot.tensor) for slot in slots if is_dense(slot.tensor)}
+    files = list(_recent)
+    for file in files:
+        found = _match(sums, file.origins())
+        if slots and len(found) == len(slots):
+            break
+    else:
+        file = files[0]
+        found = _match(sums, file.origins())
+        names = set(bare_keys(origin.name for origin in file.origins()).values())
+        if names.isdisjoint(bare_keys(slot.name for slot in slots).values()):
+            return False  # The weights are from elsewhere.
+    if changed := [slot.name for slot in slots if slot.name not in found]:
+        why = f"the program has changed {render.some(changed, 3)} since it read {file.path}"
+    elif made := before.derived() + [each.name for each in extras_of(module)]:
+        why = f"loading has also set {render.some(made, 3)}, which an update cannot reach"
+    else:
+        bind = functools.partial(_bind, file.origins())
+        joiner = joining.Joiner(file.name, options, {"": module}, lambda s: found.get(s.name), bind)
+        return joiner.name is not None
+    if name := joining.Refusal(file.name, options, module, render.plain(why)).name:
+        with options.attempt(name, "is not followed"):
+            raise MismatchError(why)
+    return False
+
+
+def _match(sums: Mapping[str, Checksum], origins: list[Origin]) -> dict[str, Origin]:
+    """By a slot's name, the file's tensor that it has. Among equal tensors, the name decides."""
+    by_sum = collections.defaultdict(list)
+    for origin in origins:
+        for each in origin.checksums:
+            by_sum[each].append(origin)
+    found = {}
+    for name, checksum in sums.items():
+        equal = by_sum[checksum]
+        same = [each for each in equal if each.name == name]
+        alike = [o for o in equal if o.name.endswith(f".{name}") or name.endswith(f".{o.name}")]
+        candidates = same or alike or equal
+        if len({each.name for each in candidates}) == 1:
+            found[name] = candidates[0]
+    return found
+
+
+def _bind(
+    origins: list[Origin],
+    attached: AttachedModel,
+    modules: Mapping[str, torch.nn.Module],
+    slots: Mapping[str, Slot],
+) -> None:
+    module = modules[""]
+    with attached.weights_to_bind() as (weights, hosted):
+        theirs = {bare: hosted[key] for key, bare in bare_keys(hosted).items()}
+        ours = bare_keys(origin.name for origin in origins)
+        keys = {name: find_key(name, ours[name], theirs) for name in ours}
+        indices = {name: theirs[key] for name, key in keys.items() if key and name in slots}
+        values = {name: weights.view(index) for name, index in indices.items()}
+        everything = slots_of(module)
+        computed = {name for slot in everything if not slot.persistent for name in slot.places}
+        further = [key for key in theirs.keys() - keys.values() - computed if not is_compilers(key)]
+        if further:
+            raise MismatchError(f"the current version also has {render.some(sorted(further), 3)}")
+        counts = collections.Counter(origin.name for origin in origins)
+        for name, value in values.items():
+            # As with a model and its moving average. Only equal values show which one is hosted.
+            if counts[name] > 1 and joining.checksum(value) != joining.checksum(slots[name].tensor):
+                raise MismatchError(
+                    f"its checkpoint has several tensors called {name}, and the hosted one is not "
+                    "the module's; give the program a file with one set of weights"
+                )
+        take_values(slots, values)
+        binding = Binding(weights, everything)
+        views = {indices[name]: value for name, value in values.items()}
+        binding.link_loaded(everything, views, missing={slot.name for slot in everything})
+        attached.add_module(module, binding)

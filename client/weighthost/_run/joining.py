@@ -1,0 +1,328 @@
+"""Modules that a program has loaded as usual, and that are to follow the name of their source.
+
+That is how a `load_state_dict` program begins, and any program while the daemon is away. Until its
+modules have joined, the process shows as behind. They join as an update would come: at the start of
+a call or while the process is idle, and only if they still hold just what they were loaded with.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Collection, Mapping
+from types import FrameType
+from typing import NamedTuple
+
+from weighthost._common import fork, heap, render
+from weighthost._common.background import Background, NoThreadError, uninterrupted
+from weighthost._common.read_write_lock import Entry, ReadWriteLock
+from weighthost._common.torch import torch
+from weighthost._common.torch_private import is_transforming
+from weighthost._eager import derived, hooks, outermost
+from weighthost._eager.slots import Slot, slots_of
+from weighthost._eager.tensors import is_dense
+from weighthost._model.attach import attach
+from weighthost._model.attached_model import AttachedModel
+from weighthost._model.idle import IdleUpdates
+from weighthost._model.model import attached_of
+from weighthost._rpc import presence
+from weighthost._rpc.admin import Admin
+from weighthost._run import program
+from weighthost._share.options import Options, busy
+from weighthost.errors import MismatchError, WeightHostError
+
+# How long a join waits for other threads' calls.
+_DRAIN_SECONDS = 0.25
+
+Checksum = tuple[object, ...]
+
+
+def checksum(tensor: torch.Tensor) -> Checksum:
+    """The same on any device. It shows that a program has changed a tensor, and is no hash."""
+    data = tensor.detach().contiguous().view(-1).view(torch.uint8)
+    if data.storage_offset() % 8:
+        data = data.clone()
+    whole = len(data) // 8 * 8
+    words = int(data[:whole].view(torch.int64).sum()) if whole else 0
+    # A sum alone would miss a change of order.
+    return tensor.dtype, tensor.shape, words, *data[whole:].tolist(), *data[:64].tolist()
+
+
+def checksums(tensor: torch.Tensor) -> set[Checksum]:
+    """The tensor's checksum, and those that it would have after `half()` and the like."""
+    dtypes = {tensor.dtype}
+    if tensor.is_floating_point():
+        dtypes |= {torch.float32, torch.float16, torch.bfloat16}
+    return {checksum(tensor.to(dtype)) for dtype in dtypes}
+
+
+class Origin(NamedTuple):
+    """What a slot was loaded with: a name in the source, and the checksums of that tensor."""
+
+    name: str
+    checksums: Collection[Checksum]
+
+
+class Latecomer:
+    """Waits for a source to have a name, and meanwhile tells the daemon that it is behind.
+
+    `look_up` gives the name, or None. It is asked again whenever the daemon may have news.
+    """
+
+    def __init__(self, look_up: Callable[[], str | None], options: Options) -> None:
+        self.name: str | None = None
+        self._look_up, self._options = look_up, options
+        self._is_waiting = True
+        self._withdraw = weakref.finalize(self, presence.report, id(self), "")
+        self._withdraw.atexit = False
+        _latecomers.add(weakref.ref(self, _latecomers.discard))
+        _listen()
+        presence.register(options)
+
+    def look(self) -> None:
+        with contextlib.suppress(WeightHostError):
+            self.name = self.name or self._look_up()
+        if self.name and self._is_waiting:
+            self.on_name()
+
+    def on_name(self) -> None:
+        raise NotImplementedError
+
+    def tell_why_behind(self, reason: str) -> None:
+        if self.name and self._is_waiting:
+            presence.report(id(self), self.name, behind=reason)
+
+    def stop(self) -> None:
+        self._is_waiting = False
+        self._withdraw()
+
+
+_latecomers: set[weakref.ref[Latecomer]] = set()
+
+
+@functools.cache
+def _listen() -> None:
+    def look() -> None:
+        for reference in _latecomers.copy():
+            latecomer = reference()
+            if latecomer is not None and latecomer._is_waiting:
+                latecomer.look()
+
+    def look_soon() -> None:
+        with contextlib.suppress(NoThreadError):
+            Background(look).wait(0)  # The thread that listens must not wait for the daemon.
+
+    presence.on_chance(look_soon)
+
+
+# Gives modules, by prefix, the tensors of a model, and binds them. The slots are by their origins.
+Bind = Callable[[AttachedModel, Mapping[str, "torch.nn.Module"], Mapping[str, Slot]], None]
+
+
+class Joiner(Latecomer):
+    """Stands in for the attached model of `modules`, which keep it alive, until they have one."""
+
+    follows = True
+
+    def __init__(
+        self,
+        look_up: Callable[[], str | None],
+        options: Options,
+        modules: Mapping[str, torch.nn.Module],
+        origin_of: Callable[[Slot], Origin | None],
+        bind: Bind,
+    ) -> None:
+        self.lock, self.updating, self.calls = ReadWriteLock(), threading.RLock(), outermost.Calls()
+        self._modules = weakref.WeakValueDictionary(modules)
+        # By the object that holds a slot, and then by its attribute there.
+        self._origins: weakref.WeakKeyDictionary[object, dict[str, Origin]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._count = 0
+        for slot in self._slots():
+            if origin := origin_of(slot):
+                self._origins.setdefault(slot.owner, {})[_attribute(slot)] = origin
+                self._count += 1
+        self._form = self._present_form()
+        self._bind = bind
+        self._attached: AttachedModel | None = None
+        self._is_due = self._was_called = False
+        # The version that has been refused, with the modules' form at the time, and the error.
+        self._refused: tuple[object, WeightHostError] | None = None
+        self._generation = fork.generation
+        self._idle = IdleUpdates(self)
+        for module in modules.values():
+            leave(module)
+            hooks.Watch(module, self, may_update=True)
+        super().__init__(look_up, options)
+        self.look()
+
+    def _slots(self) -> list[Slot]:
+        slots = (slot for at, module in self._modules.items() for slot in slots_of(module, at))
+        return [slot for slot in slots if slot.persistent and slot.tensor.numel()]
+
+    def _present_form(self) -> object:
+        return {(slot.tensor.device, slot.tensor.dtype) for slot in self._slots()}
+
+    def on_name(self) -> None:
+        if not self._refused:
+            self.tell_why_behind("it still has the weights that it loaded from its own files")
+        self._is_due = True
+        self._idle.start()
+
+    def begin_call(self, frame: FrameType, may_update: bool) -> Entry:
+        entry = self.calls.begin(frame, self._enter, may_update)
+        if self._attached is None:
+            return entry
+        # The modules have joined since this call chose its hooks.
+        entry.close()
+        return self._attached.begin_call(frame, False)
+
+    def _enter(self, entry: Entry, may_update: bool) -> None:
+        if self._generation != fork.generation:
+            self._after_fork()
+        self._idle.interrupt()
+        # A module may have moved to the hosted device since it was refused while idle.
+        is_due = self._is_due or (self.name and not self._was_called)
+        if is_due and may_update and not (self.lock.entered or is_transforming()):
+            self._was_called = True
+            if running := program.current():  # If they cannot join, they are shared as any others.
+                running.left_alone -= set(self._modules.values())
+            with self._options.attempt(str(self.name), "is not followed"):
+                uninterrupted(self._try_to_join)
+        self.lock.enter(entry)
+
+    def _after_fork(self) -> None:
+        self._generation, self.updating = fork.generation, threading.RLock()
+        self.lock.after_fork()
+        self._idle.after_fork()
+        presence.register(self._options)
+
+    def _try_to_join(self) -> None:
+        with self.updating:
+            self._is_due = False
+            try:
+                if self._is_waiting and not self.lock.exclusively(self._join, _DRAIN_SECONDS):
+                    self._is_due = True
+            except WeightHostError as error:
+                self.tell_why_behind(str(error))
+                raise
+
+    def _join(self) -> None:
+        name, options = str(self.name), self._options
+        current = Admin(options.socket).show(name)
+        case = current.version, self._present_form()
+        if self._refused and self._refused[0] == case:
+            raise MismatchError(str(self._refused[1]))
+        try:
+            with busy():
+                slots = self._unchanged_slots()
+                device = next(iter(slots.values())).tensor.device
+                if device.type == "cuda":
+                    torch.cuda.set_device(device)
+                elif all(each.gpu_uuid for each in (current, *current.others)):
+                    raise MismatchError(f"the module is on the CPU, and {name} on a GPU only")
+                attached = _follow(name, device, options)
+                self._bind(attached, dict(self._modules), slots)
+        except MismatchError as error:
+            self._refused = case, MismatchError(str(error))  # The traceback would keep a model.
+            raise
+        self._attached = attached
+        for watch in attached.watches():
+            watch.note_update()
+        self.stop()
+        heap.trim()
+
+    def _unchanged_slots(self) -> dict[str, Slot]:
+        """Raises unless the modules are as a new process would have them, once it has loaded."""
+        for watch in self.watches():
+            if made := watch.made_from_weights(has_moved=self._form != self._present_form()):
+                raise MismatchError(render.plain(f"the module cannot update: {made}"))
+        slots = {}
+        for slot in self._slots():
+            origin = self._origins.get(slot.owner, {}).get(_attribute(slot))
+            if origin is None:
+                continue
+            if not (is_dense(slot.tensor) and checksum(slot.tensor) in origin.checksums):
+                raise MismatchError(render.plain(f"the program has changed {slot.name}"))
+            slots[origin.name] = slot
+        if not slots or len(slots) < self._count:
+            raise MismatchError("the program has replaced tensors that it had loaded")
+        if derived.has_views(slot.tensor for slot in slots.values()):
+            self._is_due = True
+            raise WeightHostError("the program's views of the weights would keep the old ones")
+        return slots
+
+    def stop(self) -> None:
+        super().stop()
+        self._is_due = False
+        for watch in self.watches():
+            watch.remove()
+
+    def note_compiled(self) -> None:
+        pass
+
+    def before_use(self) -> None:
+        self._idle.interrupt()
+
+    def watches(self) -> list[hooks.Watch]:
+        return hooks.watches_of(self)
+
+    def is_behind(self) -> bool:
+        return self._is_due
+
+    def unseen_users(self) -> str:
+        return "compiled code" if any(each.has_unseen_code for each in self.watches()) else ""
+
+    def look_for_version(self) -> bool:
+        return self._is_due
+
+    def update_idle(self) -> None:
+        with contextlib.suppress(WeightHostError):  # The daemon has been told.
+            self._try_to_join()
+
+    def after_idle_update(self) -> None:
+        pass
+
+
+def _attribute(slot: Slot) -> str:
+    return slot.name.rpartition(".")[2]
+
+
+def leave(module: torch.nn.Module) -> None:
+    """The module has been loaded anew, so it no longer waits for its earlier source."""
+    for reference in _latecomers.copy():
+        joiner = reference()
+        if isinstance(joiner, Joiner) and any(each is module for each in joiner._modules.values()):
+            joiner.stop()
+
+
+# Modules that were loaded from one source must update together.
+_followed: weakref.WeakValueDictionary[object, AttachedModel] = weakref.WeakValueDictionary()
+
+
+def _follow(name: str, device: torch.device, options: Options) -> AttachedModel:
+    attached = _followed.get((name, device))
+    if attached is None:
+        index = device.index if device.type == "cuda" else -1
+        contact = {"socket": options.socket, "label": options.label}
+        with attach(name, follow=True, device_index=index, **contact) as model:  # type: ignore[arg-type]
+            attached = _followed[name, device] = attached_of(model)
+    return attached
+
+
+class Refusal(Latecomer):
+    """Shows for as long as `owner` lives that it does not follow, and why."""
+
+    def __init__(
+        self, look_up: Callable[[], str | None], options: Options, owner: object, reason: str
+    ) -> None:
+        self._reason = reason
+        super().__init__(look_up, options)
+        weakref.finalize(owner, self.stop).atexit = False
+        self.look()
+
+    def on_name(self) -> None:
+        self.tell_why_behind(self._reason)

@@ -1,0 +1,203 @@
+"""After an update a module answers as a new one would, whatever was made from its weights."""
+
+import gc
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+
+import programs
+import weighthost
+from followers import Twice, shows_as_behind, values
+
+AUTO = transformers.AutoModelForCausalLM
+
+
+@pytest.fixture
+def publish(daemon, device):
+    def publish(value, **more):
+        weights = Twice(value).state_dict() | more
+        weighthost.publish("net", weights, device=device, socket=daemon.socket)
+
+    publish(1)
+    return publish
+
+
+@pytest.fixture
+def x(device):
+    return torch.ones(1, device=device)
+
+
+class Caching(Twice):
+    def __init__(self):
+        super().__init__()
+        self.cache = {}
+
+    def forward(self, x):
+        return x * self.cache.setdefault("weight", self.encoder.weight[0] * 1)
+
+
+class Watching(Twice):
+    key = None
+
+    def forward(self, x):
+        if self.key != self.encoder.weight._version:
+            self.key, self.copy = self.encoder.weight._version, self.encoder.weight[0] * 1
+        return x * self.copy
+
+
+def test_a_cache_refuses_an_update_until_a_callback_renews_it(daemon, publish, x):
+    model = daemon.attach("net", follow=True)
+    module, watching = model.bind(Caching()), model.bind(Watching())
+    assert values(module(x)) == values(watching(x)) == {1}
+    publish(2)
+    with pytest.warns(weighthost.UpdateWarning, match="has got cache since.*on_update"):
+        assert values(module(x)) == values(module.decoder(x)) == {1}
+    shows_as_behind(daemon, "has got cache")
+    model.on_update(module.cache.clear)
+    assert values(module(x)) == values(watching(x)) == {2}
+    with pytest.raises(weighthost.UsageError, match="takes a function"):
+        model.on_update(None)
+
+
+def test_which_changes_to_a_module_count_as_derived(daemon, publish, x):
+    def updates(change):
+        module = Watching() if change is None else Twice()
+        module.register_buffer("table", torch.zeros(1), persistent=False)
+        module.rotary = torch.nn.Identity()
+        with daemon.attach("net") as model:
+            model.bind(module)(x)
+            change and change(module)
+            publish(model.version + 1)
+            try:
+                return model.refresh() and values(module(x)) == {model.version}
+            except weighthost.MismatchError as error:
+                assert "since it was loaded" in str(error)
+                return False
+
+    def setting(make):
+        return lambda module: setattr(module, "more", make(module.encoder.weight))
+
+    derived = [
+        setting(lambda weight: weight * 2),
+        setting(lambda weight: [{"deep": (weight.cpu().numpy().copy(),)}]),
+        setting(lambda weight: torch.nn.Linear(1, 1)),
+        lambda module: module.table.add_(1),
+        lambda module: setattr(module.encoder.weight, "norm", torch.ones(1)),
+    ]
+    harmless = [
+        None,
+        setting(lambda weight: weight.t()),
+        setting(lambda weight: torch.arange(3)),
+        setting(lambda weight: 0.5),
+        lambda module: setattr(module.rotary, "cos", torch.ones(3)),
+    ]
+    assert [*map(updates, derived)] == [False] * len(derived)
+    assert [*map(updates, harmless)] == [True] * len(harmless)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_frozen_module_refuses_an_update_while_it_lives(daemon, publish, x):
+    model = daemon.attach("net")
+    module = model.bind(Twice()).eval()
+    frozen = torch.jit.freeze(traced := torch.jit.trace(module, x))
+    publish(2)
+    with pytest.raises(weighthost.MismatchError, match="frozen"):
+        model.refresh()
+    assert values(frozen(x)) == {1}
+    del frozen
+    gc.collect()
+    assert model.refresh() and values(traced(x)) == {2}
+    _function = torch.jit.trace(lambda x: module(x), x)
+    publish(3)
+    with pytest.raises(weighthost.MismatchError, match="traced"):
+        model.refresh()
+
+
+@pytest.mark.slow
+def test_inductor_s_freezing_refuses_an_update(daemon, publish, x):
+    model = daemon.attach("net")
+    compiled = torch.compile(model.bind(Twice()).eval())
+    with torch.no_grad(), torch._inductor.config.patch(freezing=True):
+        assert values(compiled(x)) == {1}
+    publish(2)
+    with pytest.raises(weighthost.MismatchError, match="frozen"):
+        model.refresh()
+
+
+def test_views_refuse_a_rebuild_while_they_live(daemon, publish, x):
+    publish(1, a=torch.ones(9))
+    model = daemon.attach("net")
+    module = model.bind(Twice(), strict=False)
+    publish(3)
+    for make in (model.state_dict, module.state_dict, lambda: module.encoder.weight.detach()[0]):
+        views = make()
+        with pytest.raises(weighthost.UsageError, match="new addresses, and the program's views"):
+            model.refresh()
+        del views
+    assert model.refresh() and model.rebuilds == 1 and values(module(x)) == {3}
+
+
+def test_no_call_passes_a_callback_that_runs_or_has_failed(daemon, publish, x):
+    model = daemon.attach("net", follow=True)
+    module, made, errors = model.bind(Twice()), [], [ValueError("not yet")] * 2
+
+    @model.on_update
+    def rebuild():
+        if errors:
+            raise errors.pop()
+        others.append(pool.submit(lambda: (module(x), made[:])[1]))
+        threading.Event().wait(0.1)
+        made.append(values(module(x)))
+
+    publish(2)
+    with ThreadPoolExecutor(1) as pool:
+        others = []
+        for _ in range(2):
+            with pytest.raises(ValueError, match="not yet"):
+                module(x)
+        module(x)
+        assert [each.result() for each in others] == [[{2}]]
+
+
+def test_a_write_by_any_route_refuses_an_update(daemon, publish, x):
+    model = daemon.attach("net")
+    module = model.bind(Twice())
+    module.encoder.weight.detach()[0].zero_()
+    publish(2)
+    with pytest.raises(weighthost.MismatchError, match=r"after a write.*encoder\.weight"):
+        model.refresh()
+    assert values(module(x)) == {0, 1}
+
+
+def save(folder, *words, **settings):
+    model = programs.llama()
+    model.generation_config.update(**settings)
+    model.save_pretrained(folder)
+    (folder / "vocab.txt").write_text("\n".join([*programs.WORDS[:5], *words]))
+    transformers.BertTokenizerFast.from_pretrained(folder).save_pretrained(folder)
+    return folder
+
+
+def test_generation_settings_follow_and_another_vocabulary_is_refused(daemon, tmp_path, device):
+    first = save(tmp_path / "1", "yes", "no", max_new_tokens=2, min_new_tokens=2, num_beams=2)
+    daemon.client.load(first, "lm", device=device)
+    model = weighthost.from_pretrained(AUTO, "lm", follow=True, socket=daemon.socket)
+    ids = torch.tensor([[5, 6]], device=device)
+    model.generate(ids, num_beams=1, cache_implementation="static", disable_compile=True)
+    model.generation_config.num_beams = 1
+
+    second = save(tmp_path / "2", "yes", "no", max_new_tokens=4, min_new_tokens=4, num_beams=3)
+    saved = second / "tokenizer_config.json"
+    saved.write_text(json.dumps(json.loads(saved.read_text()) | {"from_a_later_release": 1}))
+    daemon.client.load(second, "lm")
+    expected = AUTO.from_pretrained(second).to(device).generate(ids, num_beams=1)
+    assert torch.equal(model.generate(ids), expected) and expected.shape == (1, 6)
+    assert model.generation_config.num_beams == 1
+
+    daemon.client.load(save(tmp_path / "3", "no", "yes"), "lm")
+    with pytest.warns(weighthost.UpdateWarning, match=r"has changed in tokenizer\.json"):
+        assert torch.equal(model.generate(ids), expected)

@@ -1,0 +1,139 @@
+"""Under `--follow`, a program that has loaded its own files moves to the current version."""
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+import programs
+import stock
+import weighthost
+from followers import Twice, shows_as_behind
+from processes import eventually
+
+SETUP = """
+import warnings, torch, followers
+warnings.simplefilter("ignore")
+weighthost.install(follow=True)
+weighthost._model.idle.QUIET_SECONDS = 0.05
+import safetensors.torch
+net, x = followers.Twice(), torch.ones(1)
+ask = lambda: sorted(followers.values(net(x.to(net.encoder.weight))))
+"""
+
+
+@pytest.fixture
+def start(new_worker, tmp_path):
+    def start(code, **options):
+        (worker := new_worker(cwd=tmp_path, **options))(f"{SETUP}{code}\npass")
+        return worker
+
+    return start
+
+
+def publish(daemon, value, device="cpu", **options):
+    weighthost.publish("net", Twice(value).to(device), socket=daemon.socket, **options)
+
+
+def test_load_state_dict_follows_the_file_s_name(daemon, start, tmp_path, device):
+    torch.save({"step": 1, "state_dict": Twice(1).state_dict()}, tmp_path / "net.pt")
+    daemon.client.load(tmp_path / "net.pt", device=device)
+    load = f"net.load_state_dict(torch.load('net.pt')['state_dict']); net.to({device!r})"
+    early = start(f"weight = net.encoder.weight; {load}")
+    assert early("ask()") == [1]
+    publish(daemon, 2, device)
+    assert early("ask(), weight is net.encoder.weight, weight.requires_grad") == ([2], True, True)
+    assert start(load)("ask()") == [2]
+    # This one is never called, and has other names for the tensors.
+    idle = start(f"""
+net = torch.nn.ModuleDict({{"body": net}})
+state = torch.load("net.pt")["state_dict"]
+net.load_state_dict({{f"body.{{key}}": each for key, each in state.items()}})
+net.to({device!r})
+""")
+    eventually(lambda: idle.pid in daemon.pids("net"))
+    publish(daemon, 3, device, stage=True)
+    daemon.client.promote("net", wait=True, timeout=30)
+    assert idle("net.body.decoder.weight.item()") == 3
+
+
+@pytest.mark.parametrize(
+    ("change", "reason", "answer"),
+    [
+        ("state['encoder.weight'] *= 5; net.load_state_dict(state)", "changed encoder", [1, 5]),
+        ("net.load_state_dict(state); net.decoder.weight.data *= 5", "changed decoder", [1, 5]),
+        ("net.load_state_dict(state); net.unit = net.encoder.weight / 2", "has got unit", [1]),
+        ("net.load_state_dict(state); net.half()", "float32 hosted", [1]),
+    ],
+)
+def test_a_program_that_changes_what_it_loads_shows_as_behind(
+    daemon, start, tmp_path, change, reason, answer
+):
+    safetensors.torch.save_file(Twice(1).state_dict(), tmp_path / "net.safetensors")
+    daemon.client.load(tmp_path / "net.safetensors", device="cpu")
+    publish(daemon, 2)
+    worker = start(f"state = safetensors.torch.load_file('net.safetensors'); {change}")
+    assert worker("ask()") == answer
+    shows_as_behind(daemon, reason)
+    with pytest.raises(weighthost.WaitTimeoutError, match=reason):
+        daemon.client.promote("net@2", wait=True, timeout=0.1)
+
+
+@pytest.mark.slow
+def test_workers_that_start_while_the_daemon_is_away_join(daemon, start, tmp_path):
+    torch.save(Twice(1).state_dict(), tmp_path / "net.pt")
+    torch.save(Twice(2).state_dict(), tmp_path / "next.pt")
+    programs.make(tmp_path, "llama")
+    (newer := programs.llama()).generation_config.max_new_tokens = 3
+    newer.save_pretrained(tmp_path / "newer")
+    for name, *sources in (("net", "net.pt", "next.pt"), ("lm", "llama", "newer")):
+        for source in sources:
+            daemon.client.load(tmp_path / source, name, device="cpu")
+    daemon.stop()
+    worker = start(
+        """
+import transformers
+net.load_state_dict(torch.load("net.pt"))
+lm = transformers.AutoModelForCausalLM.from_pretrained("llama")
+logits = lambda: lm(torch.tensor([[1, 2]])).logits.tolist()
+""",
+        **programs.WITH_LIBRARIES,
+    )
+    assert worker("ask()") == [1]
+    before = worker("logits()")
+    daemon.start()
+    eventually(lambda: daemon.pids("net") == daemon.pids("lm") == [worker.pid])
+    assert worker("ask(), lm.generation_config.max_new_tokens") == ([2], 3)
+    ids = torch.tensor([[1, 2]])
+    for _ in range(2):
+        assert worker("logits()") != before
+        torch.testing.assert_close(torch.tensor(worker("logits()")), newer(ids).logits)
+        weighthost.publish("lm", newer := programs.llama(), socket=daemon.socket)
+
+
+def test_a_followed_model_knows_its_path_and_keeps_to_its_tokenizer(daemon, start, tmp_path):
+    programs.make(tmp_path, "bert")
+    daemon.client.load(tmp_path / "bert", "encoder", device="cpu")
+    load = "model = transformers.AutoModel.from_pretrained('./bert')"
+    worker = start(f"import transformers; {load}", **programs.WITH_LIBRARIES)
+    assert worker("model.name_or_path, model.config.name_or_path") == ("./bert", "./bert")
+    assert daemon.pids("encoder") == [worker.pid]
+
+    transformers.AutoModel.from_pretrained(tmp_path / "bert").save_pretrained(tmp_path / "other")
+    (tmp_path / "other/vocab.txt").write_text("\n".join(reversed(programs.WORDS)))
+    daemon.client.load(tmp_path / "other", "encoder")
+    worker(load)
+    shows_as_behind(daemon, "has another vocab.txt")
+
+
+@pytest.mark.slow
+def test_a_package_that_is_loaded_while_the_daemon_is_away_joins(daemon, start, package, device):
+    daemon.client.load(first := package("relu", device), "net")
+    daemon.client.load(second := package("tanh", device), "net")
+    daemon.stop()
+    worker = start(f"import stock; model = torch._inductor.aoti_load_package({str(first)!r})")
+    ask = f"stock.answers(model, 'relu', {device!r})"
+    assert worker(ask) == stock.expected(first, "relu", device)
+    daemon.start()
+    eventually(lambda: daemon.pids("net") == [worker.pid])
+    assert worker(ask) == stock.expected(second, "relu", device)
