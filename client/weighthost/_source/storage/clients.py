@@ -1,5 +1,6 @@
 """obstore's client for an address, with the credentials that the caller's other tools would use."""
 
+import functools
 import os
 import time
 from collections.abc import Iterator
@@ -49,6 +50,14 @@ def bucket(scheme: str, name: str) -> store.ObjectStore:
     return store.AzureStore(name, client_options=_FOR_BUCKETS, retry_config=RETRIES, **_azure())
 
 
+@functools.cache
+def _service_descriptions() -> object:
+    """Parsing them takes longer than finding that a source is loaded already."""
+    import botocore.loaders
+
+    return botocore.loaders.create_loader()
+
+
 class S3:
     """A bucket. botocore finds its address and the credentials, as it does for the AWS CLI."""
 
@@ -57,6 +66,7 @@ class S3:
         import botocore.session
 
         self._name, session = name, botocore.session.get_session()
+        session.register_component("data_loader", _service_descriptions())
         region = os.environ.get("AWS_REGION") or session.get_config_variable("region")
         limits = botocore.config.Config(max_pool_connections=REQUESTS_AT_ONCE)
         self._client = session.create_client("s3", region or "us-east-1", config=limits)
