@@ -257,8 +257,9 @@ def test_updates_under_faults(network, route):
         if (harm, outcome) == ("none", "done"):
             durations.append(seconds)
         after = {node: node.digest() for node in nodes if node.machine.is_up and node.daemon}
-        if outcome == "unchanged":  # But a node that had nothing may have been given the others'.
-            assert all(before[node] in (None, digest) for node, digest in after.items())
+        if outcome == "unchanged":  # But a node that was behind may have caught up with the others.
+            moved = {digest for node, digest in after.items() if before[node] not in (None, digest)}
+            assert moved <= {*before.values()}
         if outcome == "done":
             (digest,) = {*after.values()}
             assert digest and marks.setdefault(digest, mark) == mark

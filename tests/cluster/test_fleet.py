@@ -17,7 +17,7 @@ PATIENCE = 120
 
 DRIVER = """
 import dataclasses
-from weighthost.integrations.ray import Fleet, FleetError
+from weighthost.integrations.ray import Fleet, FleetError, _keeper
 
 def do(verb, *arguments, timeout=60, **options):
     fleet._timeout = timeout
@@ -28,8 +28,6 @@ def do(verb, *arguments, timeout=60, **options):
     return {node.id: dataclasses.asdict(node) for node in report.nodes}, report.digest, error
 
 def forget(*names):
-    from weighthost.integrations.ray import _keeper
-
     fleet._connect()
     for name in names:
         _keeper.forget(name)
@@ -175,6 +173,23 @@ def test_a_failed_node_stops_the_promotion_unless_told_to_go_on(do, nodes, versi
     nodes[2].daemon.start()
     eventually(lambda: serving(nodes) == [2, 2, 2], PATIENCE)
     assert states(nodes[:2]) == [["ready"]] * 2
+
+
+def test_the_keeper_s_round_mends_a_restarted_daemon_and_leaves_a_local_change(
+    driver, do, nodes, version
+):
+    do("load", version(1), "policy")
+    nodes[1].daemon.client.load(version(2), "policy")
+    nodes[2].daemon.client.unload("policy")
+    nodes[2].daemon.kill().start()
+
+    def after_a_round():
+        driver("_keeper._look_at(_keeper._alive(), _keeper._targets())")
+        return serving(nodes)
+
+    eventually(lambda: after_a_round() == [1, 2, 1], PATIENCE)
+    do("unload", "policy")
+    assert driver("len(_keeper._targets())") == 0
 
 
 def test_a_skipped_node_gives_a_status_and_catches_up(
