@@ -24,9 +24,12 @@ _FIRST_PAUSE_SECONDS = 0.1
 
 # A slow link is no fault, but a silent one is.
 SILENCE = timedelta(seconds=30)
-_PATIENCE: "ClientConfig" = {"timeout": timedelta(hours=1), "read_timeout": SILENCE}
 # A bucket's endpoint is without TLS only where the caller has said so.
-_FOR_BUCKETS: "ClientConfig" = {**_PATIENCE, "allow_http": True}
+_OPTIONS: "ClientConfig" = {
+    "timeout": timedelta(hours=1),
+    "read_timeout": SILENCE,
+    "allow_http": True,
+}
 
 # The Azure CLI's variables, and the fields of its connection strings, by obstore's names.
 _AZURE_VARIABLES = {
@@ -46,8 +49,8 @@ _AZURE_FIELDS = {
 def bucket(scheme: str, name: str) -> store.ObjectStore:
     """In Google Cloud Storage or Azure."""
     if scheme == "gs":
-        return store.GCSStore(name, client_options=_FOR_BUCKETS, retry_config=RETRIES)
-    return store.AzureStore(name, client_options=_FOR_BUCKETS, retry_config=RETRIES, **_azure())
+        return store.GCSStore(name, client_options=_OPTIONS, retry_config=RETRIES)
+    return store.AzureStore(name, client_options=_OPTIONS, retry_config=RETRIES, **_azure())
 
 
 @functools.cache
@@ -71,7 +74,7 @@ class S3:
         limits = botocore.config.Config(max_pool_connections=REQUESTS_AT_ONCE)
         self._client = session.create_client("s3", region or "us-east-1", config=limits)
         self._credentials = session.get_credentials()
-        options = _FOR_BUCKETS.copy()
+        options = _OPTIONS.copy()
         if authorities := session.get_config_variable("ca_bundle"):
             options["root_certificate"] = Path(authorities).expanduser().read_bytes()
         if self._credentials:
@@ -130,13 +133,6 @@ def _azure() -> dict[str, Any]:
         protocol = fields.get("defaultendpointsprotocol", "https")
         found["endpoint"] = f"{protocol}://{account}.blob.{suffix}"
     return found | {key: fields[name] for name, key in _AZURE_FIELDS.items() if name in fields}
-
-
-def for_web(url: str, headers: dict[str, str]) -> store.HTTPStore:
-    """A client that adds an object's key to the URL's path, and keeps the URL's query."""
-    options: ClientConfig = {**_PATIENCE, "allow_http": url.startswith("http:")}
-    options["default_headers"] = headers
-    return store.HTTPStore(url, client_options=options, retry_config=RETRIES)
 
 
 def attempts() -> Iterator[bool]:

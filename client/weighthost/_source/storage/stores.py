@@ -34,7 +34,6 @@ from weighthost.errors import SourceError, UsageError
 
 if TYPE_CHECKING:
     from obstore import GetOptions, ObjectMeta
-    from obstore.store import ObjectStore
 
 # Small enough to stay in a core's cache on its way to the loader.
 CHUNK_BYTES = 256 << 10
@@ -91,15 +90,6 @@ class Answer(NamedTuple):
     found: Object
     chunks: Iterable[bytes]
     resumes: bool
-
-
-def ask(client: "ObjectStore", key: str, start: int, end: int, tag: str | None) -> Answer:
-    options: GetOptions = {"range": (start, end)}
-    if tag:
-        options["if_match"] = tag
-    result = obstore.get(client, key, options=options)
-    found = Object.of(result.meta)
-    return Answer(found, result.stream(CHUNK_BYTES), resumes=bool(found.tag))
 
 
 class Store(Files):
@@ -319,7 +309,12 @@ class Bucket(Store):
         ]
 
     def _get(self, key: str, start: int, end: int, tag: str | None = None) -> Answer:
-        return ask(self._client, key, start, end, tag)
+        options: GetOptions = {"range": (start, end)}
+        if tag:
+            options["if_match"] = tag
+        result = obstore.get(self._client, key, options=options)
+        found = Object.of(result.meta)
+        return Answer(found, result.stream(CHUNK_BYTES), resumes=bool(found.tag))
 
     def listing(self, folder: str, depth: Depth) -> list[str] | None:
         start = len(folder) + 1 if folder else 0

@@ -1,13 +1,11 @@
 """A source on a web server.
 
-obstore follows a redirect with the whole earlier URL as its Referer, which would tell another
-server a signed query, and a server may begin to redirect at any time. So urllib finds each object,
-and reads those whose URL has a query. obstore, which keeps its connections, reads the others.
+urllib reads it. obstore would follow a redirect with the whole earlier URL as its Referer, and so
+tell another server a signed query.
 """
 
 import base64
 import contextlib
-import functools
 import re
 import ssl
 import string
@@ -18,19 +16,14 @@ from http.client import HTTPResponse
 from typing import Self
 from urllib.parse import SplitResult, quote, unquote, unquote_to_bytes, urljoin, urlsplit
 
-from obstore.store import HTTPStore
-
 from weighthost._source.files import Depth, failure
 from weighthost._source.storage import clients
 from weighthost._source.storage.failures import NO_RANGES, RefusedError, explained
-from weighthost._source.storage.stores import CHUNK_BYTES, Answer, Choose, Object, Store, ask
+from weighthost._source.storage.stores import CHUNK_BYTES, Answer, Choose, Object, Store
 from weighthost.errors import SourceError
 
 _REDIRECTS = 301, 302, 303, 307, 308
 _MOST_REDIRECTS = 10
-
-# Each client keeps its connections open, and after redirects each file needs a client of its own.
-_MOST_CLIENTS = 8
 
 # As obstore dates an object that has no date.
 _NO_DATE = "1 Jan 1970 00:00 GMT"
@@ -52,7 +45,6 @@ class Web(Store):
             self._url = url._replace(netloc=host, fragment="")
         # Where each object was found, after any redirects.
         self._places: dict[str, SplitResult] = {}
-        self._client = functools.lru_cache(_MOST_CLIENTS)(self._new_client)
         # Without the handlers that follow redirects, and that raise for a status.
         self._opener = urllib.request.OpenerDirector()
         self._opener.add_handler(urllib.request.ProxyHandler())
@@ -66,30 +58,19 @@ class Web(Store):
         pair = unquote_to_bytes(self._user if ":" in self._user else f"{self._user}:")
         return {"Authorization": f"Basic {base64.b64encode(pair).decode()}"}
 
-    def _new_client(self, url: SplitResult) -> HTTPStore:
-        return clients.for_web(url.geturl(), self._login_for(url))
-
-    def close(self) -> None:
-        super().close()
-        self._client.cache_clear()
-
     def listing(self, folder: str, depth: Depth) -> None:
         return None
 
     def _get(self, key: str, start: int, end: int, tag: str | None = None) -> Answer:
-        # A redirect often leads to a signed URL, which soon expires and is then found again.
-        with contextlib.suppress(RefusedError), explained(self.shown(key), refusals=True):
-            url = self._places.get(key)
-            if url and url.query:
-                return self._get_from(url, key, start, end)
-            if url and key != self.path and url == self._url_of(key):
-                return ask(self._client(url._replace(path="/")), key, start, end, tag)
-            if url:
-                return ask(self._client(url), "", start, end, tag)
+        if key in self._places:
+            # A redirect often leads to a signed URL, which soon expires and is then found again.
+            with contextlib.suppress(RefusedError):
+                return self._get_from(self._places[key], key, start, end)
         return self._get_from(self._url_of(key), key, start, end)
 
     def _get_from(self, url: SplitResult, key: str, start: int, end: int) -> Answer:
-        url, answer = self._follow(url, {"Range": f"bytes={start}-{end - 1}"}, self.shown(key))
+        with explained(self.shown(key)):  # A server may send any nonsense as a Location.
+            url, answer = self._follow(url, {"Range": f"bytes={start}-{end - 1}"}, self.shown(key))
         headers = answer.headers
         sent = re.fullmatch(rf"bytes {start}-\d+/(\d+)", headers.get("Content-Range", ""))
         if not sent:
