@@ -413,11 +413,15 @@ class Terminal:
 
 ASKS = """
     signal.signal(signal.SIGWINCH, lambda *_: os.write(1, b"resized"))
+    # Python misses a signal that comes just before a read, until something interrupts that read.
+    signal.signal(signal.SIGALRM, lambda *_: None)
+    signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)
     print("in front:", os.tcgetpgrp(0) == os.getpgrp(), sys.stdout.isatty())
     try:
         for line in open("/dev/tty"):
             print(line.upper())
     except KeyboardInterrupt:
+        signal.setitimer(signal.ITIMER_REAL, 0)
         sys.exit(5)
 """
 

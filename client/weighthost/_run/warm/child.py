@@ -131,13 +131,13 @@ class Keeper:
         """`group` is the command's process group, if the child can join that."""
         self._connection, self._command, self._pid, self._group = connection, command, pid, group
         self._ending: int | None = None
+        self._stops = 0
 
     def keep(self) -> NoReturn:
         if self._group:
             with contextlib.suppress(OSError):  # The child may have come first, and gone on.
                 os.setpgid(self._pid, self._group)
             os.setpgid(0, self._group)
-        wire.send(self._connection, os.getpid())
         _thread.start_new_thread(self._pass_on_signals, ())
         is_stopped = False
         while True:
@@ -146,6 +146,7 @@ class Keeper:
                 os.kill(self._command, signal.SIGCONT)
             is_stopped = os.WIFSTOPPED(status)
             if is_stopped:
+                self._stops += 1
                 wire.send(self._connection, status)
             elif not os.WIFCONTINUED(status):
                 break
@@ -157,12 +158,11 @@ class Keeper:
     def _pass_on_signals(self) -> None:
         try:
             while True:
-                number = wire.receive(self._connection)[0]
+                number, stops = wire.receive(self._connection)[0]
                 # A signal to the whole group, as from the terminal, has reached both already.
                 is_for_all = signal.sigtimedwait([number], 0)
-                # The command may have been stopped before it could pass the signal on.
-                if number == signal.SIGTSTP and signal.SIGCONT in signal.sigpending():
-                    continue
+                if number == signal.SIGCONT and stops < self._stops:
+                    continue  # The program has gone on, and stopped again.
                 if number in _ENDING:
                     self._ending = number
                 if not (is_for_all and os.getpgid(self._pid) == self._group):

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 # A parent answers once it has done the import that it is at, which the program needs as well.
 _ANSWER_SECONDS = 30
 
-_SIGNALS = _signal.valid_signals() - {_signal.SIGCHLD}
+_SIGNALS = _signal.valid_signals() - {_signal.SIGCHLD, _signal.SIGCONT}
 _STOPPING = (_signal.SIGTSTP, _signal.SIGTTIN, _signal.SIGTTOU)
 _SI_KERNEL = 0x80
 
@@ -134,16 +134,26 @@ def _stand_in(connection: wire.Socket) -> "NoReturn":
         wire.send(connection, part, tuple(fds))
         for fd in fds:
             os.close(fd)  # Or a pipe that the program closes would stay open.
-        keeper = wire.receive(connection)[0]
-        _thread.start_new_thread(_pass_on_signals, (connection, keeper))
-        while os.WIFSTOPPED(status := wire.receive(connection)[0]):
+        _thread.start_new_thread(_pass_on_signals, (connection,))
+        stops = 0
+        while os.WIFSTOPPED(status := _next_status(connection)):
             _suffer(os.WSTOPSIG(status))
+            stops += 1
+            _pass_on(connection, _signal.SIGCONT, stops)
         if os.WIFEXITED(status):
             os._exit(os.WEXITSTATUS(status))
         _die_of(os.WTERMSIG(status))
     finally:
         # The program may have begun, so it is too late for a cold start. It ends with this process.
         _die_of(_signal.SIGKILL)
+
+
+def _next_status(connection: wire.Socket) -> int:
+    try:
+        return int(wire.receive(connection)[0])
+    except ConnectionResetError:
+        # The keeper has left a signal unread. Linux says so before it gives the last message.
+        return int(wire.receive(connection)[0])
 
 
 def _give_up_terminal() -> int:
@@ -154,13 +164,19 @@ def _give_up_terminal() -> int:
     return terminal
 
 
-def _pass_on_signals(connection: wire.Socket, keeper: int) -> None:
+def _pass_on_signals(connection: wire.Socket) -> None:
     while True:
         found = _signal.sigwaitinfo(_SIGNALS)
         # The terminal stops the whole job, and by now the shell may have continued it.
-        is_from_terminal = found.si_code == _SI_KERNEL and found.si_signo in _STOPPING
-        if found.si_pid != keeper and not is_from_terminal:
-            wire.send(connection, found.si_signo)
+        if not (found.si_code == _SI_KERNEL and found.si_signo in _STOPPING):
+            _pass_on(connection, found.si_signo, 0)
+
+
+def _pass_on(connection: wire.Socket, number: int, stops: int) -> None:
+    try:
+        wire.send(connection, (number, stops))
+    except OSError:
+        return  # The program has ended, and its status is on the way.
 
 
 def _suffer(number: int) -> None:
