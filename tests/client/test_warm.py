@@ -513,6 +513,20 @@ def answer(device="cpu"):
 """
 
 
+# As torchao does. A parent that let this start CUDA could not serve.
+ASKS_CUDA = """
+import os, torch, torch.utils._triton
+def ask():
+    try:
+        capability = torch.cuda.get_device_capability()
+    except (AssertionError, RuntimeError) as error:
+        capability = type(error)
+    return torch.cuda.is_available, torch.cuda.is_available(), capability
+importer, answers = os.readlink("/proc/self"), ask()
+torch.utils._triton.has_triton()
+"""
+
+
 @pytest.fixture
 def served(place, daemon):
     """A place whose module `net` loads a model, and whose commands have a daemon."""
@@ -526,7 +540,8 @@ def served(place, daemon):
 def test_a_warm_torch_program_shares_sleeps_and_has_fresh_seeds(served, daemon, device):
     code = """
         import numpy.random, random, torch
-        import net
+        import asks, net
+        assert (asks.importer, asks.answers) == (heavy.importer, asks.ask())
         model = net.load(sys.argv[1])
         x = torch.tensor([1], device=sys.argv[1])
         first = model(x).sum().item()
@@ -536,6 +551,7 @@ def test_a_warm_torch_program_shares_sleeps_and_has_fresh_seeds(served, daemon, 
         print(json.dumps([first, model(x).sum().item(), *randoms]))
     """
     served.write(code)
+    (served.libraries / "asks.py").write_text(ASKS_CUDA)
     answers = []
     for start in ("cold", "warm", "warm"):
         command = served.start(device, options=["--strict", "--sleep-after", "0.2"])

@@ -17,7 +17,7 @@ import termios
 import weakref
 from typing import Any, NoReturn
 
-from . import surroundings, wire
+from . import libraries, surroundings, wire
 from .learning import Learner, set_environment
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_MM, _PR_SET_MM_MAP = 1, 15, 35, 14
@@ -113,12 +113,7 @@ def refresh(learner: Learner) -> None:
         values[name] = os.getpid()
     for generator in learner.generators:
         generator.seed()
-    if "numpy.random" in sys.modules:
-        sys.modules["numpy.random"].seed()
-    if "torch" in sys.modules:
-        sys.modules["torch"].default_generator.seed()
-    if "multiprocessing.process" in sys.modules:
-        sys.modules["multiprocessing.process"].current_process().authkey = os.urandom(32)
+    libraries.reseed()
     # Such as the removal of a temporary folder, which the other children still need.
     for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
         finalizer.atexit = False

@@ -7,7 +7,6 @@ import functools
 import importlib
 import logging
 import os
-import pickle
 import random
 import signal
 import sys
@@ -15,10 +14,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from . import hidden, imports, reads, surroundings
-
-# What libraries ask of torch.cuda while they are imported. Each answer would start CUDA or NVML.
-_CUDA_QUESTIONS = ("is_available", "device_count", "get_device_capability", "get_device_name")
+from . import hidden, imports, libraries, reads, surroundings
 
 _EVERY_WARNING = ("always", None, Warning, None, 0)
 
@@ -66,7 +62,7 @@ class Learner:
         self._group: hidden.Group | None = None
         self._variables = reads.Variables()
         self._listed: list[reads.Listed] = []
-        self._undo, self._answers = contextlib.ExitStack(), False
+        self._undo = contextlib.ExitStack()
         sys.addaudithook(self._audit)
 
     def learn(self, step: dict[str, Any]) -> reads.Variables:
@@ -74,28 +70,28 @@ class Learner:
         if step["opens_group"] or not self.groups:
             self.groups.append(hidden.Group(step["changed"]))
         group, self._variables = self.groups[-1], reads.Variables()
-        modules, libraries, state = set(sys.modules), reads.mapped_files(), _unforkable()
-        randomness = _randomness()
+        modules, mapped, state = set(sys.modules), reads.mapped_files(), _unforkable()
+        randomness = libraries.randomness()
         with self._as_in_program(step, group), self._watching(group):
             importlib.import_module(step["name"])
-            import_weighthost()
+            libraries.prepare()
         if _unforkable() != state:
             raise UnfitError("it leaves a thread, a file descriptor or a handler")
-        if not randomness.items() <= _randomness().items():
+        if not randomness.items() <= libraries.randomness().items():
             raise UnfitError("it seeds or draws from a generator that the program may have seeded")
         self._sort(sys.modules.keys() - modules, modules, group)
         if group.sought & step["taken"]:
             raise UnfitError("it looks for a module that the program has supplied or blocked")
         group.entries |= reads.entries(hidden.own_folders(step["path"], self._path), group.sought)
-        libraries = reads.mapped_files() - libraries
-        for file in libraries:
+        mapped = reads.mapped_files() - mapped
+        for file in mapped:
             self._stamp(os.fsdecode(file))
         # A name that was listed, and not tested for a prefix, may have been put to any use.
         self._variables.prefixes = tuple(
             {p for name in self._listed for p in name.prefixes or [""]}
         )
         self._listed.clear()
-        self._variables.native = reads.native_names(libraries)
+        self._variables.native = reads.native_names(mapped)
         group.variables.update(self._variables)
         return self._variables
 
@@ -155,7 +151,7 @@ class Learner:
     @contextlib.contextmanager
     def _watching(self, group: hidden.Group) -> Iterator[None]:
         with self._undo as undo:
-            self._group, self._answers = group, False
+            self._group = group
             undo.callback(setattr, self, "_group", None)
             undo.callback(setattr, sys, "argv", sys.argv)
             sys.argv = self.arguments
@@ -188,7 +184,7 @@ class Learner:
         self._undo.callback(restore)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        self._answer_for_cuda()
+        libraries.answer_in_forks(self._undo)  # torch may arrive within any import.
         if self._group and path is None:
             self._group.sought.add(name)
 
@@ -235,58 +231,11 @@ class Learner:
             self.generators.append(generator)
         seed(generator, a, **more)
 
-    def _answer_for_cuda(self) -> None:
-        """Called before each module is looked for, since torch may arrive within any import."""
-        cuda = sys.modules.get("torch.cuda")
-        if not self._answers and all(hasattr(cuda, name) for name in _CUDA_QUESTIONS):
-            self._answers = True
-            for name in _CUDA_QUESTIONS:
-                self._wrap(cuda, name, self._in_fork)
-
-    def _in_fork(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """The children of a process that has started CUDA cannot use it. So a fork is asked."""
-        self._variables.names |= {"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"}
-        reader, writer = os.pipe()
-        pid = os.fork()
-        if pid == 0:
-            self._group = None
-            try:
-                os.write(writer, pickle.dumps((function(*args, **kwargs), None)))
-            except Exception as error:
-                os.write(writer, pickle.dumps((None, error)))
-            finally:
-                os._exit(0)
-        os.close(writer)
-        with open(reader, "rb") as pipe:
-            value, failure = pickle.loads(pipe.read())
-        os.waitpid(pid, 0)
-        if failure:
-            raise failure
-        return value
-
-
-def import_weighthost() -> None:
-    """What `weightctl run` would import after torch, and what shows the parent in `ps`."""
-    with contextlib.suppress(ImportError):  # The child says so.
-        importlib.import_module("weighthost._rpc.presence")
-        if "torch" in sys.modules:
-            importlib.import_module("weighthost._run.install")
-            importlib.import_module("weighthost._common.fork").protect_openmp()
-
 
 def _unforkable() -> list[object]:
     """What a fork loses or shares, or a program would meet before its import. CUDA opens files."""
     handlers = [signal.getsignal(each) for each in signal.valid_signals()]
     return [_thread._count(), surroundings.descriptors(), handlers, [*logging.root.handlers]]
-
-
-def _randomness() -> dict[str, object]:
-    states: dict[str, object] = {"random": random.getstate()}
-    if "numpy.random" in sys.modules:
-        states["numpy"] = pickle.dumps(sys.modules["numpy.random"].get_state())
-    if "torch" in sys.modules:
-        states["torch"] = sys.modules["torch"].get_rng_state().tolist()
-    return states
 
 
 def _loggers() -> set[logging.Logger]:

@@ -10,8 +10,8 @@ import time
 import traceback
 from typing import Any
 
-from . import child, hidden, imports, reads, surroundings, wire
-from .learning import Learner, UnfitError, import_weighthost, set_environment
+from . import child, hidden, imports, libraries, reads, surroundings, wire
+from .learning import Learner, UnfitError, set_environment
 from .own_code import OwnCode
 
 # Without a start for so long, a parent ends. WEIGHTHOST_WARM_IDLE gives another time.
@@ -101,7 +101,7 @@ class Parent:
         if self._why and not self._learner.groups:
             # No child will find these imports, which otherwise come with the first library.
             self._is_learning = False
-            import_weighthost()
+            libraries.prepare()
         presence = sys.modules.get("weighthost._rpc.presence")
         if presence:
             set_environment({"XDG_RUNTIME_DIR": self._runtime or ""})
@@ -223,9 +223,9 @@ class Parent:
         self._listener.close()
         child.take_over(connection, command, request)
         child.refresh(self._learner)
-        libraries = hidden.Hidden(self._learner.groups, self._functions)
+        unseen = hidden.Hidden(self._learner.groups, self._functions)
         token = self._token if self._is_learning else None
-        imports.Watch(self._address, token, self._functions, libraries).begin()
+        imports.Watch(self._address, token, self._functions, unseen).begin()
 
 
 def _reply(connection: wire.Socket, answer: object) -> None:
