@@ -111,6 +111,8 @@ def _globals() -> Iterator[object]:
     yield from (torch.Tensor, torch.nn.Parameter)
     for module in filter(None, map(sys.modules.get, _LOADERS)):
         for name, value in list(vars(module).items()):
+            if isinstance(value, type) and issubclass(value, Exception):
+                continue  # Such as those of an HTTP library.
             if callable(value) or name.endswith("_registration_hooks"):
                 yield value
 
