@@ -23,6 +23,7 @@ PROGRAMS = Path(__file__).with_name("programs")
 ENVIRONMENT = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_OFFLINE": "1",
+    "PYTHONFAULTHANDLER": "1",
     "YOLO_AUTOINSTALL": "false",
     "YOLO_OFFLINE": "true",
     "YOLO_VERBOSE": "false",
@@ -60,7 +61,7 @@ def assert_shared(daemon, device, stock, replies):
     """The replies are the stock one, and their processes hold one copy of the weights."""
     assert stock["answer"] and all(each["answer"] == stock["answer"] for each in replies)
     pids, weights = {each["pid"] for each in replies}, stock["weights"]
-    assert len(pids) == 2
+    assert len(pids) == 2 and weights > 1 << 20
 
     def all_share():
         rows = json.loads(daemon.ctl("ps", "--json").stdout)

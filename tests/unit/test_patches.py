@@ -80,3 +80,15 @@ def test_a_release_that_lacks_a_name_stays_unpatched(library):
 def test_releases_compare_as_numbers():
     assert LIBRARY.covers("1.10.3+cpu") and not LIBRARY.covers("1.11.0.dev1")
     assert LIBRARY.is_too_old("1.8.9") and not LIBRARY.is_too_old("2.0")
+
+
+def test_a_module_that_is_half_imported_is_patched_once_it_is_whole(tmp_path, monkeypatch):
+    """As when a library's module imports torch, upon which `weightctl run` installs."""
+    (tmp_path / "half_imported.py").write_text(
+        "from weighthost._common._weighthost_imports import when_imported\n"
+        "seen = []\n"
+        "when_imported(__name__, lambda module: seen.append(module.LAST))\n"
+        "LAST = 1\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    assert __import__("half_imported").seen == [1]

@@ -53,9 +53,28 @@ _finder = _Finder()
 
 def when_imported(name: str, action: "Callable[[ModuleType], None]") -> None:
     # A program keeps a library from being imported by putting None in its place.
-    if sys.modules.get(name) is not None:
-        action(sys.modules[name])
+    module = sys.modules.get(name)
+    spec = getattr(module, "__spec__", None)
+    is_under_way = getattr(spec, "_initializing", False)
+    if module is not None and not is_under_way:
+        action(module)
         return
     _finder.waiting.setdefault(name, []).append(action)
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
+    if is_under_way:
+        _act_at_the_end(spec)
+
+
+def _act_at_the_end(spec: "Any") -> None:
+    """For an import that has passed the finders. importlib ends it by clearing `_initializing`."""
+    kind: Any = type(spec)
+
+    def set_attribute(self: object, name: str, value: object) -> None:
+        kind.__setattr__(spec, name, value)
+        if not spec._initializing and spec.name in sys.modules:
+            for action in _finder.waiting.pop(spec.name, ()):
+                action(sys.modules[spec.name])
+
+    spec.__class__ = type(kind.__name__, (kind,), {"__setattr__": set_attribute})
+    set_attribute(spec, "name", spec.name)  # Another thread may have ended the import meanwhile.
