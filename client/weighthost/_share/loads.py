@@ -101,7 +101,7 @@ class SharedLoad:
     def __call__(self) -> Any:
         """The step's result, whether or not this process ran it."""
         load, options = self.load, self.options
-        with options.attempt(type(load.module).__name__):
+        with options.attempt(load.module):
             if load.placement is not None and self._by_key(load.placement):
                 return self._result
             slots = weights_of(load.module, load.initialised(self._run()), hidden=True)

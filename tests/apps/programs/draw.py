@@ -34,7 +34,10 @@ if sys.argv[1] == "make":
     sys.exit()
 
 pipeline = diffusers.DiffusionPipeline.from_pretrained("diffusion")
-pipeline.enable_model_cpu_offload(device=sys.argv[1])
+if sys.argv[1] == "cuda":
+    pipeline.enable_model_cpu_offload()
+else:  # That would copy each model to "cpu:0", which torch takes for another device.
+    pipeline.enable_group_offload(torch.device("cpu"), offload_type="leaf_level")
 for _ in sys.stdin:
     seeded = torch.Generator().manual_seed(0)
     images = pipeline("a", num_inference_steps=2, generator=seeded, output_type="np").images

@@ -11,7 +11,17 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    GetSetDescriptorType,
+    MethodDescriptorType,
+    MethodType,
+    ModuleType,
+    WrapperDescriptorType,
+)
 from typing import Any
 
 from weighthost._common import torch_private
@@ -35,7 +45,9 @@ _LOADERS = (
 # Methods that no step calls. Libraries of kernels replace the first, and namedtuple makes the last.
 _IDLE = ("forward", "__init__", "__new__")
 
-_PLAIN = frozenset({type(None), bool, int, float, str, bytes, ModuleType})
+# Values that lead to no Python code. Most of what is searched is of these types.
+_PLAIN = {type(None), bool, int, float, str, bytes, ModuleType}
+_PLAIN |= {BuiltinFunctionType, MethodDescriptorType, GetSetDescriptorType, WrapperDescriptorType}
 
 
 class OwnCode:
@@ -51,11 +63,11 @@ class OwnCode:
         seen = {}
         while left:
             value = left.pop()
-            if type(value) in _PLAIN or id(value) in seen:
+            if id(value) in seen:
                 continue
             seen[id(value)] = value
-            if not isinstance(value, type | FunctionType) or _package(value) in _KNOWN:
-                left += _parts(value)
+            if not isinstance(value, (type, FunctionType)) or _package(value) in _KNOWN:
+                left += [each for each in _parts(value) if type(each) not in _PLAIN]
             elif isinstance(value, type) and _makes_a_model(value):
                 for kind in value.__mro__:
                     left += [kind] if _package(kind) in _KNOWN else self._note_methods(kind)
@@ -111,8 +123,8 @@ def _globals() -> Iterator[object]:
     yield from (torch.Tensor, torch.nn.Parameter)
     for module in filter(None, map(sys.modules.get, _LOADERS)):
         for name, value in list(vars(module).items()):
-            if isinstance(value, type) and issubclass(value, Exception):
-                continue  # Such as those of an HTTP library.
+            if type(value) in _PLAIN or (isinstance(value, type) and issubclass(value, Exception)):
+                continue  # A loader may import the exceptions of any library.
             if callable(value) or name.endswith("_registration_hooks"):
                 yield value
 
@@ -130,10 +142,10 @@ def _parts(value: Any) -> Iterable[object]:
     """What may run, or hold what may run, when `value` is used."""
     if isinstance(value, dict):
         return list(value.values())
-    if isinstance(value, list | tuple | set | frozenset):
-        return list(value)
     if isinstance(value, FunctionType):
         return [getattr(value, "__wrapped__", None)]
+    if isinstance(value, list | tuple | set | frozenset):
+        return list(value)
     if isinstance(value, MethodType | classmethod | staticmethod):
         return [value.__func__]
     if isinstance(value, property):
