@@ -85,6 +85,7 @@ def test_a_module_is_shared_however_it_was_made_and_is_called(program):
             "scripted": (net, lambda m: torch.jit.script(m)(x)),
             "traced": (net, lambda m: torch.jit.trace(m, x)(x)),
             "exported": (exported, lambda m: m(x)),
+            "lazy": (lambda: nn.LazyLinear(160, device=device), lambda m: m(x) + m(x)),
             "forward": (net, lambda m: m.forward(x)),
             "a layer": (lambda: copy.deepcopy(net()), lambda m: m[1](x)),
             "a slice": (net, lambda m: m[1:](m[:1](x))),
@@ -222,6 +223,21 @@ def test_weights_that_do_not_last_soon_cost_no_builds(program, daemon):
     (warning, *_), private = program(code, strict=False)
     assert "keeps changing" in warning and private == 0
     assert daemon.log.count("was published") < 20
+
+
+def test_a_module_that_cannot_be_looked_at_runs_as_usual(program):
+    code = """
+        class WithoutHash(nn.Linear):
+            __hash__ = None
+
+        module, looped = WithoutHash(160, 160, device=device), net()
+        module.load_state_dict(module.state_dict())
+        looped[0].whole = looped
+        with warnings.catch_warnings(record=True) as seen:
+            answers = module.double()(x.double()).sum().item(), looped(x).sum().item()
+        answers, len(seen)
+    """
+    assert program(code, strict=False) == (program(code, stock=True)[0], 2)
 
 
 def test_a_layer_that_converts_itself_does_so(program):

@@ -12,7 +12,7 @@ import functools
 import sys
 import traceback
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from weighthost._common import torch_private
@@ -189,10 +189,15 @@ def is_seen(module: Module) -> bool:
 
 def unseen_in(module: Module) -> Iterator[Module]:
     """The module and its layers, but for those that are seen and what lies within those."""
+    return layers_of(module, _seen)
+
+
+def layers_of(module: Module, without: Container[int] = ()) -> Iterator[Module]:
+    """As `module.modules()`, which is slower, and fails on a module that has no hash."""
     pending, found = [module], set()
     while pending:
         module = pending.pop()
-        if id(module) not in _seen and id(module) not in found:
+        if id(module) not in without and id(module) not in found:
             found.add(id(module))
             yield module
             pending += children_of(module)

@@ -13,7 +13,7 @@ from weighthost._common.patches import Adapter, Wrapper, adapt
 from weighthost._common.torch import torch
 from weighthost._common.torch_private import TORCH
 from weighthost._eager.tensors import is_dense
-from weighthost._run import checkpoints, following, packages, program, shortcuts, site, weights
+from weighthost._run import checkpoints, following, packages, program, shortcuts, site
 from weighthost._share.conversions import Conversion
 from weighthost._share.options import Options, busy
 from weighthost._sleep import sleep_when_idle
@@ -66,7 +66,7 @@ def install(
 
 def _running(module: torch.nn.Module) -> program.Program | None:
     running = None if torch.compiler.is_compiling() else program.current()
-    return running if running and not weights.are_tiny(module.modules()) else None
+    return running if running and running.cares_for(module) else None
 
 
 def _load_state_dict(load: Wrapper, module: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ import math
 import os
 import time
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from typing import TYPE_CHECKING, TypeVar
 
 from weighthost._eager import hooks
@@ -21,6 +21,7 @@ from weighthost._run.look import History, Look, Waste
 from weighthost._share import conversions, loads
 from weighthost._share.conversions import Conversion
 from weighthost._share.options import Options, busy, is_busy
+from weighthost.errors import IncompatibleError
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -52,6 +53,13 @@ class Program:
         pinned.watch()
         presence.on_chance(calls.mark_all_unseen)
         os.register_at_fork(before=self._before_fork, after_in_child=self._look_again)
+
+    def cares_for(self, module: Module) -> bool:
+        """Whether to tell of the module's loads and conversions."""
+        layers = [*calls.layers_of(module)]
+        if weights.are_tiny(layers):
+            return False
+        return all(isinstance(each, Hashable) for each in (*layers, *calls.lineage(module)))
 
     def has_loaded(self, module: Module, missing: Collection[str]) -> None:
         """The `missing` tensors may be random, and would keep other processes off the build."""
@@ -116,21 +124,26 @@ class Program:
             return
         model = calls.model_of(module)
         layers = [*calls.unseen_in(model)]
-        if weights.are_tiny(layers):
-            calls.mark_seen(layers)
-        elif weights.are_stand_ins(module):
-            return
-        elif model not in self._histories and self._is_thrifty():
+        try:
+            if not weights.are_tiny(layers):
+                if weights.are_stand_ins(module):
+                    return
+                self._at_call(model)
+        except (RuntimeError, TypeError) as error:
+            # Such as a module that has no hash, or contains itself. PyTorch can call it.
+            why = IncompatibleError(f"looking at its weights has failed: {error}")
+            self.options.forgive(type(model).__name__, why)
+        calls.mark_seen([*layers, *calls.unseen_in(module)])
+
+    def _at_call(self, model: Module) -> None:
+        if model not in self._histories and self._is_thrifty():
             self._history_of(model)  # If it lasts, it gets the planned look.
-            calls.mark_seen(layers)
-            self._plan_look()
         else:
             with pinned.turn():
                 if not calls.is_seen(model):  # Another thread may have had its turn meanwhile.
                     self._look_at(model, is_called=True)
-                    calls.mark_seen(model.modules())
-                    self._plan_look()
-        calls.mark_seen(calls.unseen_in(module))
+                    calls.mark_seen(calls.layers_of(model))
+        self._plan_look()
 
     def _look_at(self, module: Module, *, is_called: bool) -> None:
         presence.register(self.options)
@@ -144,7 +157,8 @@ class Program:
             self._looked_seconds += time.thread_time() - began
 
     def _note_change(self, module: Module) -> None:
-        if history := self._histories.get(calls.model_of(module)):
+        model = calls.model_of(module)
+        if isinstance(model, Hashable) and (history := self._histories.get(model)):
             self._waste.add(history)
             history.begin_anew()
             if calls.is_seen(module):
@@ -152,7 +166,7 @@ class Program:
                 self._plan_look()
         # Layers that are cast for each call would otherwise cost a look each.
         if not self._is_thrifty():
-            calls.mark_unseen([*calls.lineage(module), *module.modules()])
+            calls.mark_unseen([*calls.lineage(module), *calls.layers_of(module)])
 
     def _is_thrifty(self) -> bool:
         """Whether weights have to last a while to be shared. `strict` shares at any price."""

@@ -11,7 +11,7 @@ from weighthost._common.torch_private import BUFFERS, PARAMETERS, pytree
 from weighthost._eager import hooks
 from weighthost._eager.aliases import script_constants
 from weighthost._eager.figures import mark_of
-from weighthost._eager.slots import Slot, slots_of, weights_of
+from weighthost._eager.slots import Slot, dense_slots, slots_of, weights_of
 from weighthost._eager.tensors import has_own_memory, is_dense
 
 if TYPE_CHECKING:
@@ -30,16 +30,15 @@ def are_tiny(layers: Iterable[Module]) -> bool:
         if isinstance(layer, script) or _is_packed(layer):
             return False
         for tensor in (*getattr(layer, PARAMETERS).values(), *getattr(layer, BUFFERS).values()):
-            total += size_of(tensor)
+            total += 0 if tensor is None else size_of(tensor)
         if total >= TINY_BYTES:
             return False
     return True
 
 
-def size_of(tensor: torch.Tensor | None) -> int:
-    if tensor is None or torch.nn.parameter.is_lazy(tensor):
-        return 0
-    return tensor.numel() * tensor.itemsize
+def size_of(tensor: torch.Tensor) -> int:
+    """A lazy tensor may turn out to have any size."""
+    return TINY_BYTES if torch.nn.parameter.is_lazy(tensor) else tensor.numel() * tensor.itemsize
 
 
 def size(slots: Mapping[str, Slot]) -> int:
@@ -47,8 +46,10 @@ def size(slots: Mapping[str, Slot]) -> int:
 
 
 def are_stand_ins(module: Module) -> bool:
-    """Whether the module has other tensors for this call alone, as under `functional_call`."""
+    """Whether its tensors are for this call alone, as lazy ones and `functional_call`'s are."""
     first = next(module.parameters(), None)
+    if torch.nn.parameter.is_lazy(first):
+        return True
     if first is None or isinstance(first, torch.nn.Parameter):
         return False
     return not any(isinstance(each, torch.jit.ScriptModule) for each in module.modules())
@@ -59,6 +60,8 @@ def shareable(model: Module, left_alone: Iterable[Module]) -> dict[str, Slot]:
     bound = [module for module in hooks.guarded() if _is_bound(module)]
     skipped = {layer for module in (*left_alone, *bound) for layer in module.modules()}
     slots = weights_of(model, hidden=True)
+    if size(slots) < TINY_BYTES:  # Beside other weights, non-persistent buffers are caches.
+        slots = dense_slots(model)
     found = {name: slot for name, slot in slots.items() if slot.owner not in skipped}
     for name, layer, tensor in _constants(model):
         if is_dense(tensor):
