@@ -252,17 +252,20 @@ def test_a_layer_that_converts_itself_does_so(program):
     assert program(code) == (["torch.float16"] * 2 + ["torch.float32"], 0)
 
 
-def test_a_model_that_is_offloaded_finds_its_builds_again(program, device, cuda):
+def test_a_model_that_is_offloaded_finds_its_builds_again(program):
     code = """
+        from weighthost._share import content, conversions
+        if device == "cpu":  # There is nowhere to go, so each `to` counts as a move.
+            conversions.Conversion.alters = lambda *_: True
         (module := net())(x)
-        found = []
-        for _ in range(30):
-            module.cpu().to(device)(x)
+        content.share_slots, found = None, []  # No trip may hash the weights.
+        for _ in range(20):
+            module.to("cpu", torch.float32).to(device)(x)
             found.append((own(module), builds()))
         found[1], found[-1]
     """
     early, late = program(code, strict=False)
-    assert early == late and early[0] == 0 and early[1] <= 3
+    assert early == late and early[0] == 0 and 1 < early[1] <= 3
 
 
 def test_a_first_call_during_a_capture_leaves_the_graph_right(program, device, cuda):

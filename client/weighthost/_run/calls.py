@@ -73,6 +73,9 @@ def watch(on_call: Listener, on_change: Listener) -> None:
             on_call(module)
         return wrap(builder, module)
 
+    def watch_compiler(builder: Any) -> None:
+        patch(builder.VariableBuilder, "wrap_module", on_compile)
+
     def on_lookup(find: Wrapper, module: Module, name: str) -> Any:
         """TorchScript's methods run in C++. A module looks each one up once."""
         found = find(module, name)
@@ -94,13 +97,10 @@ def watch(on_call: Listener, on_change: Listener) -> None:
     compiled_call = property(before_call, set_compiled_call, delete_compiled_call)
     replace(torch.nn.Module, _COMPILED_CALL, compiled_call)
     patch(torch.nn.Module, "__setstate__", _unpickle)
-    patch(torch.jit.RecursiveScriptModule, "__getattr__", on_lookup)
+    patch(torch.jit._script.RecursiveScriptModule, "__getattr__", on_lookup)
     torch.nn.modules.module.register_module_module_registration_hook(on_registration)
     torch.nn.modules.module.register_module_parameter_registration_hook(on_registration)
-    when_imported(
-        "torch._dynamo.variables.builder",
-        lambda builder: patch(builder.VariableBuilder, "wrap_module", on_compile),
-    )
+    when_imported("torch._dynamo.variables.builder", watch_compiler)
 
 
 def _never_compile(*functions: Callable[..., Any]) -> None:

@@ -82,12 +82,13 @@ class Program:
             return stock()
         self._note_change(module)
         history, converted, began = self._history_of(module), [], time.monotonic()
+        # A move back finds the build of an earlier trip, but each cast may need a new one.
+        is_cast = conversion.casts(module)
         with busy():
-            if self._may_convert(module, conversion):
+            if _may_convert(module) and not (is_cast and self._is_thrifty()):
                 with self.options.attempt(module):
                     converted = conversions.convert(module, conversion, self.options)
-            # A move back finds the build of an earlier trip, but each cast may need a new one.
-            if converted and conversion.dtype:
+            if converted and is_cast:
                 history.cost += time.monotonic() - began
             result = stock()
         hooks.report(module)
@@ -96,12 +97,6 @@ class Program:
         if history.is_waiting:
             self._share_early(module)
         return result
-
-    def _may_convert(self, module: Module, conversion: Conversion) -> bool:
-        is_for_one_call = calls.parent_of(module) is not None and hooks.is_called(module)
-        if is_for_one_call or _is_small_part(module) or pinned.is_capturing():
-            return False
-        return not (conversion.dtype and self._is_thrifty()) and not pinned.is_trained(module)
 
     def _share_early(self, module: Module) -> None:
         """A worker may load its model long before it gets work."""
@@ -191,6 +186,13 @@ class Program:
     def _look_again(self) -> None:
         self._pause, self._next_look = min(4 * self._pause, LONGEST_PAUSE_SECONDS), math.inf
         calls.mark_all_unseen()
+
+
+def _may_convert(module: Module) -> bool:
+    is_for_one_call = calls.parent_of(module) is not None and hooks.is_called(module)
+    if is_for_one_call or _is_small_part(module):
+        return False
+    return not (pinned.is_capturing() or pinned.is_trained(module))
 
 
 def _is_small_part(module: Module) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from weighthost._common import torch_private
 from weighthost._common.torch import torch
@@ -48,10 +48,8 @@ def size(slots: Mapping[str, Slot]) -> int:
 def are_stand_ins(module: Module) -> bool:
     """Whether its tensors are for this call alone, as lazy ones and `functional_call`'s are."""
     first = next(module.parameters(), None)
-    if torch.nn.parameter.is_lazy(first):
-        return True
     if first is None or isinstance(first, torch.nn.Parameter):
-        return False
+        return first is not None and torch.nn.parameter.is_lazy(first)
     return not any(isinstance(each, torch.jit.ScriptModule) for each in module.modules())
 
 
@@ -97,9 +95,9 @@ def _is_packed(layer: Module) -> bool:
     return type(layer).__module__.startswith("torch.ao.nn.quantized")
 
 
-def _packed_in(script: Module) -> list[object]:
+def _packed_in(script: Module) -> list[Any]:
     """The tensors of a quantised layer that has been scripted."""
-    packed = getattr(script, "_packed_params", None)
+    packed: Any = getattr(script, "_packed_params", None)
     return pytree.tree_leaves(packed.unpack()) if hasattr(packed, "unpack") else []
 
 

@@ -40,6 +40,10 @@ class Conversion(NamedTuple):
         dense = (each for each in module.parameters() if is_dense(each) or is_wrapper(each))
         return any(map(self.alters, dense))
 
+    def casts(self, module: torch.nn.Module) -> bool:
+        dtypes = {each.dtype for each in module.parameters() if each.is_floating_point()}
+        return self.dtype is not None and bool(dtypes - {self.dtype})
+
     def alters(self, tensor: torch.Tensor) -> bool:
         # The first test spares `form_of`, which waits for CUDA to start.
         moves = self.device is not None and self.device.type != tensor.device.type
