@@ -32,7 +32,6 @@ _COMPILED_CALL = "_compiled_call_impl"
 # These go by a module's id, since a module may define its own equality, or have no hash.
 _seen: dict[int, weakref.ref[Module]] = {}
 _parents: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
-_next_parents: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
 
 
 def watch(on_call: Listener, on_change: Listener) -> None:
@@ -87,8 +86,9 @@ def watch(on_call: Listener, on_change: Listener) -> None:
     def on_registration(module: Module, name: str, value: object) -> None:
         if is_dynamo_compiling():
             return
-        if isinstance(value, module_class):
-            _adopt(module, value)
+        # A model may make a slice of its layers in each call.
+        if id(value) not in _seen and isinstance(value, module_class):
+            _parents[id(value)] = module
         if id(module) in _seen:
             on_change(module)
 
@@ -137,17 +137,13 @@ def _is_within_jit() -> bool:
 def _unpickle(restore: Wrapper, module: Module, state: Any) -> None:
     """A module from `torch.load` or `deepcopy` has its layers without registering them."""
     restore(module, state)
-    for child in children_of(module):
-        _adopt(module, child)
+    adopt_children([module])
 
 
-def _adopt(parent: Module, child: Module) -> None:
-    """Either of two parents may be about to go: a slice of a model, or a list it was made of."""
-    earlier = parent_of(child)
-    if earlier is None:
-        _parents[id(child)] = parent
-    else:
-        _parents[id(child)], _next_parents[id(child)] = earlier, parent
+def adopt_children(modules: Iterable[Module]) -> None:
+    for module in modules:
+        for child in children_of(module):
+            _parents[id(child)] = module
 
 
 def children_of(module: Module) -> list[Module]:
@@ -156,10 +152,9 @@ def children_of(module: Module) -> list[Module]:
 
 
 def parent_of(module: Module) -> Module | None:
-    for parents in (_parents, _next_parents):
-        parent = parents.get(id(module))
-        if parent is not None and id(module) in map(id, children_of(parent)):
-            return parent
+    parent = _parents.get(id(module))
+    if parent is not None and id(module) in map(id, children_of(parent)):
+        return parent
     return None
 
 

@@ -136,6 +136,7 @@ class Program:
         else:
             with pinned.turn():
                 if not calls.is_seen(model):  # Another thread may have had its turn meanwhile.
+                    calls.adopt_children(calls.layers_of(model))
                     self._look_at(model, is_called=True)
                     calls.mark_seen(calls.layers_of(model))
         self._plan_look()
