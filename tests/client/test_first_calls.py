@@ -148,6 +148,7 @@ def test_a_model_takes_one_build_and_any_number_of_models_are_shared(program):
 def test_watching_leaves_no_trace(program):
     code = """
         import traceback
+        from unittest import mock
         from torch._dynamo.testing import CompileCounter
         module, counter = net(), CompileCounter()
         module[0].register_forward_hook(lambda *_: None)
@@ -162,7 +163,11 @@ def test_watching_leaves_no_trace(program):
         graph = f"{torch.export.export(module, (x,)).graph}{torch.fx.symbolic_trace(net()).graph}"
         is_clean = keys == [sorted(vars(each)) for each in module.modules()]
         traces = b"weighthost" in pickle.dumps(module[1]), "/weighthost/" in str(files)
-        counter.frame_count, counter.op_count, graph, is_clean, traces
+        layer = nn.TransformerEncoderLayer(160, 2, batch_first=True, device=device).eval()
+        fused = mock.Mock(wraps=torch._transformer_encoder_layer_fwd)
+        with torch.no_grad(), mock.patch("torch._transformer_encoder_layer_fwd", fused):
+            layer(x[None]), layer(x[None])
+        counter.frame_count, counter.op_count, graph, is_clean, traces, fused.call_count
     """
     assert program(code) == program(code, stock=True)
 

@@ -168,13 +168,13 @@ def lineage(module: Module) -> list[Module]:
 
 def model_of(module: Module) -> Module:
     """The whole model that a module belongs to, without the wrapper of `torch.compile`."""
-    return _unwrapped(lineage(_unwrapped(module))[-1])
+    return unwrapped(lineage(unwrapped(module))[-1])
 
 
-def _unwrapped(module: Module) -> Module:
+def unwrapped(module: Module) -> Module:
     children = vars(module).get(SUBMODULES, {})
     if torch_private.COMPILED_MODULE in children:
-        return _unwrapped(children[torch_private.COMPILED_MODULE])
+        return unwrapped(children[torch_private.COMPILED_MODULE])
     return module
 
 

@@ -128,6 +128,8 @@ class Program:
             # Such as a module that has no hash, or contains itself. PyTorch can call it.
             why = IncompatibleError(f"looking at its weights has failed: {error}")
             self.options.forgive(type(model).__name__, why)
+        if (original := calls.unwrapped(module)) is not module:
+            hooks.watch_derived(module, original)  # It may have been compiled before it was shared.
         calls.mark_seen([*layers, *calls.unseen_in(module)])
 
     def _at_call(self, model: Module) -> None:
