@@ -128,6 +128,7 @@ def test_a_frozen_script_is_shared(program, daemon):
     assert program(code) == (program(code, stock=True)[0], 0)
 
 
+@pytest.mark.slow
 def test_a_model_takes_one_build_and_any_number_of_models_are_shared(program):
     code = """
         (model := Encoder()).layers.load_state_dict(net(80).state_dict())
@@ -194,6 +195,7 @@ def test_a_module_in_training_and_a_tiny_one_are_left_alone(program, daemon):
     assert count == 0 and "being trained" in reason
 
 
+@pytest.mark.slow
 def test_a_model_that_changes_after_a_call_is_shared_again(program):
     code = """
         (module := net())(x)

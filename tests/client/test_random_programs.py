@@ -50,6 +50,7 @@ def test_each_step_is_as_on_stock(parent, daemon, device, seeds):
     compare(parent, seeds, device, [], INSTALL.format(socket=daemon.socket))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seeds", BATCHES, ids=lambda seeds: str(seeds.start))
 def test_each_step_is_as_on_stock_under_a_gpu_s_guard(parent, daemon, seeds):
     """numpy cannot reach a GPU's memory, so the guard need not see its writes."""
