@@ -15,6 +15,7 @@ import torch
 import programs
 import weighthost
 from processes import eventually, together
+from weighthost._model.model import attached_of
 from weighthost._publish import steps
 from weighthost._segments import layout
 from weighthost.demo import memory
@@ -179,6 +180,26 @@ def test_modules_and_views_of_one_attached_model_stay_apart(daemon, device):
     assert torch.equal(first[1].weight, stock + 1) and torch.equal(state["1.weight"], stock + 2)
     assert torch.equal(second[1].weight, stock)
     assert torch.equal(model.bind(net(device))[1].weight, stock)
+
+
+def test_a_swap_to_more_segments_can_be_taken_back(daemon, monkeypatch):
+    def together(step):
+        step()
+        raise weighthost.OutOfMemoryError("another rank has failed")
+
+    def attached(tensors):
+        weighthost.publish("net", tensors, socket=daemon.socket)
+        return attached_of(daemon.attach("net")).mapped.weights
+
+    monkeypatch.setattr(layout.lay_out, "__defaults__", (4096,))
+    weights = attached({"a": torch.ones(1024)})
+    larger = attached({"a": torch.zeros(1024), "b": torch.full((1024,), 2.0)})
+    assert weights.mapping.fits(larger.manifest) and len(larger.manifest.segments) == 2
+    with pytest.raises(weighthost.OutOfMemoryError):
+        weights.swap(larger.lease, together)
+    assert weights.view(0).all()
+    weights.swap(larger.lease)
+    assert (weights.view(0).sum(), weights.view(1).sum()) == (0, 2048)
 
 
 def test_a_raw_write_on_a_gpu_names_the_cure(daemon, cuda):

@@ -104,12 +104,6 @@ class Mapping:
         self._further.add(region)
         return region
 
-    def reset_further_regions(self) -> None:
-        """Have each further region show the lease's version, with no page written."""
-        for region in list(self._further):
-            segment = self.lease.manifest.segments[region.segment]
-            self.kind(segment).map_at(region.address, _handle(self.lease, segment))
-
     def open_to_peers(self) -> None:
         """For tensors that the program may copy to another GPU. A package's attach skips this."""
         if not self._is_open_to_peers:
@@ -145,7 +139,8 @@ class Mapping:
         The old lease stays open. Another version undoes this process's writes to host segments.
         """
         old = self.lease
-        regions = [*self.regions, *self._further] if self.asleep else self.regions
+        count = len(new.manifest.segments)  # Fewer than before, if a swap is being taken back.
+        regions = [*self.regions[:count], *self._further]
         is_same_version = new.model.version == old.model.version
         files = functools.cache(pages.MappedFiles)
 
@@ -175,6 +170,10 @@ class Mapping:
                     undo.callback(kind.remap, region.address, theirs, _handle(old, before))
             self._map_rest(new)
             undo.pop_all()
+        for region in self.regions[count:]:
+            surplus = old.manifest.segments[region.segment]
+            self.kind(surplus).unmap(region.address, surplus.size)
+        del self.regions[count:]
         self.lease, self.asleep = new, False
         for region in regions:
             region.written = []

@@ -64,6 +64,8 @@ class Weights:
         return self.mapping.lease.manifest
 
     def _wrap_rest(self) -> None:
+        del self._mapped[len(self.mapping.regions) :]
+        self._empties.clear()
         for region in self.mapping.regions[len(self._mapped) :]:
             segment = self.manifest.segments[region.segment]
             gpu = self.mapping.kind(segment).gpu
@@ -94,7 +96,6 @@ class Weights:
         self.synchronize()
         self.mapping.show(new)
         self._wrap_rest()
-        self.mapping.reset_further_regions()
         clones = [each for copies in self._copies for each in copies.clones]
         for storage in self.mapping.borrowers.copy():
             loan = writes.loan_of(storage)
