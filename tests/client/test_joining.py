@@ -39,11 +39,14 @@ def test_load_state_dict_follows_the_file_s_name(daemon, start, tmp_path, device
     torch.save({"step": 1, "state_dict": Twice(1).state_dict()}, tmp_path / "net.pt")
     daemon.client.load(tmp_path / "net.pt", device=device)
     load = f"net.load_state_dict(torch.load('net.pt')['state_dict']); net.to({device!r})"
-    early = start(f"weight = net.encoder.weight; {load}")
+    # With the guard that a GPU has, a write that it misses would be fatal.
+    guard = "import guarded; guarded.turn_on()" if device == "cpu" else "pass"
+    early = start(f"{guard}; weight = net.encoder.weight; {load}")
     assert early("ask()") == [1]
     publish(daemon, 2, device)
     assert early("ask(), weight is net.encoder.weight, weight.requires_grad") == ([2], True, True)
-    assert start(load)("ask()") == [2]
+    assigns = f"state = torch.load('net.pt', {device!r})['state_dict']\n"
+    assert start(f"{assigns}net.load_state_dict(state, assign=True)")("ask()") == [2]
     # This one is never called, and has other names for the tensors.
     idle = start(f"""
 net = torch.nn.ModuleDict({{"body": net}})
@@ -55,6 +58,7 @@ net.to({device!r})
     publish(daemon, 3, device, stage=True)
     daemon.client.promote("net", wait=True, timeout=30)
     assert idle("net.body.decoder.weight.item()") == 3
+    assert early("ask(), weight.detach().mul_(2).item(), ask()") == ([3], 6, [3, 6])
 
 
 @pytest.mark.parametrize(

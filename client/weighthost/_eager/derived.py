@@ -184,9 +184,9 @@ def _memory(value: Any) -> int | None:
     return value.untyped_storage().data_ptr() if is_dense(value) else None
 
 
-def has_views(tensors: Iterable[torch.Tensor]) -> bool:
-    """Whether any other tensor looks into the memory of these."""
+def viewed(tensors: Iterable[torch.Tensor]) -> list[torch.UntypedStorage]:
+    """The storages of these tensors that further tensors look into."""
     # A view keeps its base alive.
     known = {id(each): each for one in tensors for each in (one, torch_private.base_of(one))}
     uses = collections.Counter(each.untyped_storage() for each in known.values() if is_dense(each))
-    return any(torch_private.storage_users(storage) > count for storage, count in uses.items())
+    return [each for each, count in uses.items() if torch_private.storage_users(each) > count]

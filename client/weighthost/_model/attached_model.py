@@ -343,7 +343,7 @@ class AttachedModel:
     def _has_views(self) -> bool:
         states = (watch.state for watch in self.watches() if watch.state)
         tensors = [tensor for state in states for tensor in state.weights()]
-        return self.mapped.has_views() or derived.has_views(tensors)
+        return self.mapped.has_views() or bool(derived.viewed(tensors))
 
     def _check_not_derived(self, new: Lease) -> None:
         """Refuse a version if something that was made from the weights would stay as it is."""
@@ -411,8 +411,6 @@ class AttachedModel:
     def unseen_users(self) -> str:
         if release.is_in_a_graph(self.mapped):
             return "a CUDA graph"
-        if any(watch.has_unseen_code or watch.is_frozen for watch in self.watches()):
-            return "compiled code"
         return "the program's views" if self._has_views() else ""
 
     def look_for_version(self) -> bool:

@@ -38,7 +38,7 @@ class Subject(Protocol):
     def watches(self) -> list[Watch]: ...
     def is_behind(self) -> bool: ...
     def unseen_users(self) -> str:
-        """What can read the weights without passing a hook or a tripwire, if anything."""
+        """What else can read the weights without passing a hook or a tripwire, if anything."""
 
     def look_for_version(self) -> bool:
         """Whether a version to update to is at hand or on its way. Does not wait."""
@@ -88,16 +88,14 @@ class IdleUpdates:
 
     def _run(self) -> None:
         self._thread_id = threading.get_ident()
-        try:
-            while self._goes_on():
-                self._was_used = False
-                self._pause()
-                with _turn:
+        while self._goes_on():
+            self._was_used = False
+            self._pause()
+            with _turn:
+                try:
                     self._look()
-        except BaseException:
-            self._remove_wire()
-            self._thread = None
-            raise
+                except Exception:  # Such as a module that changes meanwhile. It is not idle.
+                    self.interrupt()
 
     def _pause(self) -> None:
         time.sleep(QUIET_SECONDS)
@@ -136,7 +134,11 @@ class IdleUpdates:
     def _obstacle(self, subject: Subject) -> str:
         if running := subject.lock.running():
             return f"{running[0].name} is still running"
-        if users := subject.unseen_users():
+        if self._was_used:
+            return f"the program uses the weights outside any call{_NEXT_CALL}"
+        is_compiled = any(watch.has_unseen_code or watch.is_frozen for watch in subject.watches())
+        users = "compiled code" if is_compiled else subject.unseen_users()
+        if users:
             return f"{users} may be using the weights unseen{_NEXT_CALL}"
         if subject.watches() and _is_computing():
             return f"the process is computing, perhaps on the weights{_NEXT_CALL}"
@@ -144,12 +146,8 @@ class IdleUpdates:
 
     def _set_wire(self, subject: Subject) -> None:
         def on_trip() -> None:
-            if threading.get_ident() == self._thread_id:
-                return
-            self.interrupt()
-            used = self._subject()
-            if used is not None and used.is_behind():
-                used.tell_why_behind(f"the program uses the weights outside any call{_NEXT_CALL}")
+            if threading.get_ident() != self._thread_id:
+                self.interrupt()
 
         modules = (watch.module() for watch in subject.watches())
         self._wire = Tripwire([each for each in modules if each is not None], on_trip)

@@ -146,11 +146,13 @@ class Joiner(Latecomer):
                 self._origins.setdefault(slot.owner, {})[_attribute(slot)] = origin
                 self._count += 1
         self._form = self._present_form()
+        # After `assign=True`, the checkpoint's own tensors look into these.
+        self._assigned = weakref.WeakSet(derived.viewed(slot.tensor for slot in self._slots()))
         self._bind = bind
         self._attached: AttachedModel | None = None
         self._is_due = self._was_called = False
-        # The version that has been refused, with the modules' form at the time, and the error.
-        self._refused: tuple[object, WeightHostError] | None = None
+        # The version that has been refused, with the modules' form at the time, and why.
+        self._refused: tuple[object, str] | None = None
         self._generation = fork.generation
         self._idle = IdleUpdates(self)
         for module in modules.values():
@@ -215,7 +217,7 @@ class Joiner(Latecomer):
         current = Admin(options.socket).show(name)
         case = current.version, self._present_form()
         if self._refused and self._refused[0] == case:
-            raise MismatchError(str(self._refused[1]))
+            raise MismatchError(self._refused[1])
         try:
             with busy():
                 slots = self._unchanged_slots()
@@ -226,9 +228,12 @@ class Joiner(Latecomer):
                     raise MismatchError(f"the module is on the CPU, and {name} on a GPU only")
                 attached = _follow(name, device, options)
                 self._bind(attached, dict(self._modules), slots)
-        except MismatchError as error:
-            self._refused = case, MismatchError(str(error))  # The traceback would keep a model.
-            raise
+        except Exception as error:
+            if isinstance(error, WeightHostError) and not isinstance(error, MismatchError):
+                raise
+            # Whatever the library makes of the version, the program's call must go on.
+            self._refused = case, render.plain(str(error))
+            raise MismatchError(self._refused[1]) from None
         self._attached = attached
         for watch in attached.watches():
             watch.note_update()
@@ -250,8 +255,8 @@ class Joiner(Latecomer):
             slots[origin.name] = slot
         if not slots or len(slots) < self._count:
             raise MismatchError("the program has replaced tensors that it had loaded")
-        if derived.has_views(slot.tensor for slot in slots.values()):
-            self._is_due = True
+        viewed = derived.viewed(slot.tensor for slot in slots.values())
+        if any(storage not in self._assigned for storage in viewed):
             raise WeightHostError("the program's views of the weights would keep the old ones")
         return slots
 
@@ -274,7 +279,7 @@ class Joiner(Latecomer):
         return self._is_due
 
     def unseen_users(self) -> str:
-        return "compiled code" if any(each.has_unseen_code for each in self.watches()) else ""
+        return ""
 
     def look_for_version(self) -> bool:
         return self._is_due
@@ -307,8 +312,8 @@ def _follow(name: str, device: torch.device, options: Options) -> AttachedModel:
     attached = _followed.get((name, device))
     if attached is None:
         index = device.index if device.type == "cuda" else -1
-        contact = {"socket": options.socket, "label": options.label}
-        with attach(name, follow=True, device_index=index, **contact) as model:  # type: ignore[arg-type]
+        socket, label = options.socket, options.label
+        with attach(name, follow=True, device_index=index, socket=socket, label=label) as model:
             attached = _followed[name, device] = attached_of(model)
     return attached
 
