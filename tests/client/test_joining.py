@@ -61,24 +61,24 @@ net.to({device!r})
     assert early("ask(), weight.detach().mul_(2).item(), ask()") == ([3], 6, [3, 6])
 
 
-@pytest.mark.parametrize(
-    ("change", "reason", "answer"),
-    [
-        ("state['encoder.weight'] *= 5; net.load_state_dict(state)", "changed encoder", [1, 5]),
-        ("net.load_state_dict(state); net.decoder.weight.data *= 5", "changed decoder", [1, 5]),
-        ("net.load_state_dict(state); net.unit = net.encoder.weight / 2", "has got unit", [1]),
-        ("net.load_state_dict(state); net.half()", "float32 hosted", [1]),
-    ],
-)
-def test_a_program_that_changes_what_it_loads_shows_as_behind(
-    daemon, start, tmp_path, change, reason, answer
-):
+CHANGES = [
+    ("state['encoder.weight'] *= 5; net.load_state_dict(state)", "changed encoder", [1, 5]),
+    ("net.load_state_dict(state); net.decoder.weight.data *= 5", "changed decoder", [1, 5]),
+    ("net.load_state_dict(state); net.unit = net.encoder.weight / 2", "has got unit", [1]),
+    ("net.load_state_dict(state); view = net.encoder.weight[0]", "views", [1]),
+    ("net.load_state_dict(state); net.half()", "float32 hosted", [1]),
+]
+
+
+def test_a_program_that_changes_what_it_loads_shows_as_behind(daemon, start, tmp_path):
     safetensors.torch.save_file(Twice(1).state_dict(), tmp_path / "net.safetensors")
     daemon.client.load(tmp_path / "net.safetensors", device="cpu")
     publish(daemon, 2)
-    worker = start(f"state = safetensors.torch.load_file('net.safetensors'); {change}")
-    assert worker("ask()") == answer
-    shows_as_behind(daemon, reason)
+    worker = start("weighthost._model.idle.QUIET_SECONDS = 600")
+    for change, reason, answer in CHANGES:
+        worker("net, state = followers.Twice(), safetensors.torch.load_file('net.safetensors')")
+        assert worker(f"{change}; ask()") == answer
+        shows_as_behind(daemon, reason)
     with pytest.raises(weighthost.WaitTimeoutError, match=reason):
         daemon.client.promote("net@2", wait=True, timeout=0.1)
 
@@ -107,10 +107,10 @@ logits = lambda: lm(torch.tensor([[1, 2]])).logits.tolist()
     before = worker("logits()")
     daemon.start()
     eventually(lambda: daemon.pids("net") == daemon.pids("lm") == [worker.pid])
+    assert worker("logits()") != before
     assert worker("ask(), lm.generation_config.max_new_tokens") == ([2], 3)
     ids = torch.tensor([[1, 2]])
     for _ in range(2):
-        assert worker("logits()") != before
         torch.testing.assert_close(torch.tensor(worker("logits()")), newer(ids).logits)
         weighthost.publish("lm", newer := programs.llama(), socket=daemon.socket)
 

@@ -117,7 +117,7 @@ class IdleUpdates:
             return
         with Entry() as entry:
             awake.lock.enter(entry)  # This neither wakes the process nor counts as its activity.
-            if awake.wake:
+            if awake.wake or not subject.is_behind():
                 return
             if reason := self._obstacle(subject):
                 self.interrupt()

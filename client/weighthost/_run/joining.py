@@ -169,10 +169,12 @@ class Joiner(Latecomer):
         return {(slot.tensor.device, slot.tensor.dtype) for slot in self._slots()}
 
     def on_name(self) -> None:
-        if not self._refused:
-            self.tell_why_behind("it still has the weights that it loaded from its own files")
+        self.tell_why_behind("it still has the weights that it loaded from its own files")
         self._is_due = True
         self._idle.start()
+
+    def tell_why_behind(self, reason: str) -> None:
+        super().tell_why_behind(self._refused[1] if self._refused else reason)
 
     def begin_call(self, frame: FrameType, may_update: bool) -> Entry:
         entry = self.calls.begin(frame, self._enter, may_update)
