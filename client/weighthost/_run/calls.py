@@ -20,6 +20,7 @@ from weighthost._common._weighthost_imports import when_imported
 from weighthost._common.patches import Wrapper, patch, replace
 from weighthost._common.torch import torch
 from weighthost._common.torch_private import BUFFERS, PARAMETERS, SUBMODULES
+from weighthost._run import pinned
 from weighthost._weights import guard
 
 if TYPE_CHECKING:
@@ -122,7 +123,10 @@ def _is_bare(module: Module) -> bool:
 def _is_being_traced() -> bool:
     """Whether the call only serves to make a graph or to transform the module."""
     is_symbolic = torch.fx._symbolic_trace.is_fx_symbolic_tracing()
-    return torch.compiler.is_compiling() or torch_private.is_transforming() or is_symbolic
+    if not (torch.compiler.is_compiling() or torch_private.is_transforming() or is_symbolic):
+        return False
+    with pinned.turn():  # Such a call may read the weights, which another thread may be moving.
+        return True
 
 
 def _is_within_jit() -> bool:

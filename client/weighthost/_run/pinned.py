@@ -1,4 +1,4 @@
-"""Whether a model's weights must stay where they are: for training, a thread or a CUDA graph."""
+"""Whether a model's weights must stay where they are: for training, a thread or a capture."""
 
 from __future__ import annotations
 
