@@ -52,7 +52,6 @@ def test_under_gevent_other_greenlets_run_and_leases_are_renewed(daemon, new_wor
     worker = new_worker()
     worker("import gevent.monkey; gevent.monkey.patch_all(ssl=False)")
     worker("model = weighthost.attach('m')")
-    # A child has a copy of every greenlet, the one that listens on the parent's leases too.
     child = """
         if not (child := os.fork()):
             total = weighthost.attach("m").state_dict()["w"].sum()
@@ -73,3 +72,22 @@ def test_under_gevent_other_greenlets_run_and_leases_are_renewed(daemon, new_wor
     eventually(lambda: daemon.pids("m") == [worker.pid])
     daemon.client.load(path, "later", device="cpu")
     assert worker.result() == (True, "later")
+
+
+def test_under_gevent_no_greenlet_runs_within_a_first_call(new_worker):
+    """torch's modes are the thread's, so two requests would switch each other's off."""
+    worker = new_worker()
+    worker("import gevent.monkey; gevent.monkey.patch_all(ssl=False)")
+    code = """
+        import programs, torch
+        weighthost.install(strict=True)
+        module, order = programs.net(), []
+        def request(number):
+            with torch.inference_mode():
+                order.append(number)
+                module(torch.tensor([1]))
+                order.append(number)
+        gevent.joinall([gevent.spawn(request, number) for number in range(2)], raise_error=True)
+        order, programs.private_share(module)
+    """
+    assert worker(code) == ([0, 0, 1, 1], 0)

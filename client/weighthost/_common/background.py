@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from weighthost._common.native import unpatched
+
 R = TypeVar("R")
 
 # A waiter that is interrupted may fail to wake the other waiters, so they also look this often.
@@ -24,7 +26,7 @@ class Background(Generic[R]):
         self._work = [work]
         self._results: list[R] = []
         self._errors: list[BaseException] = []
-        self._finished = _thread.allocate_lock()
+        self._finished = unpatched(_thread, "allocate_lock")()
         self._finished.acquire()
 
     def _run(self) -> None:
@@ -45,7 +47,7 @@ class Background(Generic[R]):
         if not self._started:
             try:
                 # Unlike Thread.start, this is one step, which an exception cannot split.
-                _thread.start_new_thread(self._run, ())
+                unpatched(_thread, "start_new_thread")(self._run, ())
             except RuntimeError as error:
                 raise NoThreadError(str(error)) from None
             self._started = True

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from weighthost import _protocol, errors
 from weighthost._common.closing import Closing
+from weighthost._common.native import unpatched
 from weighthost._protocol import messages
 from weighthost._rpc.deadline import Deadline
 from weighthost._rpc.waiting import Notice
@@ -45,6 +46,8 @@ class Connection(Closing):
         self.address, sock = _connect(candidates(socket_path))
         self._channel = Channel(sock, messages.FRAME, _protocol.MAX_REQUEST_BYTES)
         self._last_id = 0
+        # Under gevent: whether other greenlets run during a wait.
+        self._yields = False
         self._fds: list[int] = []
         _open.add(self)
         try:
@@ -122,11 +125,15 @@ class Connection(Closing):
                 reply := self._await_reply(dealer, limit, on_frame, notice), messages.Progress
             ):
                 limit = deadline
+                # The program itself has asked for a long wait, unless it has to be told of it.
+                self._yields = not waits_for
                 if on_progress and reply.total:
                     on_progress(reply.done, reply.total)
         except BaseException:
             dealer.close()  # The answer may yet come, and no other request must get it.
             raise
+        finally:
+            self._yields = False
         dealer.give_back()
         if isinstance(reply, messages.Failure):
             raise reply.error()
@@ -166,8 +173,7 @@ class Connection(Closing):
         silence: float = SILENCE_SECONDS,
     ) -> R:
         """Call `take` whenever one of `fds` is readable, until it has something."""
-        # Python's poll and not ZeroMQ's, so that gevent's other greenlets can run meanwhile.
-        poller = select.poll()
+        poller = select.poll() if self._yields else unpatched(select, "poll")()
         poller.register(self.fileno(), select.POLLRDHUP)
         for fd in fds:
             poller.register(fd, select.POLLIN)
@@ -229,7 +235,7 @@ class Connection(Closing):
         fd = self.fileno()
         if fd < 0:
             return False
-        poller = select.poll()
+        poller = unpatched(select, "poll")()
         poller.register(fd, event)
         return bool(poller.poll(0))
 
@@ -267,7 +273,7 @@ def explain(error: OSError) -> str:
 def _connect(addresses: list[Address]) -> tuple[Address, socket.socket]:
     for address in addresses:
         try:
-            sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+            sock = unpatched(socket, "socket")(socket.AF_UNIX, socket.SOCK_STREAM)
         except OSError as error:
             raise errors.WeightHostError(f"cannot reach the daemon: {explain(error)}") from None
         try:

@@ -1,14 +1,14 @@
-"""The one thread that listens on this process's leases, and renews them after a restart.
+"""The one thread that listens on this process's leases, and renews them after a restart."""
 
-gevent makes it a greenlet, and leaves `select.poll` as the way to wait that lets the others run.
-"""
-
+import _thread
 import os
 import select
 import threading
 import time
 import traceback
 from collections.abc import Callable
+
+from weighthost._common.native import unpatched
 
 Listener = Callable[[], None]
 
@@ -19,11 +19,10 @@ class _Monitor:
         # Any thread may add to this list. Only the monitor's thread takes from it.
         self.planned: list[tuple[float, Listener]] = []
         self.bell = os.eventfd(0)
-        self.ended = False
-        threading.Thread(target=self._run, name="weighthost", daemon=True).start()
+        unpatched(_thread, "start_new_thread")(self._run, ())
 
     def _run(self) -> None:
-        while not self.ended:
+        while True:
             try:
                 self._step()
             except Exception:  # Such as a warning that is an error. The other leases need us.
@@ -32,13 +31,10 @@ class _Monitor:
     def _step(self) -> None:
         moments = [moment for moment, _ in self.planned]
         wait = 1000 * max(0.0, min(moments) - time.monotonic()) if moments else None
-        poller = select.poll()
+        poller = unpatched(select, "poll")()
         for fd in (self.bell, *self.listeners.copy()):
             poller.register(fd, select.POLLIN)
-        ready = poller.poll(wait)
-        if self.ended:
-            return
-        for fd, _ in ready:
+        for fd, _ in poller.poll(wait):
             if fd == self.bell:
                 os.eventfd_read(self.bell)
             elif listener := self.listeners.get(fd):
@@ -82,7 +78,6 @@ def call_later(seconds: float, action: Listener) -> None:
 def _leave_to_parent() -> None:
     global _monitor, _starting
     if _monitor:
-        _monitor.ended = True  # Unlike a thread, a greenlet lives on in the child.
         os.close(_monitor.bell)
     _monitor, _starting = None, threading.RLock()
 

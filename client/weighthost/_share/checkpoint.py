@@ -11,7 +11,9 @@ from collections.abc import Iterator, Sequence
 
 import xxhash
 
+from weighthost._common.background import uninterrupted
 from weighthost._common.closing import Closing
+from weighthost._common.native import unpatched
 from weighthost._segments import hashing
 from weighthost._segments.copier import BUFFER_BYTES
 from weighthost._segments.spans import Span, pieces
@@ -78,7 +80,9 @@ def _stamp(fd: int) -> object:
     size = status.st_size
     # The samples tell apart two images that have fixed times, and were mounted in turn.
     samples = b"".join(os.pread(fd, _SAMPLE_BYTES, size * at // _SAMPLES) for at in range(_SAMPLES))
-    content = _digest(fd, size) if _is_in_memory(fd) else xxhash.xxh3_128_hexdigest(samples)
+    content = xxhash.xxh3_128_hexdigest(samples)
+    if _is_in_memory(fd):
+        content = uninterrupted(lambda: _digest(fd, size))  # No greenlet runs meanwhile.
     return status.st_dev, status.st_ino, size, status.st_mtime_ns, status.st_ctime_ns, content
 
 
@@ -101,7 +105,7 @@ def _settle(fd: int) -> None:
     """Make sure that the next write gives the file new times."""
     changed = os.fstat(fd).st_ctime_ns
     tick = _TICK_SECONDS if changed % 10**9 else _COARSE_TICK_SECONDS
-    time.sleep(max(0, min(tick, changed / 1e9 + tick - time.time())))
+    unpatched(time, "sleep")(max(0, min(tick, changed / 1e9 + tick - time.time())))
     # A write through a map sets the times only if its page is clean, so clean all the pages.
     with contextlib.suppress(OSError):  # A file system that is read-only may not know the call.
         os.fdatasync(fd)

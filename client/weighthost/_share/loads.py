@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import json
 import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from weighthost._common.torch import torch
@@ -17,7 +19,6 @@ from weighthost._eager.description import Description, Rebuilder
 from weighthost._eager.figures import Mark
 from weighthost._eager.slots import ATTRIBUTES, Place, places_of, weights_of
 from weighthost._protocol.messages import ConfigurationFile
-from weighthost._segments import hashing
 from weighthost._segments.pages import MappedFiles
 from weighthost._share import builds, content
 from weighthost._share.attached_build import Build
@@ -231,7 +232,7 @@ def skeleton(root: torch.nn.Module) -> object:
     return (
         [(prefix, kind.__qualname__) for prefix, kind in kinds],
         [(at.name, str(each.dtype), each.shape) for at, _, each in places_of(root, repeat=True)],
-        sorted(digest.hex() for digest in hashing.digests_of_files(code)),
+        sorted(hashlib.sha256(Path(file).read_bytes()).hexdigest() for file in code),
     )
 
 

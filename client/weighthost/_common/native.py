@@ -1,0 +1,16 @@
+"""The standard library's threads and waits, as they were before gevent patched them.
+
+A patched wait lets other greenlets run. torch keeps its modes, such as `inference_mode`, for each
+thread and not for each greenlet, so a wait within a model's call would mix up two requests' modes.
+"""
+
+import sys
+from types import ModuleType
+from typing import Any
+
+
+def unpatched(module: ModuleType, name: str) -> Any:
+    monkey = sys.modules.get("gevent.monkey")
+    if hasattr(monkey, "get_original"):
+        return monkey.get_original(module.__name__, name)
+    return getattr(module, name)
