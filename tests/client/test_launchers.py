@@ -91,3 +91,23 @@ def test_under_gevent_no_greenlet_runs_within_a_first_call(new_worker):
         order, programs.private_share(module)
     """
     assert worker(code) == ([0, 0, 1, 1], 0)
+
+
+def test_under_gevent_an_update_waits_for_another_greenlet_s_call(new_worker):
+    worker = new_worker()
+    worker("import gevent.monkey; gevent.monkey.patch_all(ssl=False)")
+    code = """
+        from weighthost._common.read_write_lock import Entry, ReadWriteLock
+        lock, may_end = ReadWriteLock(), gevent.event.Event()
+        def call():
+            lock.enter(entry := Entry())
+            entry.frame = id(sys._getframe())
+            may_end.wait()
+            return lock.entered
+        caller = gevent.spawn(call)
+        gevent.sleep(0)
+        during = lock.exclusively(list, 0)
+        may_end.set()
+        during, caller.get(), lock.exclusively(list, 0)
+    """
+    assert worker(code) == (False, True, True)

@@ -11,6 +11,6 @@ from typing import Any
 
 def unpatched(module: ModuleType, name: str) -> Any:
     monkey = sys.modules.get("gevent.monkey")
-    if hasattr(monkey, "get_original"):
+    if monkey and hasattr(monkey, "get_original"):  # It may be half imported.
         return monkey.get_original(module.__name__, name)
     return getattr(module, name)

@@ -4,6 +4,7 @@ An exception, such as KeyboardInterrupt, can come between any two steps of Pytho
 Python code has to run for a call to release this lock.
 """
 
+import _thread
 import contextvars
 import io
 import sys
@@ -12,6 +13,8 @@ import time
 import weakref
 from collections.abc import Callable
 from types import FrameType
+
+from weighthost._common.native import unpatched
 
 
 class Entry(io.BytesIO):
@@ -109,7 +112,10 @@ class ReadWriteLock:
 
 def _is_running(entry: Entry) -> bool:
     """A traceback keeps a frame, and so its entry, alive after the frame has ended."""
-    frame = _top_frame(entry.thread)
+    is_greenlet = threading.get_ident is not unpatched(_thread, "get_ident")
+    if is_greenlet and entry.thread != threading.get_ident():
+        return True  # Its frames cannot be found from here.
+    frame = sys._getframe(1) if is_greenlet else _top_frame(entry.thread)
     while frame is not None and id(frame) != entry.frame:
         frame = frame.f_back
     return frame is not None
