@@ -34,7 +34,7 @@ pid, generator = os.getpid(), random.Random()
 setting = os.environ.get("HEAVY_SETTING")
 options = {name: value for name, value in os.environ.items() if name.startswith("HEAVY_OPTION_")}
 with open(os.path.join(os.path.dirname(__file__), "heavy.txt")) as file:
-    text = file.read()
+    text = file.read() + "!" * os.path.exists("loud")
 try:
     import extra
 except ImportError:
@@ -242,6 +242,8 @@ def test_a_start_is_cold_if_what_an_import_has_read_differs(place):
     place.compare()
     (place.libraries / "heavy.txt").write_text("two")
     assert "two" in place.goes_cold_once()[1]
+    (place.folder / "loud").touch()
+    assert "two!" in place.goes_cold_once()[1]
     (place.libraries / "heavy.py").write_text(HEAVY + "text = 'upgraded'")
     assert "upgraded" in place.goes_cold_once()[1]
     (place.libraries / "extra.py").write_text("whose = 'installed'")

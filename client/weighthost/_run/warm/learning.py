@@ -12,10 +12,12 @@ import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NoReturn
 
 from . import hidden, imports, libraries, reads, surroundings
 
+_PROBES = ((os.path, "exists"), (os.path, "isfile"), (Path, "exists"), (Path, "is_file"))
 _EVERY_WARNING = ("always", None, Warning, None, 0)
 
 
@@ -159,6 +161,8 @@ class Learner:
             undo.callback(sys.meta_path.remove, self)
             self._wrap(type(os.environ), "__getitem__", self._get_variable)
             self._wrap(type(os.environ), "__iter__", self._list_variables)
+            for owner, name in _PROBES:
+                self._wrap(owner, name, self._probe)
             self._wrap(warnings, "_showwarnmsg_impl", self._show_warning)
             self._wrap(atexit, "register", self._register_at_exit)
             self._wrap(random.Random, "seed", self._seed)
@@ -198,9 +202,16 @@ class Learner:
                 self._stamp(path)
         elif event == "exec":
             file = getattr(given[0], "co_filename", "")
-            if os.path.isfile(file) and imports.kind_of(file) == imports.OWN:
+            if os.path.lexists(file) and imports.kind_of(file) == imports.OWN:
                 # An error could be caught, and the program's code must not run twice.
                 self.give_up(f"it runs {file}, which is not an installed library's")
+
+    def _probe(self, exists: Callable[..., bool], path: Any, **more: Any) -> bool:
+        """A file that was missing, such as one with settings, has to be missing still."""
+        found = exists(path, **more)
+        if not found and isinstance(path, str | Path) and not os.path.lexists(path):
+            self._stamp(os.path.abspath(path))
+        return found
 
     def _get_variable(self, get: Callable[..., Any], environ: object, name: Any) -> Any:
         if not isinstance(name, reads.Listed):

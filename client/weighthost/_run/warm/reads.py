@@ -80,7 +80,7 @@ def _touched(start: int, end: int) -> Iterator[bytes]:
 def stamp(path: str) -> Stamp:
     try:
         found = os.stat(path)
-    except OSError:
+    except (OSError, ValueError):
         return None
     return found.st_ino, found.st_size, found.st_ctime_ns
 
