@@ -45,6 +45,7 @@ warnings.warn("heavy is old", FutureWarning)
 warnings.filterwarnings("ignore", "heavy's own")
 logger = logging.getLogger("heavy")
 logger.addHandler(logging.StreamHandler())
+logger.warning("heavy logs")
 atexit.register(print, "heavy says goodbye", file=sys.stderr)
 
 def note():
@@ -210,6 +211,7 @@ def test_a_command_in_other_surroundings_gets_another_parent(place, prepare):
     assert place.run() != place.goes_cold_once(preexec_fn=prepare)
 
 
+@pytest.mark.slow
 def test_modules_code_and_commands_start_warm_too(place):
     place.write("print(sys.argv, sys.path[0], __spec__ and __spec__.name, __debug__); sys.exit(7)")
     code = (place.folder / "app.py").read_text()
@@ -276,6 +278,7 @@ def test_what_a_program_does_before_its_import_counts(place):
         import logging.config, warnings
         warnings.simplefilter("ignore")
         logging.config.dictConfig({"version": 1})
+        logging.basicConfig(format="the program's format: %(message)s")
     """
     place.write(code, quiet)
     assert "heavy is old" not in place.goes_cold_once()[2]
@@ -292,6 +295,7 @@ def test_what_a_program_does_before_its_import_counts(place):
         ("import sys; sys.modules['extra'] = None", "blocked"),
     ],
 )
+@pytest.mark.slow
 def test_an_import_that_the_program_prepares_freely_is_left_to_it(place, daemon, before, why):
     place.environment["WEIGHTHOST_SOCKET"] = str(daemon.socket)
     (place.libraries / "extra.py").write_text("")
@@ -321,11 +325,12 @@ def test_a_change_that_nothing_foretold_is_an_error_and_no_wrong_result(place):
         "import threading, time; threading.Thread(target=time.sleep, args=[9], daemon=1).start()",
         "file = open(__file__)",
         "import random; random.seed(0)",
+        "import random; random.random()",
     ],
 )
 def test_an_import_that_a_fork_would_spoil_is_left_to_the_program(place, does):
     (place.libraries / "busy.py").write_text(f"import os; by = os.readlink('/proc/self')\n{does}")
-    place.write("import busy; print(busy.by == str(os.getpid()))")
+    place.write("import random; random.seed(1); import busy; print(busy.by == str(os.getpid()))")
     assert place.goes_cold_once()[1] == "True\n"
 
 

@@ -1,11 +1,11 @@
 """Keeping the parent's libraries out of a child's sight until its program imports them."""
 
 import _imp
-import atexit
 import logging
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from . import imports, reads
@@ -29,12 +29,11 @@ class Group:
         # What the imports did.
         self.environ: dict[str, str | None] = {}
         self.path: list[str] = []
-        self.output = {1: b"", 2: b""}
-        self.warnings: list[tuple[Any, ...]] = []
+        # Output, warnings, log records and exit handlers, in their order.
+        self.events: list[Callable[[], object]] = []
         self.first_filters: list[Any] = []
         self.last_filters: list[Any] = []
         self.levels: dict[logging.Logger, int] = {}
-        self.at_exit: list[tuple[Any, Any, Any]] = []
 
     def replay(self) -> None:
         for name, value in self.environ.items():
@@ -43,19 +42,12 @@ class Group:
             else:
                 os.environ[name] = value
         sys.path += [each for each in self.path if each not in sys.path]
-        for fd, stream in ((1, sys.stdout), (2, sys.stderr)):
-            if self.output[fd] and stream:
-                stream.write(self.output[fd].decode(errors="replace"))
         for logger, level in self.levels.items():
             logger.disabled = False  # `dictConfig` disables the loggers that it finds.
             if level not in (logging.NOTSET, logger.level):
                 logger.setLevel(level)
-        for function, args, kwargs in self.at_exit:
-            atexit.register(function, *args, **kwargs)
-        registries: dict[str, Any] = {}
-        for message, category, file, line, module in self.warnings:
-            registry = registries.setdefault(file, {})
-            warnings.warn_explicit(message, category, file, line, module, registry)
+        for event in self.events:
+            event()
         set_filters([*self.first_filters, *warnings.filters, *self.last_filters])
 
 

@@ -56,9 +56,11 @@ class Learner:
         self.arguments = Arguments()
         self.pids: list[tuple[dict[str, Any], str]] = []
         self.generators: list[random.Random] = []
+        self.has_drawn = False  # From `random`, as sentence-transformers' import does.
         self.terminals = [False] * 3
         self.spare = -1  # A pipe to the process that takes over if an import spoils this one.
         self._path = list(sys.path)
+        self._warned: dict[str, Any] = {}
         self._filters: list[Any] = [_EVERY_WARNING]
         # These belong to the import that is under way.
         self._group: hidden.Group | None = None
@@ -73,7 +75,7 @@ class Learner:
             self.groups.append(hidden.Group(step["changed"]))
         group, self._variables = self.groups[-1], reads.Variables()
         modules, mapped, state = set(sys.modules), reads.mapped_files(), _unforkable()
-        randomness = libraries.randomness()
+        randomness, own_randomness = libraries.randomness(), random.getstate()
         with self._as_in_program(step, group), self._watching(group):
             importlib.import_module(step["name"])
             libraries.prepare()
@@ -81,6 +83,7 @@ class Learner:
             raise UnfitError("it leaves a thread, a file descriptor or a handler")
         if not randomness.items() <= libraries.randomness().items():
             raise UnfitError("it seeds or draws from a generator that the program may have seeded")
+        self.has_drawn = random.getstate() != own_randomness
         self._sort(sys.modules.keys() - modules, modules, group)
         if group.sought & step["taken"]:
             raise UnfitError("it looks for a module that the program has supplied or blocked")
@@ -128,15 +131,12 @@ class Learner:
         self.arguments[:] = [sys.argv[0], *step["arguments"]]
         usual_filters, loggers = list(warnings.filters), _loggers()
         hidden.set_filters(self._filters)
-        for fd in group.output:
+        for fd in (1, 2):
             memory = os.memfd_create("output")
             os.dup2(memory, fd)
             os.close(memory)
         yield
-        sys.stdout.flush()
-        sys.stderr.flush()
-        for fd in group.output:
-            group.output[fd] += os.pread(fd, os.fstat(fd).st_size, 0)
+        self._keep_output()
         filters = list(warnings.filters)
         middle = max(i for i, each in enumerate(filters) if each == _EVERY_WARNING)
         group.first_filters[:0] = [each for each in filters[:middle] if each not in self._filters]
@@ -165,6 +165,8 @@ class Learner:
                 self._wrap(owner, name, self._probe)
             self._wrap(warnings, "_showwarnmsg_impl", self._show_warning)
             self._wrap(atexit, "register", self._register_at_exit)
+            self._wrap(logging.Logger, "callHandlers", lambda _, *log: self._keep(_log, *log))
+            self._wrap(random, "seed", lambda *_, **__: self.give_up("it seeds `random`"))
             self._wrap(random.Random, "seed", self._seed)
             self._wrap(os, "getpid", lambda getpid: Pid(getpid()))
             self._wrap(os, "isatty", lambda _, fd: fd < 3 and self.terminals[fd])
@@ -223,24 +225,46 @@ class Learner:
             self._listed.append(reads.Listed(os.fsdecode(name)))
             yield self._listed[-1] if isinstance(name, str) else name
 
+    def _keep(self, function: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
+        """Leave a call to the child, for when its program does this import."""
+        self._keep_output()
+        self.groups[-1].events.append(functools.partial(function, *args, **kwargs))
+
+    def _keep_output(self) -> None:
+        for fd, name in ((1, "stdout"), (2, "stderr")):
+            getattr(sys, name).flush()
+            text = os.pread(fd, os.lseek(fd, 0, os.SEEK_CUR), 0).decode(errors="replace")
+            os.lseek(fd, 0, os.SEEK_SET)
+            if text:
+                self.groups[-1].events.append(functools.partial(_write, name, text))
+
     def _show_warning(self, _: object, shown: warnings.WarningMessage) -> None:
         """Keep it for the child, where the program's filters decide."""
         modules = sys.modules.copy().items()
         module = next((n for n, each in modules if imports.file_of(each) == shown.filename), "")
-        kept = shown.message, shown.category, shown.filename, shown.lineno, module
-        self.groups[-1].warnings.append(kept)
+        what = shown.message, shown.category, shown.filename, shown.lineno, module
+        self._keep(warnings.warn_explicit, *what, self._warned.setdefault(module, {}))
 
     def _register_at_exit(self, register: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A library's handler is only for a program that has imported the library."""
         if imports.kind_of(sys._getframe(2).f_code.co_filename) == imports.STANDARD:
             return register(function, *args, **kwargs)
-        self.groups[-1].at_exit.append((function, args, kwargs))
+        self._keep(register, function, *args, **kwargs)
         return function
 
     def _seed(self, seed: Callable[..., None], generator: Any, a: Any = None, **more: Any) -> None:
         if a is None:
             self.generators.append(generator)
         seed(generator, a, **more)
+
+
+def _write(stream: str, text: str) -> None:
+    getattr(sys, stream).write(text)
+
+
+def _log(logger: logging.Logger, record: logging.LogRecord) -> None:
+    if logger.isEnabledFor(record.levelno):
+        logger.callHandlers(record)
 
 
 def _unforkable() -> list[object]:

@@ -5,7 +5,6 @@ import functools
 import importlib
 import os
 import pickle
-import random
 import sys
 import types
 from collections.abc import Callable
@@ -33,8 +32,8 @@ def prepare() -> None:
 
 
 def randomness() -> dict[str, object]:
-    """The states of the generators that a program can seed."""
-    states: dict[str, object] = {"random": random.getstate()}
+    """The states of NumPy's and torch's generators."""
+    states: dict[str, object] = {}
     if "numpy.random" in sys.modules:
         states["numpy"] = pickle.dumps(sys.modules["numpy.random"].get_state())
     if "torch" in sys.modules:

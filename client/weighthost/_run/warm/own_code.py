@@ -28,6 +28,7 @@ class Source:
             body = []
             self.conditional.add("*")
         self.strings: set[str] = set()
+        self.seeds = False
         # Equal in two editions of a file that prepare their imports alike.
         self.outline: list[str] = []
         imports = [
@@ -63,6 +64,9 @@ class Source:
                 if not is_certain:
                     self.conditional.add("*")
                 return True
+            case ast.Call(function) if "seed" in (_name(function) or "") and not self.seeds:
+                self.seeds = True
+                self.outline.append("seeds")
         return False
 
     def _note_variable(self, given: list[ast.expr], is_certain: bool) -> None:
@@ -113,6 +117,9 @@ class OwnCode:
         """Whether the program's inputs may decide something that the imports depend on."""
         names = (name for each in self._sources.values() for name in each.conditional)
         return any(name == "*" or name in read for name in names)
+
+    def seeds(self) -> bool:
+        return any(each.seeds for each in self._sources.values())
 
     def mentions(self, variable: str) -> bool:
         return any(variable in each.strings for each in self._sources.values())

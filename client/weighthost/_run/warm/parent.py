@@ -210,6 +210,8 @@ class Parent:
         for name in step["changed"]:
             if name in read and not self._own_code.sets_constant(name):
                 raise UnfitError(f"it reads {name}, which the program may set otherwise next time")
+        if self._learner.has_drawn and self._own_code.seeds():
+            raise UnfitError("it draws from `random`, which the program may have seeded")
         self._variables.update(read)
         self._values = {k: v for k, v in step["environ"].items() if k in self._variables}
         group = self._learner.groups[-1]
