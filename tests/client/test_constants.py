@@ -8,6 +8,7 @@ import weighthost
 import zoo
 from kinds import Kind
 from processes import WorkerError
+from weighthost._weights import writes
 
 WRITTEN = {"total", "step", "cache", "window", "bins", "sums", "product"}
 
@@ -39,8 +40,9 @@ def test_a_custom_operator_s_schema_decides_what_is_private(daemon, host, new_wo
         assert stock.answers(first, "custom", kind.device) == expected
         assert stock.answers(second, "custom", kind.device) == expected
         views = first.state_dict()
-        # Only a private copy has a storage that torch may resize.
-        assert {name for name in views if views[name].untyped_storage().resizable()} == {"seen"}
+        assert {name for name in views if writes.is_written(views[name].untyped_storage())} == {
+            "seen"
+        }
     with pytest.raises(WorkerError, match="zoo::project, which is not registered"):
         new_worker(imports=())("weighthost.attach('custom')")
 

@@ -5,6 +5,8 @@ On the CPU these tests run twice: as it is, and with the GPU's guard over read-o
 
 import contextlib
 import gc
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -13,6 +15,8 @@ from torch import nn
 import guarded
 import weighthost
 import write_cases
+from processes import eventually
+from weighthost._eager import slots
 from weighthost._weights import guard, writes
 from write_cases import Net
 
@@ -27,8 +31,14 @@ def small_heap():
     gc.unfreeze()
 
 
+@pytest.fixture
+def large_buffers(monkeypatch):
+    """The tiny buffers here are shared, as large ones are."""
+    monkeypatch.setattr(slots, "MOST_SMALL_BUFFER_BYTES", 0)
+
+
 @pytest.fixture(params=["as it is", "guarded"])
-def anywhere(request, device):
+def anywhere(request, device, large_buffers):
     if request.param == "guarded" and device != "cpu":
         pytest.skip("a GPU is always guarded")
     way = guarded.turn_on() if request.param == "guarded" else contextlib.nullcontext()
@@ -37,7 +47,7 @@ def anywhere(request, device):
 
 
 @pytest.fixture
-def guarded_device(device):
+def guarded_device(device, large_buffers):
     with guarded.turn_on() if device == "cpu" else contextlib.nullcontext(), torch.no_grad():
         yield device
 
@@ -109,7 +119,7 @@ def test_an_encoder_keeps_its_fused_path(daemon, guarded_device):
     encoder, x = nn.TransformerEncoder(layer, 2).eval(), Net(guarded_device).x
     expected = encoder(x)
     weighthost.share(encoder, socket=daemon.socket)
-    with torch.profiler.profile() as profile:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         assert torch.equal(encoder(x), expected)
     assert "aten::_transformer_encoder_layer_fwd" in {each.name for each in profile.events()}
     assert written(encoder) == []
@@ -175,6 +185,79 @@ def test_what_a_graph_was_captured_on_stays_private(daemon, cuda):
         weighthost.share(net, socket=daemon.socket)
     graph.replay()
     torch.testing.assert_close(result, net(net.x))
+
+    # No graph can read a model that was made after the captures.
+    later = weighthost.share(nn.Linear(1024, 1024, bias=False).cuda(), socket=daemon.socket)
+    assert writes.loan_of(later.weight.untyped_storage())
+    later.weight.zero_()
+    graph.replay()
+    torch.testing.assert_close(result, net(net.x))
+
+
+@pytest.mark.slow
+def test_graphs_of_compiled_code_see_writes_and_updates(daemon, new_worker, cuda):
+    """In a worker, since the compiler keeps its graphs."""
+    worker = new_worker()
+    worker("""
+        import torch, write_cases
+        torch.set_grad_enabled(False)
+        stock = write_cases.Net("cuda")
+        weighthost.publish("net", stock.state_dict())
+        net = (model := weighthost.attach("net")).bind(write_cases.Net("cuda"))
+        compiled = torch.compile(net, mode="reduce-overhead")
+
+        def check():
+            for _ in range(4):
+                with model.hold():
+                    torch.testing.assert_close(compiled(net.x), stock(net.x), rtol=1e-2, atol=1e-2)
+
+        check()
+    """)
+    worker("stock.row.add_(1); weighthost.publish('net', stock.state_dict()); None")
+    assert worker("model.refresh(), check(), model.rebuilds") == (True, None, 0)
+    worker("stock.row.add_(1); net.row.add_(1); check()")
+    assert worker("float(weighthost.attach('net').state_dict()['linear.weight'][3, 0])") < 1.5
+
+
+def test_a_further_process_gives_its_own_copy_back_to_the_gpu(daemon, new_worker, cuda):
+    worker = new_worker()
+    worker("""
+        import torch
+
+        def share():
+            torch.manual_seed(0)
+            return weighthost.share(torch.nn.Linear(4096, 4096, bias=False, device="cuda"))
+    """)
+    assert worker("first, further = share(), share(); torch.cuda.memory_reserved()") < 32 << 20
+
+
+def test_a_recurrent_layer_stays_shared_under_cudnn(daemon, cuda, recwarn):
+    layer, x = nn.LSTM(16, 16, 2).cuda(), torch.randn(3, 2, 16, device="cuda")
+    expected = layer(x)[0].detach()
+    weighthost.share(layer, socket=daemon.socket).flatten_parameters()
+    assert torch.equal(layer(x)[0], expected) and not recwarn
+    assert all(writes.loan_of(each.untyped_storage()) for each in layer.parameters())
+
+
+def test_a_freed_tensor_no_longer_counts_as_shared(daemon):
+    net = weighthost.share(nn.Linear(64, 64), socket=daemon.socket)
+    net.weight = nn.Parameter(torch.ones(1, 64))
+    eventually(lambda: [each.shared_bytes for each in daemon.client.list()[0].clients] == [256])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", ["fail()", "threading.Thread(target=fail).start()"])
+def test_an_uncaught_fault_names_the_cure(where):
+    code = f"""
+import threading, torch
+from weighthost._weights import guard
+guard.empty(torch.float32, torch.device("cpu"))
+def fail():
+    raise RuntimeError("CUDA error: an illegal memory access was encountered")
+{where}
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "private=[PATTERN]" in done.stderr
 
 
 @torch.no_grad()

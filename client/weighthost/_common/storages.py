@@ -62,7 +62,12 @@ def resizable(borrowed: torch.UntypedStorage) -> torch.UntypedStorage:
     return storage
 
 
+def is_allocated(storage: torch.UntypedStorage) -> bool:
+    """Whether its memory is a block from the device's own allocator."""
+    memory = _memory_of(storage)
+    return bool(memory.address == memory.context)
+
+
 def is_foreign(storage: torch.UntypedStorage) -> bool:
     """Whether its memory is pinned, or another owner's, such as an array's or a mapped file's."""
-    memory = _memory_of(storage)
-    return memory.address not in (memory.context, getattr(storage, _GIVEN, None))
+    return not is_allocated(storage) and storage.data_ptr() != getattr(storage, _GIVEN, None)

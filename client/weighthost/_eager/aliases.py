@@ -21,7 +21,7 @@ from weighthost._weights import graphs, guard, writes
 IN_A_GRAPH = "a CUDA graph that was captured earlier may read them"
 BETWEEN_PROCESSES = "the program shares them with other processes, as by share_memory()"
 FOREIGN = "their memory is pinned, or belongs to another library's array or buffer"
-ESCAPED = "numpy, DLPack or compiled code holds their address"
+ESCAPED = "numpy, DLPack, compiled code or an autograd graph holds their address"
 
 
 class Aliases:
@@ -86,7 +86,7 @@ class Aliases:
 
     def obstacle(self, storage: torch.UntypedStorage) -> str | None:
         """Why the storage has to keep the memory that it has, if so."""
-        if graphs.may_read(storage.device):
+        if graphs.may_have_address(storage):
             return IN_A_GRAPH
         if storage.device.type == "cpu" and storage.is_shared() and not self._is_mapped(storage):
             return BETWEEN_PROCESSES

@@ -23,6 +23,7 @@ from weighthost._weights.views import Weights
 WRITTEN = "this process wrote them"
 ASKED_FOR = "the process asked for private copies"
 MAY_BE_WRITTEN = "buffers and scales, which the engine may write"
+SMALL_BUFFERS = "small buffers, which a kernel may write unseen"
 FLATTENED = "cuDNN copied them into one block; publish the module from a GPU, or use share"
 CONVERTED = "the library converted or initialised them"
 NOT_HOSTED = "not among the hosted weights"
@@ -41,7 +42,7 @@ class Figures:
         self.shared: dict[str, int] = {}
         self.private: dict[str, tuple[str, int]] = {}
         self._weights = weights
-        self._storages = weakref.WeakValueDictionary[str, torch.UntypedStorage]()
+        self._storages: dict[str, weakref.ref[torch.UntypedStorage]] = {}
         self._is_looking = False
 
     def clear(self) -> None:
@@ -50,7 +51,7 @@ class Figures:
     def share(self, name: str, storage: torch.UntypedStorage) -> None:
         """Count a storage as shared, until this process writes it."""
         self.shared[name] = storage.nbytes()
-        self._storages[name] = storage
+        self._storages[name] = weakref.ref(storage)
 
     def keep_private(self, name: str, size: int, reason: str) -> None:
         self.shared.pop(name, None)
@@ -62,15 +63,16 @@ class Figures:
         if (size := self.shared.get(name)) is not None:
             self.keep_private(name, size, reason)
 
-    def find_writes(self) -> bool:
-        """Count the written storages as private. Returns whether there were new ones."""
-        storages = {name: self._storages.get(name) for name in self.shared.copy()}
-        written = [
-            n for n, each in storages.items() if each is not None and writes.takes_own_memory(each)
-        ]
-        for name in written:
-            self.lose(name, WRITTEN)
-        return bool(written)
+    def recount(self) -> bool:
+        """Count written storages as private, and freed ones not at all. True if there are any."""
+        before = len(self.shared)
+        for name, reference in self._storages.copy().items():
+            storage = reference()
+            if storage is None:
+                self.shared.pop(name, None)
+            elif name in self.shared and writes.takes_own_memory(storage):
+                self.lose(name, WRITTEN)
+        return len(self.shared) != before
 
     def report(self) -> None:
         if self._storages and not self._is_looking:
@@ -91,7 +93,7 @@ def _look(reference: weakref.ref[Figures]) -> None:
     if figures is None:
         return
     with contextlib.suppress(OSError):  # An update may close the lease's descriptors.
-        if figures.find_writes():
+        if figures.recount():
             figures.report()
     seconds = max(_LOOK_SECONDS, (time.thread_time() - began) / _LOOK_SHARE)
     lease_monitor.call_later(seconds, functools.partial(_look, reference))

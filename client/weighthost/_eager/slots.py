@@ -23,8 +23,13 @@ from weighthost._eager.tensors import (
     is_wrapper,
     parts,
 )
+from weighthost._weights import guard
 
 ATTRIBUTES = "__dict__"
+
+# A kernel may write a buffer through a raw pointer, unseen by the guard. Counters, statistics and
+# workspaces are this small, and sharing them gains little. Quantised weights are larger.
+MOST_SMALL_BUFFER_BYTES = 1 << 20
 
 
 class Place(NamedTuple):
@@ -100,6 +105,17 @@ class Slot:
     def is_state(self) -> bool:
         """Whether a write is part of the module's own work, so that an update may undo it."""
         return self.is_buffer or getattr(self.owner, "max_norm", None) is not None
+
+    @property
+    def is_small_gpu_buffer(self) -> bool:
+        """Each process has its own copy of such a one, from the start."""
+        holder, attribute = self.places.get(self.name, (None, ""))
+        if holder is not self.owner or attribute not in getattr(holder, BUFFERS):
+            return False
+        tensor = self.current()
+        if not (is_dense(tensor) and guard.is_needed(tensor.device)):
+            return False
+        return tensor.untyped_storage().nbytes() <= MOST_SMALL_BUFFER_BYTES
 
     def put(self, tensor: torch.Tensor) -> None:
         """Replace the tensor in all its places. The new one gets its class and attributes."""

@@ -45,7 +45,6 @@ def fill_in_steps(gpu: Gpu | None, plans: Sequence[Plan[Storage]]) -> Iterator[H
             yield _step(gpu, plan)
             done += sum(1 for storage in plan.storages if storage.size)
             limit -= plan.size
-            torch.cuda.empty_cache()
     finally:
         for storage in storages[done:]:
             if storage.where < 0:

@@ -58,15 +58,18 @@ class Program:
         self._native: list[Any] = []
         owned.callback(_detach, self._native, self._constants, weights)
 
-        self._copies = copies = weights.copies()
+        self._copies = weights.copies()
+        self._private: set[str] = set()
         for constant in runner.constants:
-            private = (
+            storage = weights.storage(constant.tensor)
+            if (
                 constant.private
                 or weights.is_private(constant.tensor)
                 or any(_may_write(use.operator, use.argument) for use in constant.uses)
-            )
-            # As with the stock loader, no two constants that are written have one storage.
-            storage = copies.clone(constant.tensor) if private else weights.storage(constant.tensor)
+            ):
+                # As with the stock loader, no two constants that are written have one storage.
+                storage = weights.clone(constant.tensor)
+                self._private.add(constant.key)
             self._constants[constant.key] = weights.view(constant.tensor, storage)
 
         with contextlib.ExitStack() as starting:
@@ -77,7 +80,7 @@ class Program:
                 fork.protect_openmp()
             else:
                 starting.enter_context(torch.cuda.device(gpu.index))
-                if copies.clones:
+                if self._private:
                     # The first call may come on another stream than the one that copied.
                     torch.cuda.current_stream().synchronize()
             self._native.append(_construct(runner, files, self._constants, weights, options))
@@ -98,12 +101,10 @@ class Program:
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """The runner keeps its constants' addresses, so a writer of a shared one is apart."""
-        own = {storage for _, storage in self._copies.clones}
         state = {}
         for key, tensor in self._constants.items():
             name, index = self._entries[key]
-            is_own = tensor.untyped_storage() in own
-            state[name] = tensor.detach() if is_own else self._copies.view(index)
+            state[name] = tensor.detach() if key in self._private else self._copies.view(index)
         return state
 
 

@@ -13,13 +13,15 @@ from __future__ import annotations
 import ctypes
 import functools
 import gc
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from weighthost._common import torch_private
-from weighthost._common.patches import Adapter, Library, adapt, patch, replace
+from weighthost._common.patches import Adapter, adapt, patch, replace
 from weighthost._common.torch import torch
+from weighthost._common.torch_private import TORCH
 
 # A storage's attribute: what to call, with the storage, before a write.
 _ON_WRITE = "_weighthost_on_write"
@@ -40,6 +42,14 @@ _RESHAPING = {
     *("aten::squeeze_", "aten::swapaxes_", "aten::swapdims_", "aten::t_", "aten::transpose_"),
     "aten::unsqueeze_",
 }
+
+# What torch says when code that passes the dispatcher by meets a shared tensor.
+_FAULTS = "illegal memory access", f"Unrecognized tensor type ID: {_UPPER}"
+_ADVICE = (
+    "weighthost: this process shares weights on the GPU, where they are read-only. If a kernel "
+    "writes them through a raw pointer, or asks for their C++ `type()`, name those tensors with "
+    "private=[PATTERN], or `weightctl run --private PATTERN`; '*' names them all."
+)
 
 # By operator: the schema for which it has kernels, and the library that keeps those registered.
 _registered: dict[str, tuple[Any, Any]] = {}
@@ -156,8 +166,9 @@ def _install() -> Any:
     _patch_what_passes_the_dispatcher_by()
     _hide_keys()
     _spare_plain_layers()
-    library = Library("torch", "2.11", "2.14")
-    adapt(Adapter(library, "torch._inductor.output_code", {"CompiledFxGraph.__call__": _compiled}))
+    adapt(Adapter(TORCH, "torch._inductor.output_code", {"CompiledFxGraph.__call__": _compiled}))
+    patch(sys, "excepthook", _advise)
+    patch(threading, "excepthook", _advise)
 
     class Seed(torch.Tensor):
         @classmethod
@@ -282,6 +293,14 @@ def _compiled(run: Callable[..., Any], graph: Any, inputs: Any) -> Any:
             _before_write(inputs[at])
     with torch._C._ExcludeDispatchKeyGuard(_keys()):
         return run(graph, inputs)
+
+
+def _advise(hook: Callable[..., None], *args: Any) -> None:
+    """Add advice to an uncaught error. A thread's hook gets one record, and the main one three."""
+    error = args[1] if len(args) > 1 else args[0].exc_value
+    if any(fault in str(error) for fault in _FAULTS):
+        error.add_note(_ADVICE)
+    hook(*args)
 
 
 def _patch_what_passes_the_dispatcher_by() -> None:

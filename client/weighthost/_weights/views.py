@@ -6,7 +6,6 @@ import ctypes
 import fnmatch
 import operator
 import types
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -51,7 +50,6 @@ class Weights:
         self._mapped: list[torch.UntypedStorage] = []
         # By dtype and segment. `new_empty` is quicker than naming a dtype and device again.
         self._empties: dict[tuple[str, int], torch.Tensor] = {}
-        self._copies: weakref.WeakSet[PrivateTensors] = weakref.WeakSet()
         self._private = self.matching(private, "private")
         self._wrap_rest()
 
@@ -96,14 +94,13 @@ class Weights:
         self.synchronize()
         self.mapping.show(new)
         self._wrap_rest()
-        clones = [each for copies in self._copies for each in copies.clones]
+        has_copied = False
         for storage in self.mapping.borrowers.copy():
             loan = writes.loan_of(storage)
             if loan and loan.mapping is self.mapping and loan.address != storage.data_ptr():
-                clones.append((loan.index, storage))
-        for index, clone in clones:
-            clone.copy_(self.storage(index))
-        if clones:
+                storage.copy_(self.storage(loan.index))
+                has_copied = True
+        if has_copied:
             self.synchronize()  # The next call may come on another stream.
 
     def synchronize(self) -> None:
@@ -178,6 +175,14 @@ class Weights:
         writes.Loan(self.mapping, index, storage.data_ptr()).put_on(storage)
         return storage
 
+    def clone(self, index: int) -> torch.UntypedStorage:
+        """A copy of a tensor's storage, which has no guard, and which any kernel may write."""
+        hosted = self.storage(index)
+        clone: torch.UntypedStorage = hosted.clone()
+        loan = writes.Loan(self.mapping, index, hosted.data_ptr(), copied_to=clone.data_ptr())
+        loan.put_on(clone)
+        return clone
+
     def view(self, index: int, storage: torch.UntypedStorage | None = None) -> torch.Tensor:
         """The manifest's tensor `index`, in the shared memory or in a copy of its storage."""
         entry = self.manifest.tensors[index]
@@ -197,9 +202,7 @@ class Weights:
         return bytes_at(region.address, size, None, (region, self._anchor)).untyped_storage()
 
     def copies(self) -> PrivateTensors:
-        copies = PrivateTensors(self)
-        self._copies.add(copies)
-        return copies
+        return PrivateTensors(self)
 
 
 def _dtype(entry: Tensor) -> torch.dtype:
@@ -213,14 +216,9 @@ def _dtype(entry: Tensor) -> torch.dtype:
 
 
 class PrivateTensors:
-    """Writable copies of hosted tensors. Views of one storage share one copy.
-
-    Memory is copied only when it is written. `clones` are the copies that were made beforehand.
-    """
+    """One user's hosted tensors, whose writes reach no other user's. Views share one storage."""
 
     def __init__(self, weights: Weights) -> None:
-        # Each whole copy, with the index of a tensor whose storage it is a copy of.
-        self.clones: list[tuple[int, torch.UntypedStorage]] = []
         self._weights = weights
         self._segments: dict[int, Any] = {}
         self._storages: dict[StorageKey, torch.UntypedStorage] = {}
@@ -237,20 +235,8 @@ class PrivateTensors:
         if self._storages.get(key) is storage or (keeps_writes and writes.is_written(storage)):
             return
         self._storages.pop(key, None)
-        made = self.storage(index)
-        if writes.loan_of(made):
-            writes.lend(storage, made)
-        else:
-            storages.exchange(storage, made)
-            writes.forget(storage)
-            self.clones[-1] = index, storage
+        writes.lend(storage, self.storage(index))
         self._storages[key] = storage
-
-    def clone(self, index: int) -> torch.UntypedStorage:
-        """A whole copy of a tensor's storage, which no other view shares."""
-        clone: torch.UntypedStorage = self._weights.storage(index).clone()
-        self.clones.append((index, clone))
-        return clone
 
     def storage(self, index: int, *, unguarded: bool = False) -> torch.UntypedStorage:
         weights = self._weights
@@ -262,7 +248,7 @@ class PrivateTensors:
                 self._segments[segment] = weights.map_again(segment)
             storage = weights.lend(index, self._segments[segment][offset : offset + size])
         elif unguarded or weights.is_private(index):
-            storage = self.clone(index)
+            storage = weights.clone(index)
         else:
             storage = weights.lend(index)
         self._storages[key] = storage

@@ -1,4 +1,4 @@
-"""Storages on shared memory, and giving the process its own copy of one that it writes.
+"""Storages that stand for hosted tensors, and giving the process its own copy of a written one.
 
 On the CPU the kernel copies the pages that are written. On a GPU the `guard` reports a write before
 it happens, and the storage's memory is exchanged for a copy, so that all its tensors follow.
@@ -7,14 +7,10 @@ it happens, and the storage's memory is exchanged for a copy, so that all its te
 from __future__ import annotations
 
 import ctypes
-import functools
 import mmap
 import os
-import sys
-import threading
 import time
-from dataclasses import dataclass, field
-from types import TracebackType
+from dataclasses import dataclass, field, replace
 
 from weighthost._common import storages
 from weighthost._common.torch import torch
@@ -28,22 +24,16 @@ _LOAN = "_weighthost_loan"
 
 _COMPARED_BYTES = 1 << 20
 
-_ADVICE = (
-    "weighthost: this process shares weights on the GPU, where they are read-only. If a kernel "
-    "writes them through a raw pointer, name those tensors with private=[PATTERN], or "
-    "`weightctl run --private PATTERN`; '*' names them all."
-)
-
 
 @dataclass(eq=False)
 class Loan:
-    """A storage has been given the memory of the manifest's tensor `index`, at `address`."""
+    """On a storage that stands for the manifest's tensor `index`, which is mapped at `address`."""
 
     mapping: Mapping
     index: int
     address: int
     since: float = field(default_factory=time.monotonic)
-    # Once the guard has seen a write: where the storage's own bytes are.
+    # Where the storage's own copy is, once it has one. A swap gives that the new values.
     copied_to: int | None = None
     # The shared memory then stays mapped, since another thread's kernel may be reading it.
     kept: object = None
@@ -67,9 +57,8 @@ class Loan:
                 "no longer sees its hosted bytes; attach it again"
             )
         setattr(storage, _LOAN, self)
-        if guard.is_needed(storage.device):
-            _explain_faults()
-            graphs.watch(storage.device)
+        if self.copied_to is None and guard.is_needed(storage.device):
+            graphs.watch()
             guard.watch(storage, make_own)
         self.mapping.borrowers.add(storage)
         self.mapping.before_sleep = _note_writes
@@ -87,20 +76,15 @@ def has_left(storage: torch.UntypedStorage) -> bool:
 
 
 def lend(borrower: torch.UntypedStorage, lent: torch.UntypedStorage) -> None:
-    """Give a storage the shared memory of `lent`, which gets the storage's own to free."""
+    """Give a storage the memory and the loan of `lent`, which gets the storage's own to free."""
     loan = loan_of(lent)
     assert loan is not None
     storages.exchange(borrower, lent)
-    Loan(loan.mapping, loan.index, loan.address).put_on(borrower)
-
-
-def forget(storage: torch.UntypedStorage) -> None:
-    """The storage has been given a private copy, and has not been written."""
-    vars(storage).pop(_LOAN, None)
+    replace(loan).put_on(borrower)
 
 
 def is_written(storage: torch.UntypedStorage) -> bool:
-    """Whether this process has written a storage that it was given on shared memory."""
+    """Whether a storage that stood for a hosted tensor has been written, or is a copy."""
     loan = loan_of(storage)
     if loan is None:
         return has_left(storage)
@@ -152,7 +136,7 @@ def make_own(storage: torch.UntypedStorage) -> None:
     with awake.stay_awake(), lock:
         if loan.copied_to is not None:
             return
-        if graphs.may_read(storage.device, loan.since):
+        if storage.device.type == "cuda" and graphs.captured_since(loan.since):
             _copy_in_place(storage, loan)
             return
         copy = storage.clone()
@@ -181,26 +165,3 @@ def _copy_in_place(storage: torch.UntypedStorage, loan: Loan) -> None:
         mapping.kind(segment).make_own(loan.region.address, segment.size)
     loan.region.own.add(loan.address)
     loan.copied_to = loan.address
-
-
-@functools.cache
-def _explain_faults() -> None:
-    """Add advice to the uncaught error that follows a write which was not seen, on a GPU."""
-
-    def advise(error: BaseException | None) -> None:
-        if error is not None and "illegal memory access" in str(error):
-            error.add_note(_ADVICE)
-
-    in_main, in_thread = sys.excepthook, threading.excepthook
-
-    def main_hook(
-        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
-    ) -> None:
-        advise(error)
-        in_main(kind, error, traceback)
-
-    def thread_hook(arguments: threading.ExceptHookArgs) -> None:
-        advise(arguments.exc_value)
-        in_thread(arguments)
-
-    sys.excepthook, threading.excepthook = main_hook, thread_hook
