@@ -1,8 +1,10 @@
 """After an update a module answers as a new one would, whatever was made from its weights."""
 
+import functools
 import gc
 import json
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -65,9 +67,14 @@ def test_a_cache_refuses_an_update_until_a_callback_renews_it(daemon, publish, x
 
 def test_which_changes_to_a_module_count_as_derived(daemon, publish, x):
     def updates(change):
-        module = Watching() if change is None else Twice()
+        class Own(Twice):
+            @functools.lru_cache  # noqa: B019
+            def fused(self):
+                return self.encoder.weight * self.decoder.weight
+
+        module = Watching() if change is None else Own()
         module.register_buffer("table", torch.zeros(1), persistent=False)
-        module.rotary = torch.nn.Identity()
+        module.rotary, module.scale = torch.nn.Identity(), torch.nn.Identity()
         with daemon.attach("net") as model:
             model.bind(module)(x)
             change and change(module)
@@ -85,6 +92,11 @@ def test_which_changes_to_a_module_count_as_derived(daemon, publish, x):
         setting(lambda weight: weight * 2),
         setting(lambda weight: [{"deep": (weight.cpu().numpy().copy(),)}]),
         setting(lambda weight: torch.nn.Linear(1, 1)),
+        setting(lambda weight: types.SimpleNamespace(deep=[weight * 2])),
+        setting(lambda weight: weight[0].repeat(3).argsort(descending=True) * 2),
+        lambda module: module.fused(),
+        lambda module: setattr(type(module), "cache", {"weight": module.encoder.weight * 2}),
+        lambda module: setattr(module.scale, "factor", module.encoder.weight * 2),
         lambda module: module.table.add_(1),
         lambda module: setattr(module.encoder.weight, "norm", torch.ones(1)),
     ]
@@ -173,6 +185,9 @@ def test_a_write_by_any_route_refuses_an_update(daemon, publish, x):
     assert values(module(x)) == {0, 1}
 
 
+BEAMS = {"num_beams": 2, "length_penalty": 2.0}
+
+
 def save(folder, *words, **settings):
     model = programs.llama()
     model.generation_config.update(**settings)
@@ -183,12 +198,13 @@ def save(folder, *words, **settings):
 
 
 def test_generation_settings_follow_and_another_vocabulary_is_refused(daemon, tmp_path, device):
-    first = save(tmp_path / "1", "yes", "no", max_new_tokens=2, min_new_tokens=2, num_beams=2)
+    first = save(tmp_path / "1", "yes", "no", max_new_tokens=2, min_new_tokens=2, **BEAMS)
     daemon.client.load(first, "lm", device=device)
     model = weighthost.from_pretrained(AUTO, "lm", follow=True, socket=daemon.socket)
     ids = torch.tensor([[5, 6]], device=device)
     model.generate(ids, num_beams=1, cache_implementation="static", disable_compile=True)
     model.generation_config.num_beams = 1
+    model.generation_config.length_penalty = 2.0  # As it is hosted.
 
     second = save(tmp_path / "2", "yes", "no", max_new_tokens=4, min_new_tokens=4, num_beams=3)
     saved = second / "tokenizer_config.json"
@@ -196,8 +212,36 @@ def test_generation_settings_follow_and_another_vocabulary_is_refused(daemon, tm
     daemon.client.load(second, "lm")
     expected = AUTO.from_pretrained(second).to(device).generate(ids, num_beams=1)
     assert torch.equal(model.generate(ids), expected) and expected.shape == (1, 6)
-    assert model.generation_config.num_beams == 1
+    assert (model.generation_config.num_beams, model.generation_config.length_penalty) == (1, 2)
 
     daemon.client.load(save(tmp_path / "3", "no", "yes"), "lm")
     with pytest.warns(weighthost.UpdateWarning, match=r"has changed in tokenizer\.json"):
         assert torch.equal(model.generate(ids), expected)
+
+    def tokenizer(name):
+        return weighthost.from_pretrained(transformers.AutoTokenizer, name, socket=daemon.socket)
+
+    with pytest.raises(weighthost.MismatchError, match=r"stays on an earlier version.*lm@3"):
+        tokenizer("lm")
+    assert tokenizer("lm@3").encode("no") == tokenizer("lm@2").encode("yes")
+
+    saved.write_text(json.dumps(json.loads(saved.read_text()) | {"padding_side": "left"}))
+    daemon.client.load(second, "lm")
+    with pytest.warns(weighthost.UpdateWarning, match=r"has changed in tokenizer_config\.json"):
+        model(ids)
+
+
+def test_a_compiled_module_rebuilds_unless_a_graph_lives(daemon, publish, x):
+    publish(1, a=torch.ones(9))
+    model = daemon.attach("net")
+    compiled = torch.compile(model.bind(Twice(), strict=False), backend="eager")
+    assert values(compiled(x)) == {1}
+    publish(2)
+    gc.collect()
+    assert model.refresh() and model.rebuilds == 1 and values(compiled(x)) == {2}
+    if x.is_cuda:
+        with torch.cuda.graph(_graph := torch.cuda.CUDAGraph()):
+            x + 1
+        publish(3, a=torch.ones(1 << 20))
+        with pytest.raises(weighthost.UsageError, match="CUDA graphs"):
+            model.refresh()

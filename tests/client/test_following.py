@@ -61,7 +61,10 @@ def compiled(module):
 @pytest.mark.filterwarnings("error::weighthost.UpdateWarning")
 def test_every_way_of_calling_a_module_follows(model, publish, x):
     module = model.bind(Twice())
-    ways = [module, module.forward, module.decoder, compiled(module)]
+    before, after = Twice(), model.bind(Twice())
+    for each in (before, after):
+        each.compile(backend="eager", fullgraph=True)
+    ways = [module, module.forward, module.decoder, compiled(module), model.bind(before), after]
     ways += [compiled(torch.nn.Sequential(module)), compiled(module.encoder)]
     for value, call in enumerate(ways, 2):
         assert values(call(x)) == {value - 1}
@@ -119,6 +122,63 @@ def test_a_stream_is_one_call_until_it_ends(model, publish, x):
         assert values(module(x)) | values(next(stream)) == {value}
         end(stream)
     assert values(module(x)) == {3}
+
+
+class Async(Twice):
+    """Uses a weight before any layer is called, and calls one on another thread."""
+
+    async def answer(self, x, between):
+        first = x * self.decoder.weight[0]
+        await between()
+        return torch.cat([first, await asyncio.to_thread(self.encoder, x)])
+
+    async def stream(self, x):
+        try:
+            sent = yield x * self.decoder.weight[0]
+            yield self.encoder(sent)
+        except KeyError:
+            yield self.decoder(x)
+
+
+def test_a_coroutine_is_one_call_from_its_first_line(model, publish, x):
+    module = model.bind(Async())
+    assert inspect.iscoroutinefunction(module.answer) and inspect.isasyncgenfunction(module.stream)
+
+    async def main():
+        publish(2)
+        assert values(await module.answer(x, lambda: asyncio.to_thread(publish, 3))) == {2}
+        stream = module.stream(x)
+        assert values(await anext(stream)) == {3}
+        publish(4)
+        assert values(await stream.asend(x)) | values(await stream.athrow(KeyError())) == {3}
+        await stream.aclose()
+        assert [values(module(x)), *[values(each) async for each in stream]] == [{4}]
+
+    asyncio.run(main())
+
+
+def test_coroutines_that_always_overlap_let_an_update_in(model, publish, x):
+    module, seen = model.bind(Async()), []
+
+    async def request():
+        answer = module.answer(x, lambda: asyncio.sleep(0.02))
+        seen.append(values(await answer))
+        if len(seen) == 1:
+            publish(2)
+
+    serve_overlapping(request, lambda: {2} in seen)
+    assert all(len(each) == 1 for each in seen)
+
+
+def test_the_first_call_of_a_pipeline_that_reads_a_weight_has_one_version(model, publish, x):
+    module = model.bind(Twice())
+
+    class Reading(Server):
+        def __call__(self, x):
+            return torch.cat([x * self.module.encoder.weight[0], self.module(x)])
+
+    publish(2)
+    assert [values(Reading(module)(x)) for _ in range(2)] == [{1}, {2}]
 
 
 class Server:

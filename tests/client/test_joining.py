@@ -12,7 +12,7 @@ from followers import Twice, shows_as_behind
 from processes import eventually
 
 SETUP = """
-import warnings, torch, followers
+import copy, warnings, torch, followers
 warnings.simplefilter("ignore")
 weighthost.install(follow=True)
 weighthost._model.idle.QUIET_SECONDS = 0.05
@@ -44,6 +44,7 @@ def test_load_state_dict_follows_the_file_s_name(daemon, start, tmp_path, device
     early = start(f"{guard}; weight = net.encoder.weight; {load}")
     assert early("ask()") == [1]
     publish(daemon, 2, device)
+    assert daemon.ctl("ps", "--json").stdout.count("not given") == 0
     assert early("ask(), weight is net.encoder.weight, weight.requires_grad") == ([2], True, True)
     assigns = f"state = torch.load('net.pt', {device!r})['state_dict']\n"
     assert start(f"{assigns}net.load_state_dict(state, assign=True)")("ask()") == [2]
@@ -62,6 +63,12 @@ net.to({device!r})
 
 
 CHANGES = [
+    (
+        "net.encoder.weight.data = net.decoder.weight.data = state['encoder.weight']",
+        "not given",
+        [1],
+    ),
+    ("net.load_state_dict(state); net = copy.deepcopy(net)", "a copy of the module", [1]),
     ("state['encoder.weight'] *= 5; net.load_state_dict(state)", "changed encoder", [1, 5]),
     ("net.load_state_dict(state); net.decoder.weight.data *= 5", "changed decoder", [1, 5]),
     ("net.load_state_dict(state); net.unit = net.encoder.weight / 2", "has got unit", [1]),
@@ -81,6 +88,21 @@ def test_a_program_that_changes_what_it_loads_shows_as_behind(daemon, start, tmp
         shows_as_behind(daemon, reason)
     with pytest.raises(weighthost.WaitTimeoutError, match=reason):
         daemon.client.promote("net@2", wait=True, timeout=0.1)
+
+
+def test_a_module_that_a_graph_may_read_does_not_join(daemon, start, tmp_path, cuda):
+    torch.save(Twice(1).state_dict(), tmp_path / "net.pt")
+    daemon.client.load(tmp_path / "net.pt", device="cuda")
+    publish(daemon, 2, "cuda")
+    worker = start("""
+weighthost._model.idle.QUIET_SECONDS = 600
+net.load_state_dict(torch.load("net.pt"))
+net.cuda()
+with torch.no_grad(), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    doubled = net.encoder.weight * 2
+""")
+    assert worker("ask(), graph.replay(), doubled.item()") == ([1], None, 2)
+    shows_as_behind(daemon, "CUDA graphs")
 
 
 @pytest.mark.slow

@@ -9,22 +9,32 @@ from __future__ import annotations
 
 import collections
 import functools
+import gc
 import inspect
+import re
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
+from types import ModuleType
 from typing import Any
 
 from weighthost._common import torch_private
 from weighthost._common.torch import torch
 from weighthost._common.torch_private import BUFFERS, PARAMETERS, SUBMODULES
 from weighthost._eager.slots import places_of, slots_of
-from weighthost._eager.tensors import is_dense, is_record
+from weighthost._eager.tensors import is_dense
 
 # How deep to look into an attribute's collections and objects.
 _DEPTH = 4
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+
+_MEMOISED = type(functools.cache(id))
+
+# The names of what is made from a sequence's length, or lasts for only one sequence.
+_POSITIONAL = re.compile(
+    r"rotary|rope(?![a-z])|position|pos_?emb|sinusoid|kv_?cache", re.IGNORECASE
+)
 
 
 class State:
@@ -40,9 +50,10 @@ class State:
             if place.is_persistent(owner):
                 self._weights[owner].add(place.attribute)
         # A rotary table or a cache of keys and values has a layer to itself, with no weights in it.
-        self._weightless = weakref.WeakSet(
+        self._positional = weakref.WeakSet(
             layer
-            for layer in module.modules()
+            for name, layer in module.named_modules()
+            if _POSITIONAL.search(f"{name.rpartition('.')[2]} {type(layer).__name__} ")
             if layer is not module and not any(self._weights[each] for each in layer.modules())
         )
         self._buffers = {name for name, _ in module.named_buffers()}
@@ -107,9 +118,9 @@ class State:
             for name, child in attributes[SUBMODULES].items():
                 if child is not None and name not in adapters:
                     pending.append((f"{prefix}{name}.", child))
-            if not weights and layer in self._weightless:
+            if layer in self._positional:
                 continue
-            values = {
+            values = _kept_in_classes(layer, seen) | {
                 name: value
                 for name, value in attributes.items()
                 if name not in torchs and type(value) not in _ATOMS
@@ -130,6 +141,18 @@ def _attributes_of_every_module() -> frozenset[str]:
     return frozenset(vars(torch.nn.Module()))
 
 
+def _kept_in_classes(layer: torch.nn.Module, seen: set[int]) -> dict[str, Any]:
+    """The attributes of the layer's classes, since a cache may be one, or a memoised method."""
+    kinds = [kind for kind in type(layer).__mro__ if id(kind) not in seen]
+    seen.update(map(id, kinds))
+    return {
+        name: value
+        for kind in kinds
+        for name, value in vars(kind).items()
+        if isinstance(value, dict | list | torch.Tensor | _MEMOISED) and not name.startswith("__")
+    }
+
+
 def _tensors_in(value: Any, seen: set[int], depth: int) -> list[Any]:
     """Also numpy's arrays, and the opaque objects in which torch keeps packed weights."""
     if isinstance(value, dict):
@@ -138,7 +161,9 @@ def _tensors_in(value: Any, seen: set[int], depth: int) -> list[Any]:
         children = value
     elif isinstance(value, torch.Tensor | torch.ScriptObject) or _is_array(value):
         return [value]
-    elif id(value) not in seen and is_record(value) and not _is_cache_of_keys(value):
+    elif isinstance(value, _MEMOISED):
+        children = gc.get_referents(value)
+    elif id(value) not in seen and _may_keep_tensors(value):
         seen.add(id(value))
         children = vars(value).values()
     else:
@@ -153,17 +178,25 @@ def _is_array(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
 
 
-def _is_cache_of_keys(value: object) -> bool:
-    """transformers keeps one between two calls of `generate` for its memory, and resets it."""
-    return isinstance(value, getattr(sys.modules.get("transformers.cache_utils"), "Cache", ()))
+def _may_keep_tensors(value: object) -> bool:
+    # transformers keeps a key-value cache between two calls of `generate`, and resets it.
+    cache = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
+    is_elsewhere = isinstance(value, (type, ModuleType, torch.nn.Module, cache))
+    return hasattr(value, "__dict__") and not is_elsewhere
 
 
 def _is_harmless(layer: torch.nn.Module, name: str, value: Any) -> bool:
-    is_positions = isinstance(value, torch.Tensor) and value.dtype == torch.int64
     # The old weight_norm and spectral_norm compute `weight` from `weight_v` before each call.
     is_renewed = hasattr(layer, f"{name.rpartition('.')[2]}_v")
     kind: type = type(layer)
-    return is_positions or is_renewed or _watches_versions(kind)
+    return is_renewed or _watches_versions(kind) or _are_positions(name, value)
+
+
+def _are_positions(name: str, value: Any) -> bool:
+    """Other integers may come from the weights, as an order of channels does."""
+    if not (is_dense(value) and value.dtype == torch.int64):
+        return False
+    return bool(_POSITIONAL.search(name) or (value.flatten().diff() == 1).all())
 
 
 @functools.cache

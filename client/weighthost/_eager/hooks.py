@@ -3,68 +3,46 @@
 from __future__ import annotations
 
 import collections
+import copy
 import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 from weighthost._common import render, torch_private
+from weighthost._common.living import Living
 from weighthost._common.patches import Adapter, adapt, patch
-from weighthost._common.read_write_lock import ReadWriteLock
 from weighthost._common.torch import torch
 from weighthost._eager import outermost
 from weighthost._eager.binding import Binding
 from weighthost._eager.derived import State
+from weighthost._eager.outermost import Callee
 
 # A hook adds a few microseconds to each call of its submodule, so only the top ones get a hook.
 MAX_WATCHED_SUBMODULES = 64
 
+# `module.compile()` sets this attribute, and each call of the module then goes to it.
+_COMPILED_CALL = "_compiled_call_impl"
 
-class Attached(outermost.Callee, Protocol):
-    """What the hooks need of an attached model."""
-
-    lock: ReadWriteLock
-
-    def note_compiled(self) -> None: ...
-    def before_use(self) -> None: ...
+# These hear of each deep copy of a watched module, and get an object that lasts as the copy does.
+copy_listeners: list[Callable[[Callee, object], None]] = []
 
 
-class Hook:
-    """Runs before each call of a module. A copy of a hook does nothing."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Hook, ()
+class _Hook:
+    """The pickles of released clients have hooks of this class."""
 
     def __call__(self, *arguments: object) -> None:
         pass
 
-    def put_on(
-        self, module: torch.nn.Module, *, prepend: bool = False
-    ) -> torch.utils.hooks.RemovableHandle:
-        """The module's copies and pickles lack the hook, so they load without weighthost."""
-        _watch_derived_modules()
-        table = torch_private.forward_pre_hooks(module)
-        table.__reduce_ex__ = functools.partial(_reduce_table, weakref.ref(table))
-        # A TorchScript module runs its hooks, but its own method refuses to add one.
-        return torch.nn.Module.register_forward_pre_hook(module, self, prepend=prepend)
 
+class Watch:
+    """A hook that sees a module's calls, and what the program makes of the module.
 
-_Hook = Hook  # The pickles of released clients name this.
-
-
-def _reduce_table(table: Callable[[], Any], protocol: int) -> tuple[Any, ...]:
-    others = [item for item in table().items() if not isinstance(item[1], Hook)]
-    return collections.OrderedDict, (), None, None, iter(others)
-
-
-class Watch(Hook):
-    """Sees a module's calls, and what the program makes of it. The module keeps this alive.
-
-    Only a module that `may_update` has its `state` recorded.
+    The module keeps its watch alive. Only a module that `may_update` has its `state` recorded.
     """
 
-    def __init__(self, module: torch.nn.Module, attached: Attached, *, may_update: bool) -> None:
+    def __init__(self, module: torch.nn.Module, attached: Callee, *, may_update: bool) -> None:
         from torch.compiler import is_dynamo_compiling
 
         self.module, self.attached = weakref.ref(module), attached
@@ -80,10 +58,10 @@ class Watch(Hook):
         self._watches_submodules = False
         # What torch has folded the weights into. The watch stands for code that lasts for good.
         self._frozen: weakref.WeakSet[object] = weakref.WeakSet()
-        for earlier in _all():
+        for earlier in _watches:
             if earlier.module() is module:
                 self._take_over(earlier)
-        _watches.add(weakref.ref(self, _watches.discard))
+        _watches.add(self)
         if may_update:
             _watch_compilers()
         # A hook takes this class off its fused path.
@@ -91,6 +69,9 @@ class Watch(Hook):
             self._watch(module)
         if attached.follows or _watch_all:
             self.watch_submodules()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Hook, ()
 
     def __call__(self, *arguments: object) -> None:
         if self._is_traced():
@@ -127,7 +108,14 @@ class Watch(Hook):
                 self.state.accept()
 
     def _watch(self, module: torch.nn.Module) -> None:
-        self._handles.append(self.put_on(module, prepend=True))
+        _watch_derived_modules()
+        # The module's copies and pickles lack the hook, so they load without weighthost.
+        table = torch_private.forward_pre_hooks(module)
+        table.__reduce_ex__ = functools.partial(_reduce_table, weakref.ref(table))
+        table.__deepcopy__ = functools.partial(_copy_table, weakref.ref(table))
+        # A TorchScript module runs its hooks, but its own method refuses to add one.
+        self._handles.append(torch.nn.Module.register_forward_pre_hook(module, self, prepend=True))
+        _watch_compiled_call(module)
 
     def _take_over(self, earlier: Watch) -> None:
         self.is_compiled |= earlier.is_compiled
@@ -148,10 +136,51 @@ class Watch(Hook):
                 self._watch(submodule)
 
     def remove(self) -> None:
-        _watches.discard(weakref.ref(self))
+        _watches.discard(self)
         self._outermost.stop()
         while self._handles:
             self._handles.pop().remove()
+
+
+def _watches_in(table: Any) -> list[Watch]:
+    return [hook for hook in table.values() if isinstance(hook, Watch)]
+
+
+def _reduce_table(table: Callable[[], Any], protocol: int) -> tuple[Any, ...]:
+    others = [item for item in table().items() if not isinstance(item[1], Watch)]
+    return collections.OrderedDict, (), None, None, iter(others)
+
+
+def _copy_table(table: Callable[[], Any], memo: dict[Any, Any]) -> Any:
+    *_, others = _reduce_table(table, 0)
+    copied = collections.OrderedDict((key, copy.deepcopy(hook, memo)) for key, hook in others)
+    for watch in _watches_in(table()):
+        if memo.setdefault(watch, copied) is copied:  # The layers' tables follow the module's.
+            for listener in copy_listeners:
+                listener(watch.attached, copied)
+    return copied
+
+
+def _compile_in_place(
+    compile: Callable[..., None], module: Any, /, *args: Any, **kwargs: Any
+) -> None:
+    compile(module, *args, **kwargs)
+    _watch_compiled_call(module)
+
+
+def _watch_compiled_call(module: torch.nn.Module) -> None:
+    """`module.compile()` compiles the hooks too, so the watches have to run before that code."""
+    table = torch_private.forward_pre_hooks(module)
+    compiled = vars(module).get(_COMPILED_CALL)
+    if compiled is None or not _watches_in(table):
+        return
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        for watch in _watches_in(table):
+            watch()
+        return compiled(*args, **kwargs)
+
+    setattr(module, _COMPILED_CALL, call)
 
 
 def _note_compiled_in(reference: weakref.ref[Watch]) -> Callable[[], None]:
@@ -167,17 +196,11 @@ def _note_compiled_in(reference: weakref.ref[Watch]) -> Callable[[], None]:
     return while_tracing
 
 
-# Unlike a WeakSet, this can be copied while another thread adds to it.
-_watches: set[weakref.ref[Watch]] = set()
+_watches = Living[Watch]()
 
 
-def _all() -> list[Watch]:
-    alive = (reference() for reference in _watches.copy())
-    return [watch for watch in alive if watch is not None]
-
-
-def watches_of(attached: Attached) -> list[Watch]:
-    return [each for each in _all() if each.attached is attached and each.module() is not None]
+def watches_of(attached: Callee) -> list[Watch]:
+    return [each for each in _watches if each.attached is attached and each.module() is not None]
 
 
 def top_submodules(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
@@ -196,7 +219,7 @@ _guarded: weakref.WeakKeyDictionary[torch.nn.Module, Watch] = weakref.WeakKeyDic
 _watch_all = False
 
 
-def guard(module: Any, attached: Attached, binding: Binding, *, may_update: bool) -> None:
+def guard(module: Any, attached: Callee, binding: Binding, *, may_update: bool) -> None:
     """Through its watch, the module keeps its model and its binding alive."""
     watch = Watch(module, attached, may_update=may_update)
     watch.binding = binding
@@ -243,25 +266,22 @@ def _watch_derived_modules() -> None:
             watch_derived(parent, child)
 
     torch.nn.modules.module.register_module_module_registration_hook(on_registration)
+    patch(torch.nn.Module, "compile", _compile_in_place)
     for module, function in torch_private.SCRIPT_MAKERS:
         patch(sys.modules[module], function, _derive)
-
-
-def _hooks_in(root: torch.nn.Module) -> list[tuple[Any, int, Hook]]:
-    tables = map(torch_private.forward_pre_hooks, root.modules())
-    return [(t, key, hook) for t in tables for key, hook in t.items() if isinstance(hook, Hook)]
 
 
 def watch_derived(derived: torch.nn.Module, original: torch.nn.Module) -> None:
     """See the calls of a wrapper that torch has made around `original`."""
     inside = set(map(id, original.modules()))
-    for watch in _all():
+    for watch in _watches:
         if id(watch.module()) in inside or id(original) in watch.members:
             watch.watch_wrapper(derived)
 
 
 def _derive(derive: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    ours = _hooks_in(module)
+    tables = map(torch_private.forward_pre_hooks, module.modules())
+    ours = [(t, key, hook) for t in tables for key, hook in t.items() if isinstance(hook, Watch)]
     for table, key, _ in ours:  # TorchScript would try to compile the hooks.
         table.pop(key, None)
     try:
@@ -278,7 +298,7 @@ def _derive(derive: Callable[..., Any], module: Any, /, *args: Any, **kwargs: An
 
 def _freeze_script(freeze: Callable[..., Any], script: Any, /, *args: Any, **kwargs: Any) -> Any:
     frozen = freeze(script, *args, **kwargs)
-    for watch in _all():
+    for watch in _watches:
         if any(getattr(each, torch_private.SCRIPT, None) is script for each in watch._wrappers):
             watch._frozen.add(frozen)
     return frozen
@@ -286,14 +306,14 @@ def _freeze_script(freeze: Callable[..., Any], script: Any, /, *args: Any, **kwa
 
 def _freeze_graph(freeze: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Inductor does not say whose weights it folds."""
-    for watch in _all():
+    for watch in _watches:
         watch._frozen.add(watch)
     return freeze(*args, **kwargs)
 
 
 def _begin_compiling(begin: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Compiled code reads weights with no hook and no tripwire, unless it runs within a call."""
-    for watch in _all():
+    for watch in _watches:
         if not watch.attached.lock.entered:
             watch.has_unseen_code = True
             watch.attached.before_use()

@@ -15,22 +15,41 @@ import functools
 import inspect
 import sys
 import weakref
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, FunctionType
-from typing import Any, Protocol
+from typing import Any
 
-from weighthost._common.read_write_lock import Entry
+from weighthost._common.living import Living
+from weighthost._common.read_write_lock import Entry, ReadWriteLock
 from weighthost._common.torch import torch
 
-_MAY_PAUSE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_IS_ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_MAY_PAUSE = _IS_ASYNC | inspect.CO_GENERATOR
 
 
-class Calls(dict[int, "weakref.ref[Entry]"]):
-    """The running calls of bound modules, by the ids of their frames."""
+class Callee:
+    """Keeps the weights of some modules unchanged while those are being called."""
 
-    def begin(
-        self, frame: FrameType, enter: Callable[[Entry, bool], object], may_update: bool
-    ) -> Entry:
+    def __init__(self, *, follows: bool) -> None:
+        self.follows = follows
+        self.lock = ReadWriteLock()
+        # The running calls, by the ids of their frames.
+        self.calls: dict[int, weakref.ref[Entry]] = {}
+
+    def enter(self, entry: Entry, may_update: bool = True) -> object:
+        """Enter the lock, after an update if one is due."""
+        raise NotImplementedError
+
+    async def let_holds_end(self) -> None:
+        """Before a coroutine enters: wait for other coroutines that keep an update out."""
+
+    def before_use(self) -> None:
+        """The weights are about to be used outside any call."""
+
+    def note_compiled(self) -> None:
+        """torch.compile is tracing one of the modules, so no hook will see these calls."""
+
+    def begin_call(self, frame: FrameType, may_update: bool) -> Entry:
         """Enter for as long as `frame` runs. A generator or a coroutine runs until it is over."""
         entry, variables = Entry(), frame.f_locals
         if frame.f_globals is globals() and "method" in variables:
@@ -39,21 +58,23 @@ class Calls(dict[int, "weakref.ref[Entry]"]):
             entry.name = f"a call of {frame.f_code.co_qualname}"
         if not frame.f_code.co_flags & _MAY_PAUSE:
             entry.frame = id(frame)
+        # Like a hold, a coroutine's call belongs to its task, and not to the whole thread.
+        entry.is_hold = bool(frame.f_code.co_flags & _IS_ASYNC)
         # The frame alone refers to the entry, so the entry goes when the frame does.
         variables[f"<weighthost {id(self)}>"] = entry
         try:
-            enter(entry, may_update)
+            self.enter(entry, may_update)
         except BaseException:
             entry.close()
             raise
-        self[id(frame)] = weakref.ref(entry, functools.partial(self.pop, id(frame)))
+        self.calls[id(frame)] = weakref.ref(entry, functools.partial(self.calls.pop, id(frame)))
         return entry
 
-    def end_around_caller(self) -> None:
+    def end_calls_around_caller(self) -> None:
         """A method may itself ask for an update, between two calls of its module."""
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and not _is_torch_s(frame):
-            reference = self.pop(id(frame), None)
+            reference = self.calls.pop(id(frame), None)
             if reference and (entry := reference()):
                 entry.close()
             frame = frame.f_back
@@ -64,33 +85,24 @@ def _is_torch_s(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__") == "torch.nn.modules.module"
 
 
-class Callee(Protocol):
-    """Whoever keeps the weights unchanged during a call."""
-
-    @property
-    def follows(self) -> bool: ...
-    @property
-    def calls(self) -> Container[int]: ...
-    def begin_call(self, frame: FrameType, may_update: bool) -> Entry: ...
-
-
 class Outermost:
     """Begins the calls of one module. Without `holders`, only its own methods count as calls."""
 
     def __init__(self, module: torch.nn.Module, callee: Callee, *, holders: bool) -> None:
         self.members = frozenset(map(id, module.modules()))
-        self._callee, self._holders, self._kind = callee, holders, type(module)
+        self.callee, self._holders, self._kind = callee, holders, type(module)
+        self._attributes = {name.rpartition(".")[2] for name, _ in module.named_parameters()}
         # The ids of the modules around it whose methods have been found on the stack.
         self._around: set[int] = set()
         if callee.follows:
-            _followed.add(weakref.ref(self, _followed.discard))
+            _followed.add(self)
             for name in dir(self._kind):
                 if not name.startswith("_"):
                     _wrap(self._kind, name)
 
     def begin(self, call: FrameType) -> None:
         """`call` is about to use the module. Begin its outermost call, unless that has begun."""
-        seen = self._callee.calls
+        seen = self.callee.calls
         frame: FrameType | None = call
         while frame is not None:
             if id(frame) in seen:
@@ -104,15 +116,10 @@ class Outermost:
                 outermost = frame
                 is_late |= self._note_method(receiver, frame.f_code)
             frame = frame.f_back
-        self._callee.begin_call(outermost, not is_late)
-
-    def begin_stream(self, stream: FrameType) -> Entry:
-        """A generator may outlive the call in which it starts, so it is also a call by itself."""
-        self.begin(stream)
-        return self._callee.begin_call(stream, False)
+        self.callee.begin_call(outermost, not is_late)
 
     def stop(self) -> None:
-        _followed.discard(weakref.ref(self))
+        _followed.discard(self)
 
     def _receiver(self, frame: FrameType) -> object:
         """The `self` of a method that may be a call. Reading it is slow, and keeps locals alive."""
@@ -141,12 +148,13 @@ class Outermost:
 
     def _note_method(self, receiver: object, code: CodeType) -> bool:
         """See this method's next call begin. Returns whether this one may have used the weights."""
-        if not self._callee.follows:
+        if not self.callee.follows:
             return False
         is_own = id(receiver) in self.members
         if not is_own:
             self._around.add(id(receiver))
-        return _wrap(type(receiver), code.co_name) and is_own
+        names_a_weight = not self._attributes.isdisjoint(code.co_names)
+        return _wrap(type(receiver), code.co_name) and (is_own or names_a_weight)
 
     def is_for(self, receiver: object) -> bool:
         """For a wrapped method. An unrelated module must not be searched at each of its calls."""
@@ -187,7 +195,7 @@ def _can_be_handed(kind: type) -> bool:
     )
 
 
-_followed: set[weakref.ref[Outermost]] = set()
+_followed = Living[Outermost]()
 
 # By each wrapper: the class that has it, its name there, and the method that it stands for.
 _wrappers: dict[Callable[..., Any], tuple[type, str, FunctionType]] = {}
@@ -204,8 +212,6 @@ def _wrap(kind: type, name: str) -> bool:
     method = vars(owner)[name]
     if not isinstance(method, FunctionType):
         return False
-    if inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method):
-        return False
     if method not in _wrappers:
         wrapper = _wrapper_of(method)
         _wrappers[wrapper] = owner, name, method
@@ -214,6 +220,7 @@ def _wrap(kind: type, name: str) -> bool:
 
 
 def _wrapper_of(method: FunctionType) -> Callable[..., Any]:
+    """A function of the method's own kind, since frameworks ask what kind a method is."""
     from torch.compiler import is_dynamo_compiling
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -224,19 +231,53 @@ def _wrapper_of(method: FunctionType) -> Callable[..., Any]:
     def stream(*args: Any, **kwargs: Any) -> Any:
         if not args or is_dynamo_compiling():
             return (yield from method(*args, **kwargs))
-        with contextlib.ExitStack() as entries:
-            for each in _followers_of(args[0]):
-                entries.enter_context(each.begin_stream(sys._getframe()))
+        with _begin_stream(args[0], sys._getframe()):
             return (yield from method(*args, **kwargs))
 
-    wrapper: Any = functools.wraps(method)(stream if inspect.isgeneratorfunction(method) else call)
+    async def coroutine(receiver: object, /, *args: Any, **kwargs: Any) -> Any:
+        await _let_holds_end(receiver)
+        with _begin_stream(receiver, sys._getframe()):
+            return await method(receiver, *args, **kwargs)
+
+    async def async_stream(receiver: object, /, *args: Any, **kwargs: Any) -> Any:
+        await _let_holds_end(receiver)
+        with _begin_stream(receiver, sys._getframe()), contextlib.suppress(StopAsyncIteration):
+            items = method(receiver, *args, **kwargs)
+            item = await anext(items)
+            while True:  # What `yield from` would do.
+                try:
+                    step = items.asend((yield item))
+                except BaseException as error:
+                    step = items.athrow(error)
+                item = await step
+
+    wrapper: Any = call
+    if inspect.isgeneratorfunction(method):
+        wrapper = stream
+    elif inspect.iscoroutinefunction(method):
+        wrapper = coroutine
+    elif inspect.isasyncgenfunction(method):
+        wrapper = async_stream
     wrapper.__signature__ = inspect.signature(method)  # `getfullargspec` does not unwrap.
-    return wrapper  # type: ignore[no-any-return]
+    return functools.wraps(method)(wrapper)
 
 
 def _followers_of(receiver: object) -> list[Outermost]:
-    alive = (reference() for reference in _followed.copy())
-    return [each for each in alive if each is not None and each.is_for(receiver)]
+    return [each for each in _followed if each.is_for(receiver)]
+
+
+async def _let_holds_end(receiver: object) -> None:
+    for each in _followers_of(receiver):
+        await each.callee.let_holds_end()
+
+
+def _begin_stream(receiver: object, frame: FrameType) -> contextlib.ExitStack:
+    """A method that pauses may outlive the call in which it starts, so it is also a call itself."""
+    with contextlib.ExitStack() as entries:
+        for each in _followers_of(receiver):
+            each.begin(frame)
+            entries.enter_context(each.callee.begin_call(frame, False))
+        return entries.pop_all()
 
 
 def begin_method(receiver: object, frame: FrameType) -> None:

@@ -5,29 +5,26 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import os
-import threading
 import time
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from types import FrameType
 
 from weighthost import errors
 from weighthost._common import fork, render
 from weighthost._common.background import Background, NoThreadError, uninterrupted
-from weighthost._common.read_write_lock import Entry, ReadWriteLock, give_to_this_task
+from weighthost._common.read_write_lock import Entry, give_to_this_task
 from weighthost._common.torch import torch
-from weighthost._eager import derived, hooks, outermost
+from weighthost._eager import derived, hooks
 from weighthost._eager.binding import Binding
 from weighthost._model.callbacks import Callbacks
 from weighthost._model.fetch import Fetch, lease_current
 from weighthost._model.follower import WAIT_SECONDS, Follower, State
-from weighthost._model.idle import IdleUpdates
+from weighthost._model.idle import Subject, subjects
 from weighthost._model.mapped_version import MappedVersion
 from weighthost._protocol import messages
 from weighthost._rpc.lease import Lease
-from weighthost._weights import awake, release
+from weighthost._weights import awake, graphs, release
 from weighthost._weights.devices import fork_error
 from weighthost._weights.views import Weights
 
@@ -35,21 +32,17 @@ from weighthost._weights.views import Weights
 _DRAIN_SECONDS = 0.25
 
 
-class AttachedModel:
+class AttachedModel(Subject):
     """With `pinned`, `refresh` needs a version's number. With `follows`, calls update the model."""
 
     def __init__(self, mapped: MappedVersion, *, pinned: bool, follows: bool) -> None:
-        self.mapped, self.follows, self._pinned = mapped, follows, pinned
+        self.mapped, self._pinned = mapped, pinned
         # Why the model may no longer be used.
         self.refusal: str | None = None
         self.rebuilds = 0
         self._bindings: weakref.WeakSet[Binding] = weakref.WeakSet()
-        self.lock = ReadWriteLock()
-        self.calls = outermost.Calls()
         self.callbacks = Callbacks()
         self._gpu = mapped.weights.gpu
-        self.updating = threading.RLock()
-        self._idle = IdleUpdates(self)
         self._generation = fork.generation
         self._renewal: Background[None] | None = None
         self._drain_seconds, self._draining_since = _DRAIN_SECONDS, 0.0
@@ -59,7 +52,7 @@ class AttachedModel:
         # A group's ranks are told of new versions too, but get an error in place of a warning.
         say = functools.partial(_say_stays, self._unsaid) if follows else lambda *_: None
         self.follower = Follower(self.lease, say)
-        _all.add(weakref.ref(self, _all.discard))
+        super().__init__(follows=follows)  # From here on, other threads can find it.
         self._follow_from_here()
         weakref.finalize(self, self.follower.close).atexit = False
 
@@ -75,7 +68,7 @@ class AttachedModel:
     def note_news(self) -> None:
         """The daemon has told of another version."""
         if self.follows:
-            self._idle.start()
+            self.idle.start()
         else:
             self.tell_why_behind("its group has not called refresh() since")
 
@@ -86,7 +79,7 @@ class AttachedModel:
         awake.enter(entry)
         most_seconds = WAIT_SECONDS if self._generation == fork.generation else self._inherit()
         if self.follows:
-            self._idle.interrupt()
+            self.idle.interrupt()
             if may_update and self.follower.is_behind:
                 self._follow(most_seconds)
             if self._unsaid:
@@ -105,17 +98,11 @@ class AttachedModel:
             self.callbacks.run()
         return mapped
 
-    def begin_call(self, frame: FrameType, may_update: bool) -> Entry:
-        return self.calls.begin(frame, self.enter, may_update)
-
-    def before_use(self) -> None:
-        self._idle.interrupt()
-
     def add_callback(self, callback: Callable[[], object]) -> None:
         self.callbacks.add(callback)
         if self.follows and self.follower.reason:  # It may now take the version that it refused.
             self.follower.look_again()
-            self._idle.start()
+            self.idle.start()
 
     def run_callbacks(self) -> None:
         """Run them now if they are owed, rather than as the next call begins."""
@@ -140,7 +127,6 @@ class AttachedModel:
         binding.report()
 
     def note_compiled(self) -> None:
-        """torch.compile is tracing a bound module, so the hooks will not see these calls."""
         if self.follows and not self.lock.entered:
             self._unsaid.append(
                 f"{self.lease.model.name} cannot update inside this compiled code; compile the "
@@ -183,8 +169,8 @@ class AttachedModel:
     def check_may_refresh(self) -> None:
         if self._generation != fork.generation:
             self._inherit()
-        self._idle.interrupt()
-        self.calls.end_around_caller()
+        self.idle.interrupt()
+        self.end_calls_around_caller()
         if self.lock.entered or self._is_capturing():
             raise errors.UsageError(
                 "refresh() cannot be used inside hold(), a call or a graph's capture"
@@ -252,7 +238,7 @@ class AttachedModel:
         if fetch is None:
             return
         if has_other_holds:  # Those coroutines cannot leave their blocks while their thread waits.
-            why = "coroutines' hold() blocks always overlap; write `async with model.hold()`"
+            why = "coroutines' calls or holds always overlap; write `async with model.hold()`"
             return follower.postpone(fetch, 0, "" if self._draining_since else why)
         try:
             is_done = self._try_update(fetch)
@@ -264,8 +250,14 @@ class AttachedModel:
             why = "a call or a hold() is still running; a later call will update"
             follower.postpone(fetch, self._drain_seconds, why)
 
-    def should_wait_for_holds(self) -> bool:
-        """Whether an `async with` block should let other coroutines' blocks end, for an update."""
+    async def let_holds_end(self) -> None:
+        import asyncio
+
+        with contextlib.suppress(RuntimeError):  # The event loop is not asyncio's.
+            while self._should_wait_for_holds():  # noqa: ASYNC110
+                await asyncio.sleep(0.002)
+
+    def _should_wait_for_holds(self) -> bool:
         if not self.follows or self._generation != fork.generation:
             return False
         may_update = State.NOTIFIED, State.FETCHING, State.BLOCKED
@@ -383,12 +375,13 @@ class AttachedModel:
         """What gives each module its new views. Raises, and changes nothing, if one refuses."""
         return [each.prepare(rebuilt.weights, rebuilt.hosted()) for each in self._bindings]
 
-    def _has_compiled_modules(self) -> bool:
-        """Whether compiled code on a GPU was captured cannot be seen, nor when its graph goes."""
-        return self._gpu is not None and any(each.is_compiled for each in self.watches())
+    def _has_compiled_graphs(self) -> bool:
+        """No hook sees a capture of compiled code, so any graph may be one of a compiled module."""
+        is_compiled = any(each.is_compiled for each in self.watches())
+        return is_compiled and graphs.may_read(self.mapped.weights.device)
 
     def _may_be_in_a_graph(self) -> bool:
-        return self._has_compiled_modules() or release.is_in_a_graph(self.mapped)
+        return self._has_compiled_graphs() or release.is_in_a_graph(self.mapped)
 
     def _replace(self, rebuilt: MappedVersion) -> None:
         """Put everything at new addresses."""
@@ -397,13 +390,10 @@ class AttachedModel:
         rebuilt.weights.synchronize()
         for move in moves:
             move()
-        if self._has_compiled_modules():
+        if self._has_compiled_graphs():
             self._kept_for_compiled += memory
         self.mapped = rebuilt
         self.rebuilds += 1
-
-    def watches(self) -> list[hooks.Watch]:
-        return hooks.watches_of(self)
 
     def is_behind(self) -> bool:
         return self.follower.is_behind
@@ -420,9 +410,11 @@ class AttachedModel:
         if self.follower.has_offer(0):
             self._take_offer(has_other_holds=False)
 
-    def after_idle_update(self) -> None:
-        with contextlib.suppress(Exception):  # The next call runs them again, and gets the error.
-            self.run_callbacks()
+    def after_fork(self) -> None:
+        super().after_fork()
+        self._renewal = None
+        self.callbacks.after_fork()
+        self.follower.after_fork()
 
     def tell_why_behind(self, reason: str) -> None:
         """For what is no fault of the program's, and so gives no warning."""
@@ -442,13 +434,8 @@ def note_news(lease: Lease) -> None:
             attached.note_news()
 
 
-# Unlike a WeakSet, this can be copied while another thread adds to it.
-_all: set[weakref.ref[AttachedModel]] = set()
-
-
 def everyone() -> list[AttachedModel]:
-    alive = (reference() for reference in _all.copy())
-    return [attached for attached in alive if attached is not None]
+    return [each for each in subjects if isinstance(each, AttachedModel)]
 
 
 def adopt_inherited() -> None:
@@ -456,15 +443,3 @@ def adopt_inherited() -> None:
     for attached in everyone():
         if attached._generation != fork.generation and attached._gpu is None:
             attached._inherit()
-
-
-def _after_fork() -> None:
-    for attached in everyone():
-        attached.lock.after_fork()
-        attached.updating, attached._renewal = threading.RLock(), None
-        attached.callbacks.after_fork()
-        attached._idle.after_fork()
-        attached.follower.after_fork()
-
-
-os.register_at_fork(after_in_child=_after_fork)

@@ -15,11 +15,12 @@ import threading
 import time
 import weakref
 from pathlib import Path
-from typing import Protocol
 
 from weighthost._common.background import Background, NoThreadError
-from weighthost._common.read_write_lock import Entry, ReadWriteLock
-from weighthost._eager.hooks import Watch
+from weighthost._common.living import Living
+from weighthost._common.read_write_lock import Entry
+from weighthost._eager import hooks
+from weighthost._eager.outermost import Callee
 from weighthost._eager.tripwire import Tripwire
 from weighthost._weights import awake
 
@@ -29,25 +30,48 @@ QUIET_SECONDS = 1.0
 _NEXT_CALL = "; it updates at its next call or hold()"
 
 
-class Subject(Protocol):
-    """A follower. Every one of its updates holds `updating`."""
+class Subject(Callee):
+    """What can be updated, at a call or while it is idle. Every update holds `updating`."""
 
-    lock: ReadWriteLock
-    updating: threading.RLock
+    def __init__(self, *, follows: bool) -> None:
+        super().__init__(follows=follows)
+        self.updating = threading.RLock()
+        self.idle = IdleUpdates(self)
+        subjects.add(self)
 
-    def watches(self) -> list[Watch]: ...
-    def is_behind(self) -> bool: ...
+    def watches(self) -> list[hooks.Watch]:
+        return hooks.watches_of(self)
+
+    def before_use(self) -> None:
+        self.idle.interrupt()
+
+    def after_fork(self) -> None:
+        self.updating = threading.RLock()
+        self.lock.after_fork()
+        self.idle.after_fork()
+
+    def is_behind(self) -> bool:
+        raise NotImplementedError
+
+    def tell_why_behind(self, reason: str) -> None:
+        raise NotImplementedError
+
     def unseen_users(self) -> str:
         """What else can read the weights without passing a hook or a tripwire, if anything."""
+        return ""
 
     def look_for_version(self) -> bool:
         """Whether a version to update to is at hand or on its way. Does not wait."""
+        return True
 
-    def update_idle(self) -> None: ...
-    def after_idle_update(self) -> None:
-        """Runs once other threads may use the weights again."""
+    def update_idle(self) -> None:
+        raise NotImplementedError
 
-    def tell_why_behind(self, reason: str) -> None: ...
+    def run_callbacks(self) -> None:
+        """Run what the program wants done after an update. Other threads may use the weights."""
+
+
+subjects = Living[Subject]()
 
 
 class IdleUpdates:
@@ -129,7 +153,7 @@ class IdleUpdates:
                     return self._set_wire(subject)
                 subject.update_idle()
                 self._remove_wire()
-        subject.after_idle_update()
+        subject.run_callbacks()  # After an error, the next call runs them again, and gets it.
 
     def _obstacle(self, subject: Subject) -> str:
         if running := subject.lock.running():
@@ -183,6 +207,8 @@ atexit.register(lambda: _turn.acquire(timeout=10))
 def _after_fork() -> None:
     global _turn
     _turn = threading.Lock()
+    for subject in subjects:
+        subject.after_fork()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -200,8 +200,7 @@ class Hold(Entry, contextlib.ContextDecorator):
 
         if awake.wake:
             await asyncio.to_thread(_wake)
-        while attached_of(self._model).should_wait_for_holds():  # noqa: ASYNC110
-            await asyncio.sleep(0.002)
+        await attached_of(self._model).let_holds_end()
         return self.__enter__()
 
     async def __aexit__(self, *exception: object) -> None:

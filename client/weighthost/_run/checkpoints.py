@@ -7,6 +7,8 @@ matched with those of the files that were read last by their content.
 from __future__ import annotations
 
 import collections
+import contextlib
+import contextvars
 import functools
 import os
 import sys
@@ -16,7 +18,7 @@ from typing import Any
 
 from weighthost._common import render
 from weighthost._common._weighthost_imports import when_imported
-from weighthost._common.patches import Wrapper, replace
+from weighthost._common.patches import Wrapper, patch, replace
 from weighthost._common.torch import torch
 from weighthost._eager.binding import Binding
 from weighthost._eager.derived import State
@@ -46,6 +48,7 @@ class _File:
         self.path, self._options = Path(os.path.abspath(path)), options
         self._read: Callable[[], Tensors] | None = read
         self._origins: list[Origin] = []
+        self.is_hosted = False
 
     def name(self) -> str | None:
         """A model's folder is hosted as a whole."""
@@ -63,18 +66,35 @@ class _File:
 
     def _may_be_hosted(self) -> bool:
         try:
-            return self.name() is not None
+            self.is_hosted = self.name() is not None
         except WeightHostError as error:
             return isinstance(error, DaemonUnavailableError)
+        return self.is_hosted
 
 
 # A program may read a few checkpoints before it loads the first.
 _recent: collections.deque[_File] = collections.deque(maxlen=8)
 
 
+# By each hosted file that was read: shows the process as behind until a module takes its tensors.
+_unused: dict[Path, joining.Refusal] = {}
+
+_is_watched = contextvars.ContextVar("weighthost.is_watched", default=True)
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """For a library's loader, whose model follows a name as a whole."""
+    outer = _is_watched.set(False)
+    try:
+        yield
+    finally:
+        _is_watched.reset(outer)
+
+
 def _following() -> program.Program | None:
     running = program.current()
-    return running if running and running.options.follow else None
+    return running if running and running.options.follow and _is_watched.get() else None
 
 
 def _tensors_in(value: object, depth: int = _DEPTH) -> Tensors:
@@ -85,14 +105,21 @@ def _tensors_in(value: object, depth: int = _DEPTH) -> Tensors:
             yield from _tensors_in(each, depth - 1)
 
 
-def torch_load(load: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+def load_file(load: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+    """For `torch.load`, and for safetensors' function of this name."""
     loaded = load(*args, **kwargs)
-    file = args[0] if args else kwargs["f"]
-    path = file if isinstance(file, str | os.PathLike) else getattr(file, "name", None)
+    given = args[0] if args else kwargs.get("f", kwargs.get("filename"))
+    path = given if isinstance(given, str | os.PathLike) else getattr(given, "name", None)
     running = _following()
     if running and isinstance(path, str | os.PathLike):
-        _recent.appendleft(_File(os.fspath(path), running.options, lambda: _tensors_in(loaded)))
-        _recent[0].origins()  # Before the program can change them.
+        file = _File(os.fspath(path), running.options, lambda: _tensors_in(loaded))
+        file.origins()  # Before the program can change them.
+        _recent.appendleft(file)
+        if file.is_hosted and file.path not in _unused:
+            why = f"the program has read {file.path}, but has not given it to load_state_dict"
+            _unused[file.path] = joining.Refusal(
+                file.name, running.options, None, render.plain(why)
+            )
     return loaded
 
 
@@ -120,6 +147,7 @@ def watch_safetensors() -> None:
     if "safetensors.torch" in sys.modules:
         when_imported("safetensors.torch", watch)
     when_imported("safetensors", watch)
+    when_imported("safetensors.torch", lambda library: patch(library, "load_file", load_file))
 
 
 def load_state_dict(load: Wrapper, module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -156,6 +184,8 @@ def _follow(module: Any, missing: set[str], before: State, options: Options) -> 
         names = set(bare_keys(origin.name for origin in file.origins()).values())
         if names.isdisjoint(bare_keys(slot.name for slot in slots).values()):
             return False  # The weights are from elsewhere.
+    if file.path in _unused:
+        _unused[file.path].stop()
     if changed := [slot.name for slot in slots if slot.name not in found]:
         why = f"the program has changed {render.some(changed, 3)} since it read {file.path}"
     elif made := before.derived() + [each.name for each in extras_of(module)]:

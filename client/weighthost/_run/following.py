@@ -78,7 +78,8 @@ def _from_pretrained(original: Wrapper, cls: type, /, *args: Any, **options: Any
             raise
     outer = _is_component.set(passes)
     try:
-        built = original(cls, *args, **options)
+        with checkpoints.unwatched():
+            built = original(cls, *args, **options)
     finally:
         _is_component.reset(outer)
     look_up = functools.partial(name_to_follow, source, sharing)
@@ -121,6 +122,8 @@ class _Call:
         modules = {at: each for at, each in parts.items() if isinstance(each, torch.nn.Module)}
         for given in self._options.keys() & modules.keys():  # The program's own components.
             del modules[given]
+        for module in modules.values():
+            belongings.watch_settings(module)
 
         def origin_of(slot: Slot) -> joining.Origin:
             is_plain = is_dense(slot.tensor)
@@ -189,7 +192,7 @@ ADAPTERS = (
     Adapter(
         TORCH,
         "torch",
-        {"load": checkpoints.torch_load, "nn.Module.load_state_dict": checkpoints.load_state_dict},
+        {"load": checkpoints.load_file, "nn.Module.load_state_dict": checkpoints.load_state_dict},
     ),
     Adapter(
         TRANSFORMERS,

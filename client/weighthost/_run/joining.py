@@ -9,28 +9,30 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 import weakref
 from collections.abc import Callable, Collection, Mapping
 from types import FrameType
 from typing import NamedTuple
 
-from weighthost._common import fork, heap, render
+from weighthost._common import heap, render
 from weighthost._common.background import Background, NoThreadError, uninterrupted
-from weighthost._common.read_write_lock import Entry, ReadWriteLock
+from weighthost._common.living import Living
+from weighthost._common.read_write_lock import Entry
 from weighthost._common.torch import torch
 from weighthost._common.torch_private import is_transforming
-from weighthost._eager import derived, hooks, outermost
+from weighthost._eager import derived, hooks
+from weighthost._eager.outermost import Callee
 from weighthost._eager.slots import Slot, slots_of
 from weighthost._eager.tensors import is_dense
 from weighthost._model.attach import attach
 from weighthost._model.attached_model import AttachedModel
-from weighthost._model.idle import IdleUpdates
+from weighthost._model.idle import Subject
 from weighthost._model.model import attached_of
 from weighthost._rpc import presence
 from weighthost._rpc.admin import Admin
 from weighthost._run import program
 from weighthost._share.options import Options, busy
+from weighthost._weights import graphs
 from weighthost.errors import MismatchError, WeightHostError
 
 # How long a join waits for other threads' calls.
@@ -77,7 +79,7 @@ class Latecomer:
         self._is_waiting = True
         self._withdraw = weakref.finalize(self, presence.report, id(self), "")
         self._withdraw.atexit = False
-        _latecomers.add(weakref.ref(self, _latecomers.discard))
+        _latecomers.add(self)
         _listen()
         presence.register(options)
 
@@ -96,19 +98,18 @@ class Latecomer:
 
     def stop(self) -> None:
         self._is_waiting = False
+        _latecomers.discard(self)
         self._withdraw()
 
 
-_latecomers: set[weakref.ref[Latecomer]] = set()
+_latecomers = Living[Latecomer]()
 
 
 @functools.cache
 def _listen() -> None:
     def look() -> None:
-        for reference in _latecomers.copy():
-            latecomer = reference()
-            if latecomer is not None and latecomer._is_waiting:
-                latecomer.look()
+        for latecomer in _latecomers:
+            latecomer.look()
 
     def look_soon() -> None:
         with contextlib.suppress(NoThreadError):
@@ -121,10 +122,8 @@ def _listen() -> None:
 Bind = Callable[[AttachedModel, Mapping[str, "torch.nn.Module"], Mapping[str, Slot]], None]
 
 
-class Joiner(Latecomer):
+class Joiner(Latecomer, Subject):
     """Stands in for the attached model of `modules`, which keep it alive, until they have one."""
-
-    follows = True
 
     def __init__(
         self,
@@ -134,7 +133,7 @@ class Joiner(Latecomer):
         origin_of: Callable[[Slot], Origin | None],
         bind: Bind,
     ) -> None:
-        self.lock, self.updating, self.calls = ReadWriteLock(), threading.RLock(), outermost.Calls()
+        Subject.__init__(self, follows=True)
         self._modules = weakref.WeakValueDictionary(modules)
         # By the object that holds a slot, and then by its attribute there.
         self._origins: weakref.WeakKeyDictionary[object, dict[str, Origin]] = (
@@ -153,12 +152,10 @@ class Joiner(Latecomer):
         self._is_due = self._was_called = False
         # The version that has been refused, with the modules' form at the time, and why.
         self._refused: tuple[object, str] | None = None
-        self._generation = fork.generation
-        self._idle = IdleUpdates(self)
         for module in modules.values():
             leave(module)
             hooks.Watch(module, self, may_update=True)
-        super().__init__(look_up, options)
+        Latecomer.__init__(self, look_up, options)
         self.look()
 
     def _slots(self) -> list[Slot]:
@@ -171,23 +168,22 @@ class Joiner(Latecomer):
     def on_name(self) -> None:
         self.tell_why_behind("it still has the weights that it loaded from its own files")
         self._is_due = True
-        self._idle.start()
+        self.idle.start()
 
     def tell_why_behind(self, reason: str) -> None:
         super().tell_why_behind(self._refused[1] if self._refused else reason)
 
     def begin_call(self, frame: FrameType, may_update: bool) -> Entry:
-        entry = self.calls.begin(frame, self._enter, may_update)
+        entry = super().begin_call(frame, may_update)
         if self._attached is None:
             return entry
         # The modules have joined since this call chose its hooks.
         entry.close()
         return self._attached.begin_call(frame, False)
 
-    def _enter(self, entry: Entry, may_update: bool) -> None:
-        if self._generation != fork.generation:
-            self._after_fork()
-        self._idle.interrupt()
+    def enter(self, entry: Entry, may_update: bool = True) -> None:
+        presence.register(self._options)  # This may be a forked child.
+        self.idle.interrupt()
         # A module may have moved to the hosted device since it was refused while idle.
         is_due = self._is_due or (self.name and not self._was_called)
         if is_due and may_update and not (self.lock.entered or is_transforming()):
@@ -197,12 +193,6 @@ class Joiner(Latecomer):
             with self._options.attempt(str(self.name), "is not followed"):
                 uninterrupted(self._try_to_join)
         self.lock.enter(entry)
-
-    def _after_fork(self) -> None:
-        self._generation, self.updating = fork.generation, threading.RLock()
-        self.lock.after_fork()
-        self._idle.after_fork()
-        presence.register(self._options)
 
     def _try_to_join(self) -> None:
         with self.updating:
@@ -260,6 +250,8 @@ class Joiner(Latecomer):
         viewed = derived.viewed(slot.tensor for slot in slots.values())
         if any(storage not in self._assigned for storage in viewed):
             raise WeightHostError("the program's views of the weights would keep the old ones")
+        if any(graphs.may_read(slot.tensor.device) for slot in slots.values()):
+            raise WeightHostError("the program's CUDA graphs may read the weights that it loaded")
         return slots
 
     def stop(self) -> None:
@@ -268,30 +260,12 @@ class Joiner(Latecomer):
         for watch in self.watches():
             watch.remove()
 
-    def note_compiled(self) -> None:
-        pass
-
-    def before_use(self) -> None:
-        self._idle.interrupt()
-
-    def watches(self) -> list[hooks.Watch]:
-        return hooks.watches_of(self)
-
     def is_behind(self) -> bool:
-        return self._is_due
-
-    def unseen_users(self) -> str:
-        return ""
-
-    def look_for_version(self) -> bool:
         return self._is_due
 
     def update_idle(self) -> None:
         with contextlib.suppress(WeightHostError):  # The daemon has been told.
             self._try_to_join()
-
-    def after_idle_update(self) -> None:
-        pass
 
 
 def _attribute(slot: Slot) -> str:
@@ -300,8 +274,7 @@ def _attribute(slot: Slot) -> str:
 
 def leave(module: torch.nn.Module) -> None:
     """The module has been loaded anew, so it no longer waits for its earlier source."""
-    for reference in _latecomers.copy():
-        joiner = reference()
+    for joiner in _latecomers:
         if isinstance(joiner, Joiner) and any(each is module for each in joiner._modules.values()):
             joiner.stop()
 
@@ -321,15 +294,30 @@ def _follow(name: str, device: torch.device, options: Options) -> AttachedModel:
 
 
 class Refusal(Latecomer):
-    """Shows for as long as `owner` lives that it does not follow, and why."""
+    """Shows that a process does not follow, and why: until `stop`, or the end of any `owner`."""
 
     def __init__(
         self, look_up: Callable[[], str | None], options: Options, owner: object, reason: str
     ) -> None:
         self._reason = reason
         super().__init__(look_up, options)
-        weakref.finalize(owner, self.stop).atexit = False
+        if owner is not None:
+            weakref.finalize(owner, self.stop).atexit = False
         self.look()
 
     def on_name(self) -> None:
         self.tell_why_behind(self._reason)
+
+
+def note_copy(original: Callee, copy: object) -> None:
+    """No update reaches a copy of a module, such as the one that `quantize_dynamic` returns."""
+    running = program.current()
+    why = "the program has made a copy of the module, which no update reaches"
+    if running and isinstance(original, Joiner):
+        Refusal(original._look_up, running.options, copy, why)
+    elif running and isinstance(original, AttachedModel) and original.follows:
+        name = original.lease.model.name
+        Refusal(lambda: name, running.options, copy, why)
+
+
+hooks.copy_listeners.append(note_copy)

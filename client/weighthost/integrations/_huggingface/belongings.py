@@ -9,41 +9,58 @@ from __future__ import annotations
 import functools
 import json
 import mmap
+import operator
 import os
 import re
 import weakref
 from collections.abc import Mapping
 from typing import Any
 
+from weighthost._common import render
+from weighthost._common.living import Living
+from weighthost._common.patches import Wrapper
 from weighthost._common.torch import torch
 from weighthost._eager.binding import Faults
 from weighthost._protocol.loading import CONFIGURATION, HEADER
 from weighthost._rpc.lease import Lease
 from weighthost._source.small_files import ADAPTER
+from weighthost.errors import MismatchError
 from weighthost.integrations._huggingface.folder import load_from
 
 # What a trainer or a saving changes in a configuration, with no bearing on the weights' meaning.
 _INCIDENTAL = ("architectures", "dtype", "torch_dtype", "transformers_version", "use_cache")
-# The same for the other files of settings.
-_ABOUT_LOADING = ("is_local", "local_files_only", "name_or_path")
-# A tokenizer also saves the options of its last call.
-_ABOUT_PADDING = ("padding", "pad_to_multiple_of", "pad_token_type_id")
-_ABOUT_TRUNCATION = ("truncation", "truncation_strategy", "max_length", "stride")
-_INCIDENTAL_ELSEWHERE = _INCIDENTAL + _ABOUT_LOADING + _ABOUT_PADDING + _ABOUT_TRUNCATION
-_DEFAULTS = ("padding_side", "right"), ("truncation_side", "right")
-_SETTINGS = re.compile(r"(.*config.*|model_index|tokenizer)\.json")
+_SETTINGS = re.compile(r"(.*config.*|model_index)\.json")
 # Small files that decide no answer: the defaults for generating, and a trainer's own.
 _IDLE = re.compile(r"generation_config\.json|(train|ds_|deepspeed).*")
 # The files of a sentence transformer's other modules, which its body has no use for.
 _OTHER_MODULES = re.compile(r"modules\.json|\d+_\w+/.*|(config_)?sentence_.*")
-_TOKENIZER = re.compile(r"[^/]*(token|vocab|merges|piece|bpe|tekken|chat_template)[^/]*")
+_TOKENIZER = re.compile(r"(.*/)?[^/]*(token|vocab|merges|piece|bpe|tekken|\.jinja)[^/]*")
 _SAMPLE = "Hello, WORLD!  It's 2,048.5 naïve cafés:\n\t你好 🙂"
+_TOKENIZER_SETTINGS = operator.attrgetter(
+    "chat_template", "special_tokens_map", "model_max_length", "padding_side", "truncation_side"
+)
 
 # A model's small files, by their paths in its folder.
 Files = Mapping[str, bytes | memoryview]
 
 # transformers' pipelines. In some releases, each has a copy of its model's generation settings.
 pipelines: weakref.WeakSet[Any] = weakref.WeakSet()
+
+# By the id of a model's generation settings: those to which the program has assigned a value.
+_assigned: dict[int, set[str]] = {}
+
+
+def watch_settings(module: torch.nn.Module) -> None:
+    """From now on, a generation setting that gets a value is the program's own."""
+    config = getattr(module, "generation_config", None)
+    if config is not None:
+        _assigned[id(config)] = set()
+        weakref.finalize(config, _assigned.pop, id(config), None).atexit = False
+
+
+def assign_setting(assign: Wrapper, config: object, name: str, value: object) -> None:
+    assign(config, name, value)
+    _assigned.get(id(config), set()).add(name)
 
 
 def files_of(lease: Lease) -> Files:
@@ -63,6 +80,7 @@ class Belongings:
     """Those of `modules`, by subfolder, which a library has loaded with `options` from `first`.
 
     A pipeline or a sentence transformer `is_composed`: it holds a tokenizer and other modules.
+    `follows` is the name that the modules follow, if any.
     """
 
     def __init__(
@@ -72,8 +90,9 @@ class Belongings:
         options: Mapping[str, Any],
         *,
         is_composed: bool,
+        follows: str | None,
     ) -> None:
-        self._first, self._is_composed = first, is_composed
+        self._first, self._is_composed, self.follows = first, is_composed, follows
         self._runs_code = bool(options.get("trust_remote_code"))
         self._configurations = [os.path.join(subfolder, "config.json") for subfolder in modules]
         self._generation = [
@@ -84,15 +103,20 @@ class Belongings:
         ]
         # The last files that were compared, and the result. Reading a tokenizer takes long.
         self._compared: tuple[object, list[str]] = None, []
+        _all.add(self)
 
-    def faults(self, new: Lease) -> Faults:
-        first, later = self._first, files_of(new)
+    def changed_in(self, new: Lease) -> list[str]:
+        """The files that mean something else in the new version, besides the configurations."""
         key = [(file, new.parts[file.descriptor]) for file in new.manifest.files]
         if key != self._compared[0]:
             changed = changed_files(
-                first, later, is_composed=self._is_composed, runs_code=self._runs_code
+                self._first, files_of(new), is_composed=self._is_composed, runs_code=self._runs_code
             )
             self._compared = key, [name for name in changed if name not in self._configurations]
+        return self._compared[1]
+
+    def faults(self, new: Lease) -> Faults:
+        first, later = self._first, files_of(new)
         return {
             "its configuration has another": [
                 setting
@@ -100,7 +124,7 @@ class Belongings:
                 if path in first and path in later
                 for setting in differing_settings(bytes(first[path]), bytes(later[path]))
             ],
-            "an update cannot reach what has changed in": self._compared[1],
+            "an update cannot reach what has changed in": self.changed_in(new),
             "the library cannot read its": [
                 "generation settings" for each in self._generation if not each.prepare(later)
             ],
@@ -112,34 +136,50 @@ class Belongings:
             each.follow(files_of(new))
 
 
+_all = Living[Belongings]()
+
+
+def check_fits_followers(current: Lease) -> None:
+    """Refuse to hand out a tokenizer that would not fit this process's model of that name."""
+    name, version, _ = current.model
+    changes = [each.changed_in(current) for each in _all if each.follows == name]
+    if changes and all(changes):
+        raise MismatchError(
+            render.plain(
+                f"this process's {name} stays on an earlier version, since {name}@{version} has "
+                f"another {render.some(changes[0], 4)}; name the version that you mean, as in "
+                f"{name}@{version}"
+            )
+        )
+
+
 def changed_files(first: Files, later: Files, *, is_composed: bool, runs_code: bool) -> list[str]:
     """The small files that decide answers, and mean something else in the later version."""
-    if later.keys() <= set(CONFIGURATION):
-        return []  # Weights alone say nothing of the small files.
-    changed = []
-    for path in sorted({*first, *later}):
-        is_code = path.endswith(".py")
+
+    def decides(path: str) -> bool:
         if _IDLE.fullmatch(os.path.basename(path)) or path.endswith(HEADER):
-            continue
-        if is_code and not runs_code:
-            continue
-        if not is_composed and _OTHER_MODULES.fullmatch(path):
-            continue
+            return False
+        if path.endswith(".py"):
+            return runs_code
+        return is_composed or not _OTHER_MODULES.fullmatch(path)
+
+    def differs(path: str) -> bool:
         if path in first and path in later:
             ours, theirs = bytes(first[path]), bytes(later[path])
-            if ours != theirs and _meaning(path, ours) != _meaning(path, theirs):
-                changed.append(path)
+            return ours != theirs and _meaning(path, ours) != _meaning(path, theirs)
+        if is_composed or path.endswith(".py") or path == ADAPTER:
+            return True
         # A model by itself may have been saved without the tokenizer that goes with it.
-        elif is_composed or is_code or path == ADAPTER:
-            changed.append(path)
-    tokenizers = [path for path in changed if _TOKENIZER.fullmatch(path)]
-    if not is_composed and _has_tokenizer(first) and _has_tokenizer(later):
-        # Releases of the library save one tokenizer in different ways, and in different files.
-        named = sorted(path for path in {*first} ^ {*later} if _TOKENIZER.fullmatch(path))
-        if tokenizers or named:
-            changed = [path for path in changed if path not in tokenizers]
-            if not _tokenize_alike(first, later):
-                changed += tokenizers or named
+        return bool(_TOKENIZER.fullmatch(path)) and _has_tokenizer(first) and _has_tokenizer(later)
+
+    if later.keys() <= set(CONFIGURATION):
+        return []  # Weights alone say nothing of the small files.
+    changed = [path for path in sorted({*first, *later}) if decides(path) and differs(path)]
+    # Releases of the library save one tokenizer in different ways, and in different files.
+    tokenizers = [path for path in changed if _TOKENIZER.fullmatch(path) and path[-3:] != ".py"]
+    folders = set(map(os.path.dirname, tokenizers))
+    if all(_tokenize_alike(first, later, folder) for folder in folders):
+        return [path for path in changed if path not in tokenizers]
     return changed
 
 
@@ -147,21 +187,18 @@ def _has_tokenizer(files: Files) -> bool:
     return any(_TOKENIZER.fullmatch(path) and "config" not in path for path in files)
 
 
-def _tokenize_alike(first: Files, later: Files) -> bool:
+def _tokenize_alike(first: Files, later: Files, subfolder: str) -> bool:
     import transformers
 
     def behaviour(folder: str) -> object:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        return tokenizer.get_vocab(), tokenizer.chat_template, tokenizer.encode(_SAMPLE)
+        path = os.path.join(folder, subfolder)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+        return tokenizer.get_vocab(), tokenizer.encode(_SAMPLE), _TOKENIZER_SETTINGS(tokenizer)
 
     try:
-        ours, theirs = (
-            load_from({path: bytes(data) for path, data in files.items()}, "it", behaviour)
-            for files in (first, later)
-        )
+        return bool(load_from(first, "it", behaviour) == load_from(later, "it", behaviour))
     except Exception:
         return False
-    return bool(ours == theirs)
 
 
 class _Generation:
@@ -172,8 +209,7 @@ class _Generation:
     ) -> None:
         self._module, self._subfolder = weakref.ref(module), subfolder
         self._kind = type(module.generation_config)
-        self._original = weakref.ref(module.generation_config)
-        self._set_by_program = set(options)
+        self._given = set(options)
         self._text = self._text_in(first)
 
     def _text_in(self, files: Files) -> tuple[bool, bytes]:
@@ -205,14 +241,13 @@ class _Generation:
         old, new = self._settings(*self._text), self._settings(*text)
         self._text = text
         config = module.generation_config
-        if config is not self._original():  # The program has given it settings of its own.
+        if id(config) not in _assigned:  # The program has given it settings of its own.
             return
-        self._set_by_program |= {key for key in old if getattr(config, key, None) != old[key]}
         copies = [vars(each).get("generation_config") for each in pipelines if each.model is module]
-        for key in {*old, *new} - self._set_by_program:
+        for key in {*old, *new} - self._given - _assigned[id(config)]:
             for each in (config, *copies):
                 if each is not None and getattr(each, key, None) == old.get(key):
-                    setattr(each, key, new.get(key))
+                    vars(each)[key] = new.get(key)
 
 
 def _meaning(path: str, data: bytes) -> bytes:
@@ -227,8 +262,7 @@ def _meaning(path: str, data: bytes) -> bytes:
         stated = {
             key: value
             for key, value in stated.items()
-            if key not in _INCIDENTAL_ELSEWHERE and (key, value) not in _DEFAULTS
-            if key == "_class_name" or not key.startswith("_")
+            if key == "_class_name" or not (key.startswith("_") or key in _INCIDENTAL)
         }
     return json.dumps(stated, sort_keys=True).encode()
 

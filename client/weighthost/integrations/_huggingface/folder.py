@@ -16,7 +16,9 @@ from weighthost.errors import ProtocolError, SourceError, UsageError, WeightHost
 _VOCABULARY = re.compile(r"tokenizer(?!_config)|vocab|spiece|sentencepiece|tekken|tiktoken")
 
 
-def load_from(files: Mapping[str, bytes], name: str, load: Callable[[str], Any]) -> Any:
+def load_from(
+    files: Mapping[str, bytes | memoryview], name: str, load: Callable[[str], Any]
+) -> Any:
     """What a library's `load` makes of a temporary folder with the files of the model `name`."""
     with tempfile.TemporaryDirectory(prefix="weighthost-") as temporary:
         # transformers names a repository's own code after its folder.

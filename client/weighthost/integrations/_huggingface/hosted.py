@@ -35,8 +35,8 @@ from weighthost._source.folders import PIPELINE_INDEX
 from weighthost._source.small_files import ADAPTER, ADAPTER_REMEDY
 from weighthost._weights.views import Weights
 from weighthost.errors import MismatchError, SourceError, UsageError
-from weighthost.integrations._huggingface import placement
-from weighthost.integrations._huggingface.belongings import Belongings, Files, files_of, pipelines
+from weighthost.integrations._huggingface import belongings, placement
+from weighthost.integrations._huggingface.belongings import Belongings, Files, files_of
 from weighthost.integrations._huggingface.folder import load_from
 from weighthost.integrations._huggingface.reloading import Loaded, bind_loaded
 from weighthost.integrations._huggingface.steps import TRANSFORMERS, Perform, Step, loading_adapters
@@ -58,7 +58,7 @@ def _perform(step: Step) -> Any:
 
 def _make_pipeline(make: Wrapper, pipeline: Any, /, *args: Any, **kwargs: Any) -> None:
     make(pipeline, *args, **kwargs)
-    pipelines.add(pipeline)
+    belongings.pipelines.add(pipeline)
 
 
 def _call_pipeline(call: Wrapper, pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -73,6 +73,11 @@ _PIPELINE = {"Pipeline.__init__": _make_pipeline, "Pipeline.__call__": _call_pip
 ADAPTERS = (
     *loading_adapters(_perform),
     Adapter(TRANSFORMERS, "transformers.pipelines.base", _PIPELINE),
+    Adapter(
+        TRANSFORMERS,
+        "transformers.generation.configuration_utils",
+        {"GenerationConfig.__setattr__": belongings.assign_setting},
+    ),
 )
 
 
@@ -114,10 +119,11 @@ class Loader:
         with attached.weights_to_bind() as (weights, hosted):
             self._settle_options(weights, hosted)
             built, loaded = self._run(weights, hosted)
-            belongings = self._belongings(files_of(weights.lease), built, loaded)
-            binding = bind_loaded(weights, loaded, self._reload, belongings if updates else None)
+            own = self._belongings(attached, files_of(weights.lease), built, loaded)
+            binding = bind_loaded(weights, loaded, self._reload, own if updates else None)
             if updates or binding.is_on_hosted:
                 for each in loaded:
+                    belongings.watch_settings(each.module)
                     attached.add_module(each.module, binding)
         return built
 
@@ -138,26 +144,29 @@ class Loader:
             if modules.keys() != {each.subfolder for each in fresh}:
                 raise MismatchError("the current version has other components")
             loaded = [each._replace(module=modules[each.subfolder]) for each in fresh]
-            belongings = self._belongings(files, built, loaded)
-            check_faults(weights.lease, belongings.faults(weights.lease))
+            own = self._belongings(attached, files, built, loaded)
+            check_faults(weights.lease, own.faults(weights.lease))
             values = {slot.name: slot.tensor for each in fresh for slot in each.slots()}
             made_up = {name for each in fresh for name in each.named(each.keys().missing)}
             take_values({name: slots[name] for name in slots.keys() - made_up}, values)
-            belongings.follow(weights.lease)
-            binding = bind_loaded(weights, loaded, self._reload, belongings)
+            own.follow(weights.lease)
+            binding = bind_loaded(weights, loaded, self._reload, own)
             for each in loaded:
                 attached.add_module(each.module, binding)
 
     def _reload(self, weights: Weights, hosted: dict[str, int]) -> list[Loaded]:
         return self._run(weights, hosted)[1]
 
-    def _belongings(self, files: Files, built: object, loaded: list[Loaded]) -> Belongings:
+    def _belongings(
+        self, attached: AttachedModel, files: Files, built: object, loaded: list[Loaded]
+    ) -> Belongings:
         is_model = type(built) is type(loaded[0].module)
         return Belongings(
             files,
             {each.subfolder: each.module for each in loaded},
             self._options,
             is_composed=self._is_part or not is_model,
+            follows=attached.lease.model.name if attached.follows else None,
         )
 
     def _settle_options(self, weights: Weights, hosted: dict[str, int]) -> None:

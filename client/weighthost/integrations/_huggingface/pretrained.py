@@ -27,7 +27,7 @@ from weighthost._source.request import load_request
 from weighthost._transport.address import StrPath
 from weighthost._weights.devices import wanted_gpu
 from weighthost.errors import UsageError
-from weighthost.integrations._huggingface import folder, hosted
+from weighthost.integrations._huggingface import belongings, folder, hosted
 from weighthost.integrations._huggingface.placement import AUTOMATIC, device_of
 
 
@@ -148,6 +148,8 @@ def _small_files(name: str, contact: Contact) -> tuple[str, dict[str, bytes]]:
         )
         assert lease is not None
         with lease:
+            if split_version(name)[1] is None:
+                belongings.check_fits_followers(lease)
             return lease.model.name, lease.files()
 
 
