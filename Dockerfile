@@ -17,10 +17,11 @@ RUN groupadd --gid 10700 weighthostd \
     && groupadd --gid 10701 weighthost \
     && groupadd --gid 10702 weighthost-load \
     && useradd --uid 10700 --gid 10700 --no-create-home --home-dir /tmp weighthostd \
-    && install -d -o 10700 -g 10700 /run/weighthost /var/cache/weighthost
+    && install -d -o 10700 -g 10700 /run/weighthost /var/cache/weighthost /var/lib/weighthost
 COPY --from=build /opt/weighthost /opt/weighthost
 ENV PATH=/opt/weighthost/bin:$PATH \
     WEIGHTHOST_SOCKET=/run/weighthost/weighthost.sock \
+    STATE_DIRECTORY=/var/lib/weighthost \
     HF_HOME=/var/cache/weighthost \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 # A number, since the kubelet cannot tell that a name is not root's.

@@ -29,6 +29,12 @@ from weighthostd.state.notify import Notifier
     "else /run/weighthost/weighthost.sock.",
 )
 @click.option(
+    "--state",
+    metavar="FOLDER",
+    help="Where published weights are kept across restarts and reboots. Default: STATE_DIRECTORY, "
+    "else in ~/.local/state for a socket in /run, else beside the socket.",
+)
+@click.option(
     "--device",
     metavar="auto|cpu|cuda:N",
     help="Where a model goes if its load names no device. Default: auto, the first GPU if any.",

@@ -81,9 +81,10 @@ async def _reconfigure(
     except (WeightHostError, OSError) as error:
         log.error("the configuration stays as it was: %s", error)
         return
-    if (new.address, new.metrics) != (old.address, old.metrics):
-        log.warning("socket and metrics change only with a restart")
-    daemon.configure(dataclasses.replace(new, address=old.address, metrics=old.metrics))
+    if (new.address, new.state, new.metrics) != (old.address, old.state, old.metrics):
+        log.warning("socket, state and metrics change only with a restart")
+    new = dataclasses.replace(new, address=old.address, state=old.state, metrics=old.metrics)
+    daemon.configure(new)
     service.apply_rights()
     logs.set_up(new.log_format)
     _warn(new)

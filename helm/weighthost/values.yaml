@@ -27,6 +27,11 @@ models: {}
 #     readOnly: true
 modelVolume: {}
 
+# A volume source that uid 10700 can write, one for each pod, where published weights are kept.
+# Default: for a sidecar an emptyDir, which lasts as long as the pod. For a daemonSet with
+# prepareHostPath, a directory under /var/lib/weighthost on the node.
+stateVolume: {}
+
 hub:
   # A Secret of yours, for private and gated models. Only the daemon sees it.
   tokenSecret:

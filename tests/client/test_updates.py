@@ -53,7 +53,7 @@ def test_refresh_follow_and_pin(daemon, host, kind):
     assert (kept.version, follower.version, pinned.version, kept.rebuilds) == (2, 2, 1, 1)
     assert stock.answers(pinned, "relu", kind.device) == first
     pinned.close()
-    assert daemon.states() == {"net@2": "ready"}
+    eventually(lambda: daemon.states() == {"net@2": "ready"})
     for name, phrase in (("net@1", "no longer held"), ("net@3", "no version 3")):
         with pytest.raises(weighthost.ModelNotFoundError, match=phrase):
             daemon.attach(name)
@@ -80,7 +80,7 @@ def test_rollback(daemon, host, kind, checkpoint):
     daemon.client.load(file := checkpoint("w", {"w": torch.ones(3)}))
     for _ in range(2):
         weighthost.publish("w", {"w": torch.zeros(3)}, socket=daemon.socket)
-    assert_fails(daemon.ctl("rollback", "w"), "w@2 is no longer held", "it was published;")
+    assert daemon.client.rollback("w").version == 2
     daemon.client.load(file, "w")
     weighthost.publish("w", {"w": torch.zeros(3)}, socket=daemon.socket)
     file.write_bytes(file.read_bytes()[:-1] + b"x")
@@ -95,6 +95,7 @@ def test_rollback_to_a_version_that_a_client_holds_keeps_the_pin(daemon):
     def publish(value, **options):
         weighthost.publish("w", {"w": torch.full((3,), value)}, socket=daemon.socket, **options)
 
+    daemon.keep_nothing_on_disk()
     publish(1.0)
     with daemon.attach("w"):
         publish(2.0)
@@ -247,7 +248,7 @@ def test_a_new_version_shares_its_unchanged_segments(daemon, device, monkeypatch
         assert daemon.client.status().resident_bytes == 16 << 20
         model.refresh()
         assert stock.digest(views) == stock.digest(weights)
-        assert daemon.client.status().resident_bytes == 12 << 20
+        eventually(lambda: daemon.client.status().resident_bytes == 12 << 20)
 
 
 def test_hold_keeps_a_version_and_cannot_deadlock_its_helpers(daemon):

@@ -50,3 +50,12 @@ def test_the_records_of_format_2_open(new_daemon):
             assert {field: now[field] for field in before} == before
     assert weighthost.publish("net", {"w": torch.ones(1)}, socket=daemon.socket).version == 4
     assert weighthost.publish("gone", {"w": torch.ones(1)}, socket=daemon.socket).version == 2
+
+
+def test_saved_weights_of_format_2_open(new_daemon):
+    daemon = new_daemon()
+    shutil.copytree(Path(__file__).with_name("formats") / "2/saved", f"{daemon.socket}.state/saved")
+    with daemon.start().attach("net") as model:
+        assert (model.version, model.state_dict()["w"].tolist()) == (2, [2, 2])
+    assert daemon.client.rollback("net").version == 1
+    assert daemon.attach("net").state_dict()["w"].tolist() == [1, 1]

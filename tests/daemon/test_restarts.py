@@ -91,7 +91,7 @@ def test_what_nobody_held_is_read_again_if_it_is_the_same_file(new_daemon, packa
 
 
 def test_the_cause_and_remedy_fit_what_was_lost(new_daemon, checkpoint, tmp_path):
-    daemon = new_daemon("--device", "cpu").start()
+    daemon = new_daemon("--device", "cpu").configure("state_limit = 0").start()
     weighthost.publish("trained", {"w": torch.ones(3)}, socket=daemon.socket)
     for step in range(3):
         daemon.client.load(checkpoint(f"step{step}", {"w": torch.randn(3)}), "net")
@@ -118,6 +118,7 @@ def test_the_cause_and_remedy_fit_what_was_lost(new_daemon, checkpoint, tmp_path
 
 @pytest.mark.parametrize("same_code", [True, False])
 def test_new_weights_for_a_lost_package_take_its_code_from_a_client(daemon, package, same_code):
+    daemon.keep_nothing_on_disk()
     daemon.client.load(package("relu", "cpu"), "net")
     with daemon.attach("net") as model:
         original = {name: view.clone() for name, view in model.state_dict().items()}
@@ -151,6 +152,7 @@ def test_a_death_is_noticed_while_descriptors_lie_unread(daemon, checkpoint):
 
 
 def test_a_lost_model_has_nothing_in_common(daemon):
+    daemon.keep_nothing_on_disk()
     weighthost.publish("base", base := {"w": torch.ones(99)}, socket=daemon.socket)
     assert weighthost.publish(
         "tune", base | {"x": torch.ones(1)}, socket=daemon.socket

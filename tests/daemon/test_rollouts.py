@@ -62,6 +62,7 @@ def test_repeating_a_promotion_does_not_go_back(daemon):
 
 
 def test_a_lost_staged_version_does_not_make_way_for_an_older_one(daemon, checkpoint):
+    daemon.keep_nothing_on_disk()
     daemon.client.load(checkpoint("net", weights(1)), stage=True)
     daemon.client.load(checkpoint("second", weights(2)), "net")
     weighthost.publish("net", weights(3), stage=True, socket=daemon.socket)
@@ -71,6 +72,7 @@ def test_a_lost_staged_version_does_not_make_way_for_an_older_one(daemon, checkp
 
 
 def test_a_follower_warns_if_the_newer_version_was_lost(daemon):
+    daemon.keep_nothing_on_disk()
     weighthost.publish("net", weights(1), socket=daemon.socket)
     follower = daemon.attach("net", follow=True)
     weighthost.publish("net", weights(2), socket=daemon.socket)

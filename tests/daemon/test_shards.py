@@ -209,6 +209,7 @@ def test_recovered_together(how, device, daemon, publish):
 
 
 def test_a_set_that_lacks_a_shard_is_lost_as_a_whole(daemon, publish):
+    daemon.keep_nothing_on_disk()
     publish(1)
     survivor = daemon.attach("net", rank=0)
     daemon.kill().start()

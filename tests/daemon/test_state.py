@@ -67,7 +67,7 @@ def test_the_ledger_stays_small_and_survives_a_damaged_line(tmp_path):
 
 def test_a_restart_keeps_an_update_or_says_that_it_fell_back(new_daemon, checkpoint):
     files = [checkpoint(name, {"w": torch.full((4,), float(name))}) for name in "12"]
-    daemon = new_daemon().configure(f"models.net.source = '{files[0]}'").start()
+    daemon = new_daemon().configure(f"state_limit = 0\nmodels.net.source = '{files[0]}'").start()
     daemon.client.wait(ready=True)
     daemon.client.load(files[1], "net")
 

@@ -311,7 +311,7 @@ def test_the_guide_s_pod_lands_beside_the_node_s_daemon(cluster):
     cluster.create("/api/v1/namespaces/node/pods", "web", spec=example("pod.yaml")["spec"])
     volumes = [each for pod in cluster.scheduled("node", 2) for each in pod["spec"]["volumes"]]
     paths = [each["hostPath"]["path"] for each in volumes if "hostPath" in each]
-    assert paths == 2 * ["/run/weighthost"]
+    assert sorted(paths) == [*2 * ["/run/weighthost"], "/var/lib/weighthost/run/weighthost"]
 
 
 def test_only_the_daemon_gets_the_credentials_for_object_storage():
@@ -335,7 +335,7 @@ def test_the_guide_s_ray_worker_may_load_into_the_node_s_daemon(cluster):
         # A gate, so that it does not take the GPUs of the other tests' node.
         cluster.create(path, name, spec=pod | {"schedulingGates": [{"name": "never"}]})
     (volume,), (mount,) = worker["volumes"], worker["containers"][0]["volumeMounts"]
-    (theirs,) = (each["hostPath"] for each in node.spec["volumes"] if "hostPath" in each)
+    (theirs,) = (v["hostPath"] for v in node.spec["volumes"] if v["name"] == "weighthost-socket")
     assert volume["hostPath"]["path"] == theirs["path"]
     assert node.config["socket"] == f"{mount['mountPath']}/weighthost.sock"
     assert worker["securityContext"]["supplementalGroups"] == node.config["access"]["load_groups"]

@@ -6,6 +6,9 @@ descriptors. Meanwhile two operators load, publish, stage, promote, park and rol
 check every answer. Two clients keep falling asleep. Half the restarts have a descriptor store, and
 half do not. Run as root, one client has only the right to attach, so that what it hands back has to
 be checked. Every follower must keep reaching the newest version.
+
+A round may also stop the daemon in order, or replace one of the unedited `--follow` workers of the
+model in followed.py. That model is published or rolled back in each round, and checked after it.
 """
 
 import collections
@@ -27,6 +30,7 @@ import psutil
 import safetensors.torch
 import torch
 
+import followed
 import packages
 import ranks
 import stock
@@ -46,6 +50,7 @@ OPERATORS = (0, 1 + CLIENTS)
 UNTRUSTED = 3
 SLEEPS_ITSELF, SLEEPS_WHEN_IDLE = SLEEPERS = 4, 5
 HARMS = ["daemon", "loader", "loader", "client", "interrupt", "stop", "descriptors", "rank"]
+HARMS += ["restart", "worker"]
 # After so many rounds, the operators pause until every follower is on a new version.
 CHECKED_EVERY = 25
 
@@ -205,6 +210,7 @@ class Journal:
 
     def __init__(self, path, place=None):
         self.path, self.place, self.fd = path, place, None
+        self._lines, self._offset = [], 0
 
     def __call__(self, *facts):
         # Kept open, since the process may later have no file descriptor to spare.
@@ -212,7 +218,12 @@ class Journal:
         os.write(self.fd, f"{(os.getpid(), *facts)!r}\n".encode())
 
     def read(self):
-        return [eval(line) for line in self.path.read_text().splitlines()]
+        with open(self.path, "rb") as file:
+            file.seek(self._offset)
+            new = [line for line in file if line.endswith(b"\n")]
+        self._offset += sum(map(len, new))
+        self._lines += map(eval, new)
+        return self._lines
 
 
 def play(role, socket, device, argument, say, seed):
@@ -280,12 +291,15 @@ def run(device, rounds, seed=0):
 
         def last_seen():
             lines = journal.read()
-            assert [facts for _, *facts in lines if facts[0] == "failed"] == []
-            return {pid: tuple(facts[1:]) for pid, *facts in lines if facts[0] == "saw"}
+            assert [line for line in lines if line[1] == "failed"] == []
+            return {line[0]: line[2:] for line in lines if line[1] == "saw"}
 
         owned.callback(lambda: [end(each) for each in players.values()])
         players |= {place: start(place) for place in range(1, 1 + CLIENTS)}
         eventually(lambda: len(last_seen()) == len(daemon.pids("net")) == CLIENTS, 120)
+        policy = followed.Policy(daemon, device, nursery, rng)
+        owned.callback(policy.close)
+        updates = collections.Counter()
         survivor = psutil.Process(players[SURVIVOR].pid)
         survivor_before = survivor.num_fds()
 
@@ -311,6 +325,7 @@ def run(device, rounds, seed=0):
             pids = sorted(player.pid for player in players.values())
             eventually(lambda: all(last_seen().get(pid) == (final, mark) for pid in pids), 120)
             eventually(lambda: daemon.pids("net") == daemon.pids("relu") == pids)
+            policy.check(may_be_behind=False)
 
         def kill_a_rank():
             victim, first, pair = rng.randrange(2), rng.randrange(1 << 16), []
@@ -340,6 +355,17 @@ def run(device, rounds, seed=0):
                 players[place] = start(place)
             elif harm == "rank":
                 kill_a_rank()
+            elif harm == "worker":
+                policy.end_worker()
+                policy.add_worker()
+            elif harm == "restart":
+                assert daemon.stop() == 0
+                if rng.random() < 0.7:
+                    daemon.manager.empty()
+                for _ in range(rng.choice([0, 1, followed.WORKERS])):  # These find no daemon.
+                    policy.end_worker()
+                    policy.add_worker()
+                daemon.start()
             elif harm == "loader":
                 # On a GPU, a sleeper has a helper process.
                 helpers = [child for each in clients for child in each.children()]
@@ -359,20 +385,23 @@ def run(device, rounds, seed=0):
                 with short_of_descriptors(rng.choice([own, *ours]), rng.randrange(8)):
                     time.sleep(rng.uniform(0, 1))
             else:
-                daemon.kill()
-                if rng.random() < 0.5:
-                    daemon.manager.empty()
-                daemon.start()
+                with policy.through_a_kill():
+                    daemon.kill()
+                    if rng.random() < 0.5:
+                        daemon.manager.empty()
+                    daemon.start()
 
         # A loader is not always there to be killed, so a short run may have to go on a little.
         while done.total() < rounds or (done.keys() < {*HARMS} and done.total() < 5 * rounds):
             players |= {place: start(place) for place in OPERATORS if place not in players}
+            updates[policy.change() or "refused"] += 1
             time.sleep(rng.uniform(0, 0.5))
             try:
                 do(harm := rng.choice(HARMS))
             except (IndexError, psutil.NoSuchProcess):
                 continue
             done[harm] += 1
+            policy.check()
             if done.total() % CHECKED_EVERY == 0:
                 all_followers_reach_a_new_version()
 
@@ -383,16 +412,18 @@ def run(device, rounds, seed=0):
         sleeps = [facts[1] for _, *facts in journal.read() if facts[0] == "slept"]
         assert {*sleeps} == {*SLEEPERS}
 
+        policy.close()
         while players:
             end(players.popitem()[1])
         for name in {model.name for model in daemon.client.list()}:
             daemon.client.unload(name, force=True)
         eventually(lambda: not daemon.client.status().resident_bytes, 2 * GRACE_SECONDS)
         daemon.assert_holds_nothing()
+        eventually(lambda: not list(directory.glob("*.state/saved/*")))
         eventually(lambda: daemon.descriptors() <= idle)
         if device == "cuda":
             eventually(lambda: memory.gpu_bytes() <= gpu_before + (2 << 20))
-        return done | collections.Counter(versions=len(pairs), sleeps=len(sleeps))
+        return done | updates | collections.Counter(versions=len(pairs), sleeps=len(sleeps))
 
 
 if __name__ == "__main__":

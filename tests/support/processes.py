@@ -100,6 +100,10 @@ class Daemon:
             eventually(lambda: self.log.count("the configuration") > before)
         return self
 
+    def keep_nothing_on_disk(self):
+        """Start it anew, so that a restart loses the published weights that no client holds."""
+        return self.kill().configure("state_limit = 0").start()
+
     def kill(self):
         self.process.kill()
         self.process.wait()

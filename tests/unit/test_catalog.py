@@ -19,6 +19,7 @@ from weighthost._protocol.manifest import HASH_ENTRY, Part
 from weighthost._protocol.messages import Load, Origin
 from weighthost._protocol.shards import WHOLE, Shard
 from weighthost.errors import WeightHostError
+from weighthostd.config.parse import Flags, read_settings
 from weighthostd.core import eviction
 from weighthostd.core.gathering import Gathering
 from weighthostd.core.history import Version
@@ -65,7 +66,7 @@ class Life(RuleBasedStateMachine):
         # Unhurried writes are timers on a loop. This one never runs, as if the daemon died first.
         asyncio._set_running_loop(loop := asyncio.new_event_loop())
         self.loop = loop
-        self.state = DaemonState(self.directory, self.store, None)
+        self.state = DaemonState(self.directory, self.store, read_settings(Flags()))
         self.file, self.ids = os.open(os.devnull, os.O_RDONLY), itertools.count()
         self.leases = []
         # What a new client should get, by name; and what each name and number has stood for.
@@ -225,7 +226,7 @@ class Life(RuleBasedStateMachine):
                 with pytest.raises(ModelNotFoundError):
                     self.catalog.find(*place)
             self.unpark(replica)
-            self.catalog.attach(lease := Lease(replica, ClientInfo(0, 1, "worker"), print))
+            self.catalog.attach(lease := Lease(replica, ClientInfo(0, 1, "worker"), print, None))
             self.leases.append((replica, lease))
 
     @precondition(lambda self: self.leases)
@@ -283,7 +284,7 @@ class Life(RuleBasedStateMachine):
         locks = [os.dup(self.state.locks.for_client(replica)[0]) for replica, _ in self.leases]
         self.die()
         self.store.stored = [(name, os.dup(each)) for name, each in self.store.held.items()]
-        self.state = DaemonState(self.directory, self.store, None)
+        self.state = DaemonState(self.directory, self.store, read_settings(Flags()))
         (recovery := Recovery(self.state, None)).restore()
         by_id = {replica.id: replica for replica in self.catalog}
         self.leases = [(by_id[replica.id], lease) for replica, lease in self.leases]

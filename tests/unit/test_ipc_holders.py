@@ -14,6 +14,7 @@ import pytest
 
 from weighthost import DeviceError
 from weighthostd.common import job_channel
+from weighthostd.config.parse import Flags, read_settings
 from weighthostd.core import jobs
 from weighthostd.core.history import Version
 from weighthostd.core.replicas import Replica, Source
@@ -56,7 +57,8 @@ def test_a_holder_stays_while_it_is_needed_and_takes_its_replicas_with_it(tmp_pa
     monkeypatch.setattr(Subprocess, "__init__", lambda self, *_: start(self, Path(__file__).stem))
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
     (directory := tmp_path / "s.state").mkdir()
-    asyncio.run(asyncio.wait_for(use_holders(DaemonState(directory, Notifier(), None)), 60))
+    state = DaemonState(directory, Notifier(), read_settings(Flags()))
+    asyncio.run(asyncio.wait_for(use_holders(state), 60))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ async def record_two_fine_tunes(directory):
             stuck.set()
             await asyncio.Future()
         read.extend(part.id for part in job.parts)
-        return tuple(part.id.upper() for part in job.parts)
+        return jobs.Done(tuple(part.id.upper() for part in job.parts))
 
     async def host(name):
         parts = Part(b"base", "memfd", 1), Part(name.encode(), "memfd", 1)

@@ -165,12 +165,26 @@ def history(versions: Sequence[reports.VersionInfo]) -> str:
             each.time or "-",
             render.plain(each.user or "-"),
             render.digest(each.digest),
-            each.source + (f" at {each.commit[:12]}" if each.commit else ""),
+            _source(each),
             json.dumps(each.metadata) if each.metadata else "",
         )
         for each in versions
     ]
-    return _tabulate([("VERSION", "STATE", "TIME", "USER", "DIGEST", "SOURCE", "METADATA"), *rows])
+    for each in versions:
+        for change in each.changes:
+            what = f"in place of version {change.replaced}" if change.replaced else ""
+            who = render.plain(change.user)
+            rows.append((str(each.version), change.action, change.time or "-", who, "", what, ""))
+    rows.sort(key=lambda row: row[2])
+    heads = "VERSION", "STATE", "TIME", "USER", "DIGEST", "SOURCE", "METADATA"
+    notes = [f"version {each.version} has NaN in {each.nan}" for each in versions if each.nan]
+    return "\n".join([_tabulate([heads, *rows]), *notes])
+
+
+def _source(version: reports.VersionInfo) -> str:
+    if version.commit:
+        return f"{version.source} at {version.commit[:12]}"
+    return f"{version.source} -> {version.target}" if version.target else version.source
 
 
 def _client(client: reports.ClientInfo) -> list[str]:
@@ -266,6 +280,8 @@ def _about(replica: reports.ModelInfo) -> dict[str, object]:
         f"{replica.segments} {replica.handles} segment(s)",
         "dtype": replica.dtype,
         "digest": replica.digest,
+        "NaN in": replica.nan,
+        "on disk": _on_disk(replica),
         "last use": "now" if is_in_use else replica.last_used or "never",
         "runner": _runners(replica.runners),
         "not shared": _unshared(replica.unshared) or otherwise,
@@ -275,6 +291,12 @@ def _about(replica: reports.ModelInfo) -> dict[str, object]:
         "clients": [line for client in replica.clients for line in _client(client)] or "none",
         "cut off": replica.cut_off,
     }
+
+
+def _on_disk(replica: reports.ModelInfo) -> str | None:
+    if replica.disk_note:
+        return f"no: {replica.disk_note}"
+    return None if replica.on_disk is None else _cell(replica.on_disk)
 
 
 def inspection(found: "Inspection") -> str:

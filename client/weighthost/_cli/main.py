@@ -25,6 +25,8 @@ timeout_option = click.option(
     "--timeout", type=click.FloatRange(min=0), default=60.0, show_default=True, metavar="SECONDS"
 )
 
+wait_option = click.option("--wait", is_flag=True, help="Return once every follower has updated.")
+
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
@@ -168,7 +170,7 @@ def wait(name: str | None, timeout: float, ready: bool) -> None:
 
 @main.command()
 @click.argument("name")
-@click.option("--wait", is_flag=True, help="Return once every follower has updated.")
+@wait_option
 @timeout_option
 def promote(name: str, wait: bool, timeout: float) -> None:
     """Make the newest staged version, or NAME@N, the current one."""
@@ -177,11 +179,14 @@ def promote(name: str, wait: bool, timeout: float) -> None:
     # Before the wait, which may be interrupted.
     click.echo(f"{model.name} is at version {model.version}")
     if wait:
-        current = f"{model.name}@{model.version}"
-        client.promote(current, wait=True, timeout=timeout)
-        shown = client.show(current)
-        count = sum(each.follow for replica in (shown, *shown.others) for each in replica.clients)
-        click.echo(f"so are its {count} follower(s)")
+        _await_followers(client, f"{model.name}@{model.version}", timeout)
+
+
+def _await_followers(client: Client, current: str, timeout: float) -> None:
+    client.promote(current, wait=True, timeout=timeout)  # It is current, so this only waits.
+    shown = client.show(current)
+    count = sum(each.follow for replica in (shown, *shown.others) for each in replica.clients)
+    click.echo(f"so are its {count} follower(s)")
 
 
 @main.command()
@@ -194,10 +199,15 @@ def history(name: str, as_json: bool) -> None:
 
 @main.command()
 @click.argument("name")
-def rollback(name: str) -> None:
+@wait_option
+@timeout_option
+def rollback(name: str, wait: bool, timeout: float) -> None:
     """Go back to the version before the current one or, with NAME@N, to that one."""
-    model = Client(socket()).rollback(name)
+    client = Client(socket())
+    model = client.rollback(name)
     click.echo(f"{model.name} is back at version {model.version}")
+    if wait:
+        _await_followers(client, f"{model.name}@{model.version}", timeout)
 
 
 @main.command()

@@ -30,6 +30,8 @@ class Origin:
     commit: str | None = None
     notes: tuple[str, ...] = ()
     sizes: tuple[int, ...] = ()
+    # Where `path` leads, if it has a symbolic link in it.
+    target: str | None = None
 
     @property
     def count(self) -> int:

@@ -73,6 +73,8 @@ class Load(_Named):
     metadata: str = "{}"
     small_files: tuple[str, ...] = ()
     looked: bool = False
+    # Set by the daemon: `dtype` is the name's, and so no mistake for a package.
+    inherits_dtype: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -226,6 +228,9 @@ class Publish(_Named):
     own_code: bool = False
     # Of a build: every client loads its own copy first, and then finds this one by its content.
     by_content: bool = False
+    # Of a rank: the version that it last published, and how many publishes have failed since.
+    after: int = 0
+    missed: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()

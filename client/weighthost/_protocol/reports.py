@@ -171,10 +171,26 @@ class ModelInfo:
     publisher_uid: int | None = None
     # Of a build: what its builder says it loaded.
     checkpoint: str | None = None
+    # Of a version that the daemon keeps a copy of: whether that is written, and if not, why.
+    on_disk: bool | None = None
+    disk_note: str | None = None
+    # The first few tensors in which the digest's pass has seen NaN.
+    nan: str | None = None
 
     @property
     def shard(self) -> Shard:
         return Shard(self.rank, self.world_size, self.piece, self.pieces)
+
+
+@dataclass(frozen=True)
+class ChangeInfo:
+    """A version was "promoted", "rolled back to" or "unloaded"."""
+
+    action: str
+    time: str | None
+    user: str
+    # The version that was current before.
+    replaced: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -193,6 +209,10 @@ class VersionInfo:
     replaced: int | None = None
     # Of the configuration and the small files, which `digest` leaves out.
     files_digest: str | None = None
+    # Where `source` led, if it has a symbolic link in it.
+    target: str | None = None
+    nan: str | None = None
+    changes: tuple[ChangeInfo, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -30,8 +30,11 @@ from weighthost._weights.awake import stay_awake
 from weighthost._weights.devices import gpu_named
 from weighthost.errors import DeviceError, NameConflictError, UpdateWarning, UsageError
 
-# A publish starts again if the name's code is replaced meanwhile.
+# A publish starts again if the name's code is replaced meanwhile, or a rank is a step behind.
 _ATTEMPTS = 4
+
+# By socket, name and shard: the version that this process last published, and its failures since.
+_steps: dict[tuple[object, str, Shard], tuple[int, int]] = {}
 
 
 @stay_awake()
@@ -66,6 +69,8 @@ def publish(
     check_name(name)
     arguments.check(pin=pin, stage=stage, rank=rank, world_size=world_size, timeout=timeout)
     source = module_or_state_dict
+    shard = _shard(source, rank, world_size)
+    after, missed = _steps.get((socket, name, shard), (0, 0))
     named = tensors.tensors_of(source)
     request = messages.Publish(
         name,
@@ -74,9 +79,12 @@ def publish(
         pin=pin,
         stage=stage,
         metadata=pack_metadata(metadata),
-        shard=_shard(source, rank, world_size),
+        shard=shard,
         timeout=GATHER_SECONDS if timeout is None else float(timeout),
+        after=after,
+        missed=missed,
     )
+    _steps[socket, name, shard] = after, missed + 1
     contents = Contents(named, tensors.configuration_of(source), source)
     on_gpu = next((tensor.device for _, tensor in named if not tensor.is_cpu), None)
     own = gpu_named(name, (on_gpu or "cpu") if device is None else device)
@@ -108,8 +116,12 @@ def publish(
 
     for _ in range(_ATTEMPTS - 1):
         with contextlib.suppress(NameConflictError):
-            return attempt()
-    return attempt()
+            published = attempt()
+            break
+    else:
+        published = attempt()
+    _steps[socket, name, shard] = published.version, 0
+    return published
 
 
 def _shard(source: object, rank: int | None, world_size: int | None) -> Shard:

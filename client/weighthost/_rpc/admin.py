@@ -97,8 +97,12 @@ class Admin:
         With `wait`, return once every follower has updated. After `timeout` seconds the error names
         those that have not, and why. The version stays promoted then.
         """
+        return self._make_current(messages.Promote(*split_version(name)), wait, timeout)
+
+    def _make_current(
+        self, request: messages.Promote | messages.Rollback, wait: bool, timeout: float
+    ) -> ModelDetails:
         arguments.check(wait=wait)
-        request = messages.Promote(*split_version(name))
         deadline = Deadline(math.inf if timeout is None else timeout)
         model = ModelDetails.of(self._ask(request, messages.Models).models)
         if wait:
@@ -135,13 +139,13 @@ class Admin:
         request = messages.Unload(bare, force, version)
         return list(self._ask(request, messages.Models).models)
 
-    def rollback(self, name: str) -> ModelDetails:
+    def rollback(self, name: str, *, wait: bool = False, timeout: float = 60) -> ModelDetails:
         """Give new clients and followers the version before the current one again.
 
-        With `name@3` they get that version, if it is still there.
+        With `name@3` they get that version, if it is still there. `wait` and `timeout` are as for
+        `promote`.
         """
-        request = messages.Rollback(*split_version(name))
-        return ModelDetails.of(self._ask(request, messages.Models).models)
+        return self._make_current(messages.Rollback(*split_version(name)), wait, timeout)
 
     def park(self, name: str) -> ModelDetails:
         """Free an idle model's memory on its device. The next attach brings it back."""

@@ -10,6 +10,7 @@ import stat
 from collections.abc import Sequence
 from pathlib import Path
 
+from weighthost._common import render
 from weighthost._protocol.loading import CONFIGURATION, Origin
 from weighthost._source import folders
 from weighthost._source.files import Depth, Files, failure
@@ -103,6 +104,9 @@ class Disk(Files):
             start = max(0, os.fstat(self._fds[path]).st_size - _FINGERPRINT_BYTES)
             digest.update(self._read(path, _FINGERPRINT_BYTES, start))
         fds = [self._fds[path] for path in (*paths, *small)]
+        target = render.plain(os.path.realpath(origin.path))
+        if origin.path.startswith("/") and target != origin.path:
+            origin = dataclasses.replace(origin, target=target)
         return dataclasses.replace(origin, fingerprint=digest.digest()), fds
 
     def close(self) -> None:

@@ -93,5 +93,5 @@ def _reasons(uses: Sequence[ModelUse]) -> Iterator[str]:
         if use.behind:
             yield f"{use.name} is behind: {use.behind}"
         for part in use.unshared:
-            size = render.size(part.bytes)
-            yield render.plain(f"{size} of {use.name} is private: {part.reason}")
+            what = f"{render.size(part.bytes)} of {use.name} is private: "
+            yield render.plain(what + part.reason if part.bytes or part.tensors else part.reason)

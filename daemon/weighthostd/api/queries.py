@@ -13,6 +13,7 @@ from weighthost._common import render
 from weighthost._protocol import messages
 from weighthost._protocol.manifest import MANIFEST
 from weighthost._protocol.reports import (
+    ChangeInfo,
     ClientInfo,
     DaemonStatus,
     DeviceInfo,
@@ -122,6 +123,12 @@ async def history(daemon: Daemon, request: messages.History, visible: Visible) -
             metadata=json.loads(each.metadata),
             replaced=each.replaced or None,
             files_digest=_digest(each.files_digest),
+            target=each.target,
+            nan=each.nan,
+            changes=tuple(
+                ChangeInfo(c.action, _moment(c.time), c.user, c.replaced or None)
+                for c in each.changes
+            ),
         )
         for each in catalog.history[name].values()
     )
@@ -192,11 +199,13 @@ def info(
     state, reason = _STATES[_residency(replica)]
     if replica.state != State.CURRENT and not replica.lost:
         state = replica.state.value
+    wants_disk = replica.for_disk or (replica.source.published and not replica.transient)
     common = 0
     for id, used in zip(replica.part_ids, loaded.used, strict=True):
         entry = daemon.pool.get(id)
         users = entry.users if entry else ()
-        others = (isinstance(user, Replica) and user not in (replica, *gone) for user in users)
+        listed = (u for u in users if isinstance(u, Replica) and u.state != State.RETIRED)
+        others = (user not in (replica, *gone) for user in listed)
         if replica in users and any(others):  # A lost or dropped replica has nothing in common.
             common += used
     return ModelInfo(
@@ -228,8 +237,19 @@ def info(
         last_used=_moment(replica.used_at),
         fell_back=daemon.fell_back.get(replica.name) if replica.state == State.CURRENT else None,
         cut_off=_cut_off(daemon, replica) if clients else (),
+        on_disk=replica.is_on_disk if wants_disk else None,
+        disk_note=_why_not_on_disk(replica) if wants_disk else None,
+        nan=version.nan,
         **vars(replica.shard),
     )
+
+
+def _why_not_on_disk(replica: Replica) -> str | None:
+    if replica.is_on_disk or not replica.in_memory:
+        return None
+    if not replica.for_disk:
+        return "the daemon's state_limit was 0"
+    return replica.not_saved or "it is being written"
 
 
 def _cut_off(daemon: Daemon, replica: Replica) -> tuple[str, ...]:

@@ -54,6 +54,8 @@ class Service:
             self._daemon.digests.watch(),
             self._daemon.evictor.watch_loaders(),
             self._daemon.keep_directory(),
+            self._daemon.saver.write_versions(),
+            self._daemon.saver.write_records(),
         )
 
     @property
@@ -128,10 +130,10 @@ class Service:
             case messages.Unload():
                 return self._unload(session, body)
             case messages.Rollback(name, version):
-                replicas = await versions.roll_back(daemon, name, version)
+                replicas = await versions.roll_back(daemon, name, version, session.peer.user)
                 return messages.Models(queries.infos(daemon, replicas))
             case messages.Promote(name, version):
-                replicas = await versions.promote(daemon, name, version)
+                replicas = await versions.promote(daemon, name, version, session.peer.user)
                 return messages.Models(queries.infos(daemon, replicas))
             case messages.Park(name):
                 if replicas := await daemon.evictor.park(name):
@@ -166,6 +168,10 @@ class Service:
     async def _load(
         self, session: Session, request: messages.Load, files: list[int], report: Report
     ) -> messages.Loaded:
+        is_update = request.naming == "explicit" or request.stage
+        kept = self._catalog.dtype_of(request.name) if is_update and not request.weights else None
+        if kept and request.dtype is None:
+            request = dataclasses.replace(request, dtype=kept, inherits_dtype=True)
         source, visible = identify(request, files, session.peer.user), self._visible(session)
         if request.transient:
             name = f"{request.name}-{source.identity[:6].hex()}"
@@ -201,7 +207,10 @@ class Service:
             what = str(replicas[0])
         # Memory that only these replicas share counts as the last one's own.
         infos = tuple(queries.info(daemon, r, gone=replicas[:at]) for at, r in enumerate(replicas))
+        version = self._catalog.version(replicas[0])
         self._catalog.unload(replicas, what, force=request.force)
+        version.note("unloaded", session.peer.user)
+        daemon.write_soon(name)
         if request.version is None and name in daemon.fell_back:
             del daemon.fell_back[name]
             daemon.write(name)

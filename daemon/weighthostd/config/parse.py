@@ -39,6 +39,7 @@ class Flags:
 
     config: str | None = None
     socket: str | None = None
+    state: str | None = None
     device: str | None = None
     budget: str | None = None
     linger: float | None = None
@@ -163,6 +164,8 @@ def _schema(file: str) -> dict[str, Any]:
     }
     return {
         "socket": path,
+        "state": path,
+        "state_limit": parse_size,
         "device": lambda value: value if value == "auto" else check_device(_string(value)),
         "build_share": parse_size,
         "linger": _seconds,
@@ -196,6 +199,16 @@ def file_of(flags: Flags) -> str | None:
     return flags.config or (usual if os.path.isabs(usual) and os.path.lexists(usual) else None)
 
 
+def _usual_state(socket: str) -> str | None:
+    """systemd's StateDirectory= or, since a reboot empties /run, a folder in the user's home."""
+    if given := os.environ.get("STATE_DIRECTORY"):
+        return given
+    if not socket.startswith("/run/"):
+        return None
+    home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return f"{home}/weighthost{socket}"
+
+
 def read_settings(flags: Flags) -> Settings:
     file = file_of(flags) or ""
     schema, values = _schema(file), _parse(file) if file else {}
@@ -205,6 +218,8 @@ def read_settings(flags: Flags) -> Settings:
         if getattr(flags, key) not in (None, ""):
             top[key] = schema[key](getattr(flags, key))
     socket = top.pop("socket", None)
+    address = candidates(flags.socket or socket)[0]
+    top["state"] = flags.state or top.get("state") or _usual_state(address.path)
 
     access = top.pop("access", {})
     attach = _take_rights(access, "attach", frozenset()).union(map(_group, flags.attach_group))
@@ -231,7 +246,7 @@ def read_settings(flags: Flags) -> Settings:
         warnings.append(f"the limit of {open_files.limit()} open files allows only {most} clients")
         limits = dataclasses.replace(limits, clients=most)
     return Settings(
-        address=candidates(flags.socket or socket)[0],
+        address=address,
         access=Access(os.geteuid(), Rule(attach, load), rules),
         limits=limits,
         budgets=budgets,

@@ -58,6 +58,9 @@ class Settings:
     warnings: tuple[str, ...]
     device: str = "auto"
     build_share: Size = Size(share=Fraction(1, 2))
+    # The folder that is to outlast a reboot. None for the one beside the socket.
+    state: str | None = None
+    state_limit: Size = Size(share=Fraction(1, 2))
     linger: float = 60.0
     loader_idle: float = 60.0
     log_format: str = "text"

@@ -60,6 +60,14 @@ class Catalog:
     def checkpoint(self, replica: Replica) -> str | None:
         return self.version(replica).checkpoint if replica.is_build else None
 
+    def dtype_of(self, name: str) -> str | None:
+        """What the name's next file is converted to. Earlier releases stored only the request."""
+        for replica in self.of(name, State.CURRENT) or self.of(name, State.STAGED):
+            if replica.reload and not replica.reload.request.inherits_dtype:
+                return replica.reload.request.dtype
+            return self.version(replica).dtype
+        return None
+
     def listed(self, name: str) -> list[Replica]:
         return self.of(name, State.CURRENT, State.STAGED, State.DRAINING)
 
@@ -145,9 +153,12 @@ class Catalog:
         self._insert(replicas)
         for replica in replicas:
             self.touch(replica)
-        held = {r.version for r in self._replicas[name]}
-        for number in [each for each in self.history[name] if each not in held][:-MAX_REMEMBERED]:
-            del self.history[name][number]
+        # A follower finds its name by a source in the history, so publishes push out no load.
+        history = self.history[name]
+        held = {next(iter(history)), *(r.version for r in self._replicas[name])}
+        alike = [n for n, v in history.items() if v.is_published == about.is_published]
+        for number in [each for each in alike if each not in held][:-MAX_REMEMBERED]:
+            del history[number]
         self.changed(name)
         return [r for r in self.of(name, state) if r.version == version and not r.lost]
 
@@ -311,10 +322,10 @@ class Catalog:
         for replica in replicas:
             if replica.state in _KEPT or replica.wanted:
                 continue
-            can_return = replica.reload and replica.state != State.UNLOADED and not replica.lost
-            if can_return and any(r.before == replica.version for r in current):
+            if self._may_return(replica, current):
                 self._become(State.RETIRED, [replica])
-                replica.move_to(Residency.DROPPED)
+                if not replica.awaits_disk:
+                    replica.move_to(Residency.DROPPED)
             else:
                 del self._replicas[name][replica], self._by_state[name, replica.state][replica]
                 gone.append(replica)
@@ -327,6 +338,18 @@ class Catalog:
             for state in State:
                 self._by_state.pop((name, state), None)
         self._on_change(name, [r for r in replicas if r in self], gone, urgent)
+
+    def _may_return(self, replica: Replica, current: Sequence[Replica]) -> bool:
+        """Whether a replaced version that has no client stays, for a rollback or a restart."""
+        if replica.state == State.UNLOADED or replica.lost or not current:
+            return False
+        if any(r.before == replica.version for r in current):
+            return replica.can_be_read or replica.awaits_disk
+        if not current[0].for_disk or current[0].is_on_disk:
+            return False
+        # While a trainer is faster than the disk: the version being written, and the one before.
+        on_disk = [r.version for r in self.earlier(replica.name) if r.is_on_disk]
+        return (replica.is_being_saved and replica.awaits_disk) or [replica.version] == on_disk[:1]
 
     def _become(self, state: State, replicas: Sequence[Replica]) -> None:
         for replica in replicas:

@@ -4,7 +4,13 @@ from collections.abc import Mapping, Sequence
 
 from weighthost._common import render
 from weighthost._protocol.shards import Shard
-from weighthost.errors import ModelInUseError, ProtocolError, UsageError, WeightHostError
+from weighthost.errors import (
+    ModelInUseError,
+    NameConflictError,
+    ProtocolError,
+    UsageError,
+    WeightHostError,
+)
 from weighthostd.core.jobs import LoadResult
 from weighthostd.core.replicas import Replica
 
@@ -23,6 +29,9 @@ class Gathering:
         self._publishers: dict[int, object] = {}
         self._arrived: set[int] = set()
         self._terms: dict[str, object] = {}
+        # By the version that ranks last published: the most publishes that one has missed since.
+        self._missed: dict[int, int] = {}
+        self._is_out_of_step = False
 
     @property
     def has_ended(self) -> bool:
@@ -40,6 +49,17 @@ class Gathering:
             # Nothing tells which of the two belongs with the other ranks.
             why = f"two processes publish rank {shard.rank}; let one group publish at a time"
             self.fail(ModelInUseError, why)
+        self.check()
+
+    def check_step(self, after: int, missed: int) -> None:
+        """A rank that has failed more often than another has gone on to later weights."""
+        most = self._missed.setdefault(after, missed)
+        if most != missed and not self.has_ended:
+            self._missed[after], self._is_out_of_step = max(most, missed), True
+            why = "its ranks are at different steps, since one came too late for an earlier publish"
+            self.fail(UsageError, f"{why}; every rank must publish equally often")
+        if self._is_out_of_step and missed == self._missed[after]:
+            raise NameConflictError(str(self.failure))  # On this, the ranks in front try again.
         self.check()
 
     def arrive(self, results: Sequence[LoadResult], terms: Mapping[str, object]) -> None:

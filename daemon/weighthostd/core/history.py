@@ -2,16 +2,27 @@
 
 import hashlib
 import json
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from weighthost._common import render
 
-# Of one name, beside the versions that are still held. A trainer may publish thousands.
+# A name's loads, and its publishes, beside its first version and those that are still held.
 MAX_REMEMBERED = 100
 
 # Stands for the user, in the history of a configured model.
 CONFIGURATION = "(configuration)"
+
+
+@dataclass(frozen=True)
+class Change:
+    """A promotion, a rollback or an unload of a version. `replaced` was current before it."""
+
+    action: str
+    time: float
+    user: str
+    replaced: int = 0
 
 
 @dataclass(kw_only=True)
@@ -30,6 +41,21 @@ class Version:
     digest: bytes = b""
     files_digest: bytes = b""
     by_content: bool = False
+    # Where `source` leads, if it has a symbolic link in it.
+    target: str | None = None
+    # What the name's next file is converted to.
+    dtype: str | None = None
+    # The first few tensors in which the digest's pass has seen NaN.
+    nan: str | None = None
+    changes: tuple[Change, ...] = ()
+
+    def note(self, action: str, user: str, replaced: int = 0) -> None:
+        change = Change(action, time.time(), user, replaced)
+        self.changes = (*self.changes, change)[-MAX_REMEMBERED:]
+
+    @property
+    def is_published(self) -> bool:
+        return self.source.startswith("published by ")
 
     @property
     def checkpoint(self) -> str | None:

@@ -92,6 +92,24 @@ class DigestSource(Tagged):
     request: messages.Load
 
 
+class Save(Tagged):
+    """Write each part to a file in `folder`, and sync it. `Done` has the parts' digests."""
+
+    folder: str
+    gpu_uuid: str | None
+    parts: tuple[Part, ...]
+
+
+class Restore(Tagged):
+    """Make parts of the files that Save wrote, if those still have these digests."""
+
+    name: str
+    folder: str
+    gpu_uuid: str | None
+    parts: tuple[Part, ...]
+    digests: tuple[bytes, ...]
+
+
 @dataclass(frozen=True, kw_only=True)
 class LoadResult:
     """One device's replica is complete. This is also a part of the daemon's stored records.
@@ -144,6 +162,8 @@ class Done(Tagged):
 
     digests: tuple[bytes, ...] = ()
     request: messages.Load | None = None
+    # Of DigestContent: the tensors in which it has seen NaN.
+    nan: tuple[str, ...] = ()
 
 
 class Idle(Tagged):
@@ -168,7 +188,7 @@ class Allocated(Tagged):
     token: bytes
 
 
-Work = Job | Fetch | Exchange | Digest | DigestContent | DigestSource
+Work = Job | Fetch | Exchange | Digest | DigestContent | DigestSource | Save | Restore
 Message = (
     Work | LoadResult | Parked | Done | Idle | Ping | Allocate | Allocated
     | messages.Progress | messages.Descriptors | messages.Failure

@@ -22,7 +22,7 @@ class State(enum.StrEnum):
     CURRENT = "current"  # what a new client gets
     STAGED = "staged"  # can be attached by its number, and waits to be promoted
     DRAINING = "draining"  # replaced by another version; goes with its last lease
-    RETIRED = "retired"  # the version before the current one: no memory, only a way to read it
+    RETIRED = "retired"  # the version before the current one: a way to read it, but no memory
     UNLOADED = "unloaded"  # out of the catalog; its memory goes with its last lease
 
 
@@ -50,7 +50,7 @@ class Residency(enum.Enum):
 MOVES = {
     Residency.DEVICE: {Residency.HOST, Residency.DROPPED, Residency.LOST},
     Residency.HOST: {Residency.DEVICE, Residency.DROPPED, Residency.LOST},
-    Residency.DROPPED: {Residency.DEVICE, Residency.LOST},
+    Residency.DROPPED: {Residency.DEVICE, Residency.HOST, Residency.LOST},
     Residency.RECOVERING: {Residency.DEVICE, Residency.HOST, Residency.DROPPED, Residency.LOST},
     Residency.LOST: {Residency.DEVICE, Residency.HOST},  # A late client hands the memory back.
 }
@@ -179,6 +179,13 @@ class Replica:
     before_is_gone: str = "files are kept open for only one version back"
     # Its files as they were when they were found to have other content.
     differs_from: Source | None = None
+    # Whether the daemon keeps a copy in its state folder, and once it does, its files' digests.
+    for_disk: bool = False
+    saved: tuple[bytes, ...] = ()
+    is_being_saved: bool = False
+    # Why the daemon has given up that copy, and when writing it last failed.
+    not_saved: str = ""
+    save_failed_at: float = 0
     # Of a shard: all shards of its version, in order. The catalog sets this.
     siblings: "list[Replica]" = field(default_factory=list, repr=False)
 
@@ -228,6 +235,22 @@ class Replica:
         return self.residency in (Residency.DEVICE, Residency.HOST)
 
     @property
+    def is_on_disk(self) -> bool:
+        """Whether its files and its record are synced."""
+        return bool(self.saved) and not self.is_being_saved
+
+    @property
+    def awaits_disk(self) -> bool:
+        """Whether its memory is still needed, to write the copy on disk."""
+        is_settled = self.is_on_disk or self.not_saved
+        return self.for_disk and not is_settled and all(each.in_memory for each in self.shards)
+
+    @property
+    def can_be_read(self) -> bool:
+        """Whether there are files to bring it back from: its source's, or the copy on disk."""
+        return bool(self.reload or self.saved)
+
+    @property
     def recovering(self) -> bool:
         return self.residency == Residency.RECOVERING
 
@@ -252,7 +275,8 @@ class Replica:
     @property
     def why_no_reload(self) -> str:
         if self.source.published:
-            return "it was published"
+            why = f", and is not on disk: {self.not_saved}" if self.not_saved else ""
+            return f"it was published{why}"
         if self.source.streamed:
             return "it came from object storage, and the daemon keeps no copy"
         if self.loaded.keeps_code:
@@ -297,6 +321,6 @@ class Replica:
         if self.residency != Residency.DROPPED:
             return files + self.part_ids
         # What it has inherited, such as a tokenizer, cannot be read again from its own source.
-        if self.inherits_files and not self.loaded.runners:
+        if self.inherits_files and not (self.loaded.runners or self.saved):
             return files + self.loaded.file_ids
         return files

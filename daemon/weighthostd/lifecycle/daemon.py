@@ -20,6 +20,7 @@ from weighthostd.state.daemon_state import DaemonState
 from weighthostd.state.notify import Notifier
 from weighthostd.workers.digests import Digests
 from weighthostd.workers.loaders import Loaders, Report
+from weighthostd.workers.saving import Saver
 
 
 @dataclass(eq=False)
@@ -75,7 +76,8 @@ class Daemon(DaemonState):
         self.loaders = Loaders(self)
         self.digests = Digests(self, self.loaders)
         self.budgets = Budgets(self)
-        self.evictor = Evictor(self, self.budgets, self.loaders, self.digests)
+        self.saver = Saver(self, self.loaders)
+        self.evictor = Evictor(self, self.budgets, self.loaders, self.digests, self.saver)
         self.loads: dict[str, Running] = {}
         self.unparkings: dict[Replica, asyncio.Task[None]] = {}
         # The loads' reservations in the order of their coming, with what each has asked for.
@@ -101,5 +103,6 @@ class Daemon(DaemonState):
         await cancel_all(self.unparkings.values())
         await self.digests.close()
         await cancel_all(filter(None, [self.evictor.mover.unpinning]))
+        await self.saver.finish()
         await self.loaders.close()
         self.flush()

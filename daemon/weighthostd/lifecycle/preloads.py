@@ -123,6 +123,7 @@ class _Keeper:
             left = catalog.previous(name, earlier[0].version)
             for replica in left:
                 replica.displaced = replica.residency == Residency.DROPPED
+            catalog.version(left[0]).note("rolled back to", CONFIGURATION, lost.version)
             catalog.roll_back(left)
 
     def _say_fell_back(self, why: str) -> None:

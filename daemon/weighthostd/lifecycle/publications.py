@@ -66,6 +66,7 @@ class Publications:
         self._by_session: dict[object, _Publisher] = {}
         # Also those whose last request is being answered.
         self._all: set[_Publisher] = set()
+        self._answering: set[object] = set()
         # By name: the gathering that a further rank joins.
         self._open: dict[str, Gathering] = {}
         # By name and rank: the session whose turn it is to publish a build.
@@ -93,6 +94,8 @@ class Publications:
 
     async def borrow(self, session: object, request: Borrow, peer: Peer) -> tuple[Lent, list[int]]:
         """Begin a replica: the session's first, or a further one of the same version."""
+        if session in self._answering:
+            raise ProtocolError("a session that publishes makes one request at a time")
         name, publisher = request.name, self._by_session.get(session)
         if not (publisher and publisher.new.name == name and publisher.new.finished):
             self._abandon(session)
@@ -139,8 +142,9 @@ class Publications:
         """Take over one replica. After the last, return the version's, this rank's first."""
         publisher = self._publisher(session, request.name)
         del self._by_session[session]  # No other request may end it meanwhile.
+        self._answering.add(session)
         try:
-            publisher.gathering.check()
+            publisher.gathering.check_step(request.after, request.missed)
             if request.shard != publisher.shard:
                 raise ProtocolError("Borrow and Publish name the same shard")
             loaded = await _describe(self._daemon, request, fds, publisher.new)
@@ -157,6 +161,7 @@ class Publications:
                 gathering.replicas = self._commit(publisher, request, client, user)
             return sorted(gathering.replicas, key=lambda r: r.shard.rank != request.shard.rank)
         finally:
+            self._answering.discard(session)
             if self._by_session.get(session) is not publisher:
                 self._close(publisher)
 
@@ -195,6 +200,7 @@ class Publications:
         gathering = publisher.gathering
         terms = {"user": user, "metadata": json.loads(request.metadata), "stage": request.stage}
         terms |= {"pin": request.pin, "transient": request.transient, "own_code": request.own_code}
+        gathering.check_step(request.after, request.missed)
         gathering.arrive(publisher.new.finished, terms)
         if not await self._daemon.until(
             lambda: gathering.has_ended or not gathering.missing, request.name, request.timeout
@@ -204,7 +210,7 @@ class Publications:
             gathering.fail(WaitTimeoutError, f"{why}; all ranks publish at once, to one daemon")
         if not gathering.has_ended:
             await self._wait_for_load(request.name)
-        gathering.check()
+        gathering.check_step(request.after, request.missed)
 
     def _commit(
         self, publisher: _Publisher, request: Publish, client: ClientInfo, user: str
@@ -227,6 +233,7 @@ class Publications:
         about = Version(
             source=source.path, user=user, metadata=request.metadata, by_content=request.by_content
         )
+        about.dtype = self._daemon.catalog.dtype_of(name)
         replicas = publisher.new.commit(source, results, about, request)
         for each in replicas[0].shards:
             log.info("%s was %s: %s", each, source.path, render.size(each.loaded.bytes))
@@ -252,6 +259,10 @@ async def _describe(
     tier = manifest.gpu_uuid or CPU
     device = await daemon.budgets.name_of(tier)
     _check_parts(reservation, parts, fds[:-1], daemon.pool, tier)
+    # A new part must not pass for one that is only on disk now.
+    dropped = {id for r in daemon.catalog if r.saved and not r.in_memory for id in r.part_ids}
+    if any(part.id in dropped and part.id not in daemon.pool for part in parts):
+        raise ProtocolError("a publication names a part that was not offered to it")
     used, private = used_bytes(manifest, len(parts)), max(0, publication.private_bytes)
     return LoadResult(
         device=device,

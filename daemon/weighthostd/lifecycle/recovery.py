@@ -15,7 +15,7 @@ from weighthostd.core.pool import PoolEntry
 from weighthostd.core.replicas import Replica, Residency, State
 from weighthostd.state import sources
 from weighthostd.state.daemon_state import DaemonState, stored_name
-from weighthostd.state.records import Record
+from weighthostd.state.records import Record, state_directory
 from weighthostd.state.sources import sealed_size
 from weighthostd.workers.digests import Digests
 
@@ -50,7 +50,14 @@ class Recovery:
         for name, fd in state.notifier.stored:
             if stored.setdefault(name, fd) != fd:
                 os.close(fd)
-        records = list(state.records.read())
+        # After a reboot, only the records beside the saved weights may be left.
+        if os.path.lexists(state.saved_records.directory):
+            state_directory(str(state.saved_records.directory))
+        saved = {record.name: record for record in state.saved_records.read()}
+        found = [*saved.values(), *state.records.read()]
+        found.sort(key=lambda record: (record.last_version, record.serial))
+        records = {record.name: record for record in found}.values()
+        state.serial = max((record.serial for record in found), default=0)
         state.catalog.last_version.update(state.ledger.numbers)
         for record in records:
             self._restore(record, stored)
@@ -70,13 +77,13 @@ class Recovery:
                 replica.awaited += 1
                 self._awaited[replica] = _NOBODY
         for replica in replicas:
-            if replica.residency == Residency.DROPPED and replica.reload is None:
+            if replica.residency == Residency.DROPPED and not replica.can_be_read:
                 state.lose(replica, replica.reason or _NO_FILES)
             elif replica.recovering and not replica.awaited and replica in state.catalog:
                 on_ipc = replica.loaded.handles == "ipc"
                 self._give_up(replica, replica.reason or (_IPC if on_ipc else _NOBODY))
         for record in records:
-            if record.copies:
+            if record.copies or record.name in saved:
                 state.catalog.changed(record.name)
 
     def _restore(self, record: Record, stored: dict[str, int]) -> None:
@@ -90,6 +97,8 @@ class Recovery:
         if record.fell_back:
             state.fell_back[name] = record.fell_back
         for replica in replicas:
+            version = state.catalog.version(replica)
+            replica.for_disk = bool(replica.saved) or state.is_for_disk(replica, version)
             self._take_stored(replica, stored)
 
     def _take_stored(self, replica: Replica, stored: dict[str, int]) -> None:
@@ -114,12 +123,12 @@ class Recovery:
 
     def _give_up(self, replica: Replica, reason: str) -> None:
         """The replica's memory has gone. Its files may still bring it back."""
-        if replica.reload is None or (replica.transient and not replica.slept_on):
+        if not replica.can_be_read or (replica.transient and not replica.slept_on):
             if not (replica.source.published or replica.reason):
                 reason += f", and cannot be sure that {replica.source.path} is the same file"
             self._state.lose(replica, reason)
             return
-        log.info("%s is to be read again from %s", replica, replica.source.path)
+        log.info("%s is to be read again", replica)
         replica.move_to(Residency.DROPPED)
         replica.displaced = True
         self._state.catalog.changed(replica.name)
@@ -213,7 +222,7 @@ class Recovery:
         why = "its digests had not been recorded"
         if replica.digests:
             job = jobs.Digest(replica.loaded.gpu_uuid, replica.loaded.parts)
-            if await self._digests.take(job, fds, replica.name) == replica.digests:
+            if (await self._digests.take(job, fds, replica.name)).digests == replica.digests:
                 return
             why = "its bytes were not those recorded"
         why = f"a client without the right to load handed it back, and {why}"

@@ -115,7 +115,7 @@ class Reservation(Closing):
             self._daemon.notify_change()
         if self._owes_small_files and not small_files.are_in(loaded):
             loaded = dataclasses.replace(loaded, notes=(*loaded.notes, small_files.NOT_KEPT))
-        if loaded.keeps_code:
+        if loaded.keeps_code and self.packages:  # A saved replica has all that already.
             package = self.packages[loaded.gpu_uuid]
             written = package.bytes - package.shared_bytes
             loaded = dataclasses.replace(

@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 
 from weighthost._protocol.manifest import MANIFEST
-from weighthost._protocol.messages import LINEAGE_BYTES, Borrow
+from weighthost._protocol.messages import LINEAGE_BYTES, Borrow, Reserve
 from weighthost.errors import MismatchError, ModelNotFoundError, SourceError
 from weighthostd.core import jobs
 from weighthostd.core.replicas import ReloadSpec, Replica, Residency
@@ -59,7 +59,7 @@ async def check_sources(daemon: Daemon, replicas: Sequence[Replica]) -> None:
 
     def is_dropped(replica: Replica) -> bool:
         idle = replica not in daemon.unparkings and replica in daemon.catalog
-        return idle and replica.residency == Residency.DROPPED
+        return idle and replica.residency == Residency.DROPPED and not replica.saved
 
     for replica in filter(is_dropped, replicas):
         if can_compare(replica):
@@ -99,10 +99,39 @@ async def _attempt(daemon: Daemon, replica: Replica) -> None:
         with daemon.in_use(replica):
             if replica.residency == Residency.HOST:
                 await daemon.evictor.unpark(replica)
+            elif replica.residency == Residency.DROPPED and replica.saved:
+                await _restore(daemon, replica)
             elif replica.residency == Residency.DROPPED:
                 await _read_again(daemon, replica)
     finally:
         del daemon.unparkings[replica]
+
+
+async def _restore(daemon: Daemon, replica: Replica) -> None:
+    """From the state folder. The parts keep their ids, and those that are in the pool serve."""
+    pool, loaded, folder = daemon.pool, replica.loaded, str(daemon.saved_records.directory)
+    digests = dict(zip(replica.part_ids, replica.saved, strict=True))
+    parts = tuple(part for part in loaded.parts if part.id not in pool)
+    size = sum(part.size for part in parts if part.kind == loaded.handles)
+    with _Rereading(daemon, replica) as reserved:
+        pool.hold(reserved, replica.part_ids)
+        room = Reserve(replica.name, loaded.gpu_uuid, size, loaded.device_bytes, (*digests,))
+        await reserved.reserve(room)
+        wanted = tuple(digests[part.id] for part in parts)
+        job = jobs.Restore(replica.name, folder, loaded.gpu_uuid, parts, wanted)
+        try:
+            async with daemon.loaders.run(job, [], replica.name) as run:
+                daemon.take(reserved, parts, loaded.gpu_uuid, run.received)
+                reserved.take(loaded, [pool[id].fd for id in replica.part_ids])
+        except SourceError as error:
+            daemon.saver.forget(replica, str(error))
+            return
+        if replica.residency == Residency.DROPPED:  # A late client may have handed it back.
+            is_parked = any(pool[id].parked for id in replica.part_ids)
+            replica.move_to(Residency.HOST if is_parked else Residency.DEVICE)
+            log.info("read %s again from %s", replica, folder)
+            daemon.catalog.changed(replica.name)
+            daemon.digests.begin(replica)
 
 
 async def _read_again(daemon: Daemon, replica: Replica) -> None:
@@ -127,7 +156,7 @@ async def _read_again(daemon: Daemon, replica: Replica) -> None:
             daemon.locks.remove(replica)
             # A new id, so that nobody hands the old memory back. A sleeper knows its start.
             replica.id = replica.id[:LINEAGE_BYTES] + os.urandom(16 - LINEAGE_BYTES)
-            replica.digests = ()
+            replica.digests = replica.saved = ()
             replica.loaded, replica.fill_seconds = loaded, seconds
             replica.move_to(Residency.DEVICE)
             log.info("read %s again in %.2f s", replica, seconds)
@@ -161,8 +190,8 @@ async def _is_the_same(daemon: Daemon, replica: Replica, loaded: jobs.LoadResult
         return starts_alike and not _why_not_readable(daemon, replica)
     job = jobs.DigestContent(loaded.manifest, loaded.parts, background=False)
     fds = [daemon.pool[part.id].fd for part in loaded.parts]
-    digests = await daemon.digests.take(job, fds, replica.name)
-    return version.matches(digests, inherits_files=replica.inherits_files)
+    done = await daemon.digests.take(job, fds, replica.name)
+    return version.matches(done.digests, inherits_files=replica.inherits_files)
 
 
 def _layout(packed: bytes, kept: Sequence[int]) -> bytes:

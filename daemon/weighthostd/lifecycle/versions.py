@@ -65,6 +65,8 @@ class NewVersion(Reservation):
             pinned = any(r.pinned for r in same or catalog.of(name, State.CURRENT))
         fields.update(state=state, pinned=pinned, transient=request.transient, package=self.package)
         replicas = [Replica(os.urandom(16), name, version, source, r, **fields) for r in results]
+        for replica in replicas:
+            replica.for_disk = self._daemon.is_for_disk(replica, about)
         about.time = time.time()
         visible = catalog.add(replicas, about)
         self._daemon.digests.begin(replicas[0])
@@ -128,31 +130,29 @@ class NewVersion(Reservation):
         )
 
 
-async def roll_back(daemon: Daemon, name: str, version: int | None) -> list[Replica]:
+async def roll_back(daemon: Daemon, name: str, version: int | None, user: str) -> list[Replica]:
     catalog = daemon.catalog
     daemon.need_idle(name)
     await check_sources(daemon, catalog.of(name, State.RETIRED))
     replicas = catalog.previous(name, version)
-    await _make_current(daemon, replicas, catalog.roll_back)
+    await _make_current(daemon, replicas, user)
     log.info("rolled %s back to version %d", name, replicas[0].version)
     return replicas
 
 
-async def promote(daemon: Daemon, name: str, version: int | None) -> list[Replica]:
+async def promote(daemon: Daemon, name: str, version: int | None, user: str) -> list[Replica]:
     catalog = daemon.catalog
     current = catalog.ready(name)
     if current and current[0].version == version:
         return current
     daemon.need_idle(name)
     replicas = catalog.staged(name, version)
-    await _make_current(daemon, replicas, catalog.promote)
+    await _make_current(daemon, replicas, user)
     log.info("promoted %s to version %d", name, replicas[0].version)
     return replicas
 
 
-async def _make_current(
-    daemon: Daemon, replicas: Sequence[Replica], switch: Callable[[Sequence[Replica]], None]
-) -> None:
+async def _make_current(daemon: Daemon, replicas: Sequence[Replica], user: str) -> None:
     """The replicas come onto their devices first, so that a failure changes nothing."""
     name, catalog = replicas[0].name, daemon.catalog
     old = catalog.of(name, State.CURRENT)
@@ -163,7 +163,13 @@ async def _make_current(
         if unloaded or catalog.of(name, State.CURRENT) != old:
             raise ModelInUseError(f"{name} got another version meanwhile; look, and try again")
         daemon.fell_back.pop(name, None)
-        switch(replicas)
+        version, replaced = catalog.version(replicas[0]), old[0].version if old else 0
+        if replicas[0].state == State.STAGED:
+            version.note("promoted", user, replaced)
+            catalog.promote(replicas)
+        else:
+            version.note("rolled back to", user, replaced)
+            catalog.roll_back(replicas)
 
 
 async def load(
@@ -302,7 +308,10 @@ def _commit(
         commit=request.source.commit and render.plain(request.source.commit),
         user=running.user,
         metadata=request.metadata,
+        target=request.source.target and render.plain(request.source.target),
     )
+    is_package = new.finished[0].runners and not new.finished[0].keeps_code
+    about.dtype = None if is_package and not request.weights else request.dtype
     replicas = new.commit(source, new.finished, about, request, reload=reload, fill_seconds=seconds)
     running.made = True
     return replicas

@@ -87,6 +87,14 @@ def work(daemon: DaemonChannel, job: jobs.Message, fds: list[int]) -> bool:
             return True
         case jobs.Fetch():
             fetch(daemon, job)
+        case jobs.Save():
+            from weighthostd.loader.saved import save
+
+            save(daemon, job, fds)
+        case jobs.Restore():
+            from weighthostd.loader.saved import restore
+
+            restore(daemon, job)
         case _:
             from weighthostd.loader.digests import JOBS
 

@@ -1,5 +1,6 @@
 """The jobs that take digests of parts, of a version's content, and of a source."""
 
+import array
 import contextlib
 import hashlib
 import os
@@ -18,11 +19,24 @@ from weighthostd.loader.contents import View
 from weighthostd.loader.daemon_channel import DaemonChannel
 from weighthostd.loader.placement import find_gpu, start_context
 
-_NICENESS = 10
+NICENESS = 10
+
+# By dtype: an unsigned integer of its width, and the greatest bits, less the sign, that are no NaN.
+_GREATEST = {
+    "float64": ("Q", 0x7FF0 << 48),
+    "float32": ("I", 0x7F80 << 16),
+    "bfloat16": ("H", 0x7F80),
+    "float16": ("H", 0x7C00),
+    "float8_e5m2": ("B", 0x7C),
+    "float8_e4m3fn": ("B", 0x7E),
+}
+_WITHOUT_SIGN = bytes(range(128)) * 2
+# One thread looks for NaN, so looking at every number would take far longer than the digest.
+_WINDOWS, _WINDOW_BYTES = 16, 64 << 10
 
 
 @contextlib.contextmanager
-def _readable(
+def readable(
     gpu_uuid: str | None, lent: messages.Lent, fds: Sequence[int]
 ) -> Iterator[list[Bytes]]:
     """Each part's bytes. A memfd is not mapped, since reading a mapping would fill its holes."""
@@ -37,9 +51,33 @@ def _readable(
 
 
 def digest_parts(daemon: DaemonChannel, job: jobs.Digest, fds: Sequence[int]) -> None:
-    os.nice(_NICENESS)
-    with _readable(job.gpu_uuid, messages.Lent(None, job.parts), fds) as parts:
+    os.nice(NICENESS)
+    with readable(job.gpu_uuid, messages.Lent(None, job.parts), fds) as parts:
         daemon.send(jobs.Done(tuple(hashing.digests(parts))))
+
+
+def _bytes_of(tensor: Tensor | View, storage: Bytes) -> Bytes:
+    size = dtypes.reach(tensor.dtype, tensor.shape, tensor.strides, 0)
+    start = tensor.storage_offset * dtypes.width(tensor.dtype) if size else 0
+    return storage.part(start, size)
+
+
+def _has_nan(tensor: Tensor, storage: Bytes) -> bool:
+    """Looks at all of a small tensor, and at evenly spread windows of a large one."""
+    if tensor.dtype not in _GREATEST:
+        return False
+    (code, greatest), width = _GREATEST[tensor.dtype], dtypes.width(tensor.dtype)
+    harmless = bytes(range(greatest >> 8 * (width - 1)))
+    whole = _bytes_of(tensor, storage)
+    step = _WINDOW_BYTES * max(1, whole.size // (_WINDOW_BYTES * _WINDOWS))
+    for start in range(0, whole.size, step):
+        data = read(whole.part(start, min(_WINDOW_BYTES, whole.size - start)))
+        tops = data[width - 1 :: width].translate(_WITHOUT_SIGN)
+        if tops.translate(None, harmless):  # Rare, so the slow comparison of whole numbers is too.
+            data[width - 1 :: width] = tops
+            if max(array.array(code, data)) > greatest:
+                return True
+    return False
 
 
 def _of_content(
@@ -48,10 +86,8 @@ def _of_content(
     """The same wherever the tensors lie, on any device, and whatever file they came from."""
     forms, sources = [], []
     for tensor, storage in tensors:
-        size = dtypes.reach(tensor.dtype, tensor.shape, tensor.strides, 0)
-        start = tensor.storage_offset * dtypes.width(tensor.dtype) if size else 0
         forms.append(("tensor", tensor.name, tensor.dtype, tensor.shape, tensor.strides))
-        sources.append(storage.part(start, size))
+        sources.append(_bytes_of(tensor, storage))
     facts: list[object] = [("code", *code) for code in codes]
     facts += zip(forms, hashing.digests(sources), strict=True)
     return hashlib.sha256("\n".join(sorted(map(ascii, facts))).encode()).digest()
@@ -63,9 +99,9 @@ def _of_files(files: Iterable[tuple[str, Bytes]]) -> bytes:
 
 def digest_content(daemon: DaemonChannel, job: jobs.DigestContent, fds: Sequence[int]) -> None:
     if job.background:
-        os.nice(_NICENESS)
+        os.nice(NICENESS)
     manifest = read_manifest(job.manifest)
-    with _readable(manifest.gpu_uuid, messages.Lent(job.manifest, job.parts), fds) as parts:
+    with readable(manifest.gpu_uuid, messages.Lent(job.manifest, job.parts), fds) as parts:
         segments = [parts[segment.descriptor] for segment in manifest.segments]
         tensors = [(t, segments[t.segment].part(t.offset, t.nbytes)) for t in manifest.tensors]
         # A runner with no digest of its code may have weights inside its library.
@@ -74,7 +110,8 @@ def digest_content(daemon: DaemonChannel, job: jobs.DigestContent, fds: Sequence
             for runner in manifest.runners
         ]
         files = [(f.name, parts[f.descriptor].part(f.offset, f.size)) for f in manifest.files]
-        daemon.send(jobs.Done((_of_content(tensors, codes), _of_files(files))))
+        nan = tuple(tensor.name for tensor, storage in tensors if _has_nan(tensor, storage))
+        daemon.send(jobs.Done((_of_content(tensors, codes), _of_files(files)), nan=nan))
 
 
 def digest_source(daemon: DaemonChannel, job: jobs.DigestSource, fds: Sequence[int]) -> None:

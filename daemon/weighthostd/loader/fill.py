@@ -35,7 +35,11 @@ def fill(daemon: DaemonChannel, job: Job, contents: Contents, kinds: Sequence[Se
     with Copier(total, daemon.report, streamed=job.request.is_streamed) as copier:
         for kind in kinds:
             with HugeMemfd() as host, ReplicaWriter(daemon.ask, name, kind, host) as writer:
-                daemon.send(_write(writer, copier, job, contents), writer.fds)
+                try:
+                    daemon.send(_write(writer, copier, job, contents), writer.fds)
+                except BaseException:
+                    copier.close()  # Its threads may still be in segments that are about to go.
+                    raise
 
 
 def _write(writer: ReplicaWriter, copier: Copier, job: Job, contents: Contents) -> LoadResult:

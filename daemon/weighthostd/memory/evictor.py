@@ -23,6 +23,7 @@ from weighthostd.state.daemon_state import OTHER_LOAD_SECONDS, DaemonState
 from weighthostd.state.sources import why_not_readable
 from weighthostd.workers.digests import Digests
 from weighthostd.workers.loaders import Loaders
+from weighthostd.workers.saving import Saver
 
 log = logging.getLogger(__name__)
 
@@ -35,11 +36,12 @@ _ASK_SECONDS = 10.0
 
 class Evictor:
     def __init__(
-        self, state: DaemonState, budgets: Budgets, loaders: Loaders, digests: Digests
+        self, state: DaemonState, budgets: Budgets, loaders: Loaders, digests: Digests, saver: Saver
     ) -> None:
         self._state, self._catalog, self._pool = state, state.catalog, state.pool
         self._budgets, self._loaders, self._digests = budgets, loaders, digests
-        self.mover = Mover(state, budgets, loaders, digests)
+        self._saver = saver
+        self.mover = Mover(state, budgets, loaders, digests, saver)
         self.builds = BuildCache(state, budgets)
         self._departures = functools.partial(
             Departures, state, budgets, loaders, self.mover, self.builds
@@ -53,6 +55,11 @@ class Evictor:
         """Add `size` to what is reserved there, after making room for it. The device has `free`."""
         if free is not None and size > free:
             self.builds.free(tier, size - free)
+            if not self._saver.give_way(tier, name):
+                await self._saver.await_room(tier)
+            await self.mover.settle()
+        # A trainer that is faster than the disk neither waits for it, nor has other models parked.
+        if self._budgets.excess(tier, size) and self._saver.give_way(tier, name):
             await self.mover.settle()
         if tier == CPU and self.mover.yield_to(size) and self.mover.unpinning:
             await asyncio.wait([self.mover.unpinning])
@@ -89,7 +96,7 @@ class Evictor:
         while departures.excess():
             async with self._turn():
                 lacking = await departures.make_room()
-            if lacking and not await self._ask_to_sleep(tier, lacking):
+            if lacking and not await self._free_more(tier, lacking):
                 break
         while usage[tier] + loaders.context_bytes(tier) > goal:
             if not loaders.dismiss_one(tier):
@@ -204,7 +211,7 @@ class Evictor:
             excess = self._budgets.excess(tier, size)
             return arriving[tier] < before or excess < at_first
 
-        if await self._ask_to_sleep(tier, lacking) or has_changed():
+        if await self._free_more(tier, lacking) or has_changed():
             return
         # What a load has reserved can be parked once the load has ended.
         if before < lacking or not await self._state.until(has_changed, None, OTHER_LOAD_SECONDS):
@@ -218,6 +225,13 @@ class Evictor:
             while self._budgets.excess(tier, self._loaders.context_bytes(tier)):
                 if not self._loaders.dismiss_one(tier):
                     break
+
+    async def _free_more(self, tier: str, lacking: int) -> bool:
+        """For when parking is not enough. Returns whether another try may succeed."""
+        if await self._saver.await_room(tier):
+            await self.mover.settle()
+            return True
+        return await self._ask_to_sleep(tier, lacking)
 
     async def _ask_to_sleep(self, tier: str, lacking: int) -> bool:
         """Whether all clients of one replica, the first that can, fell asleep."""

@@ -23,6 +23,7 @@ from weighthostd.state.daemon_state import DaemonState
 from weighthostd.state.sources import why_not_readable
 from weighthostd.workers.digests import Digests
 from weighthostd.workers.loaders import Loaders, Run
+from weighthostd.workers.saving import Saver
 from weighthostd.workers.subprocesses import Reply
 
 log = logging.getLogger(__name__)
@@ -37,9 +38,10 @@ class Mover:
     """
 
     def __init__(
-        self, state: DaemonState, budgets: Budgets, loaders: Loaders, digests: Digests
+        self, state: DaemonState, budgets: Budgets, loaders: Loaders, digests: Digests, saver: Saver
     ) -> None:
         self._state, self._budgets, self._loaders, self._digests = state, budgets, loaders, digests
+        self._saver = saver
         self._copies: dict[PoolEntry, int] = {}
         # The parts whose host copies the daemon has closed, and the loader may still have mapped.
         self._closed: set[bytes] = set()
@@ -64,8 +66,9 @@ class Mover:
         return bool(self._copies) and self._close(size - host_memory.available_bytes())
 
     async def settle(self) -> None:
-        """Wait until the digest loaders and systemd have closed what the pool has freed."""
+        """Wait until the loaders and systemd have closed what the pool has freed."""
         await self._digests.settle()
+        await self._saver.settle()
         await self._state.notifier.barrier()
 
     async def exchange(self, name: str, out: list[PoolEntry], back: list[PoolEntry]) -> float:

@@ -11,8 +11,9 @@ from pathlib import Path
 from weighthost._common import render
 from weighthost._protocol.manifest import Part
 from weighthost.errors import WeightHostError
-from weighthostd.config.settings import Settings
+from weighthostd.config.settings import Settings, Size
 from weighthostd.core.catalog import Catalog
+from weighthostd.core.history import CONFIGURATION, Version
 from weighthostd.core.pool import Pool, PoolEntry
 from weighthostd.core.replicas import ReloadSpec, Replica, Residency, State
 from weighthostd.state.liveness import LivenessLocks
@@ -45,6 +46,8 @@ class DaemonState:
         self.configure(settings)
         self.pool = Pool(self._freed)
         self.records = Records(directory)
+        self.saved_records = Records(Path(settings.state or directory, "saved"), synced=True)
+        self.serial = 0
         self.locks = LivenessLocks(directory)
         self.notifier = notifier
         self.configured: dict[str, Configured] = {}
@@ -53,6 +56,7 @@ class DaemonState:
         self.ledger = Ledger(directory.with_suffix(".versions"))
         self._directory = directory
         self.on_change: list[Callable[[str], None]] = []
+        self.on_record: list[Callable[[str], None]] = []
         self.on_free: list[Callable[[PoolEntry], None]] = []
         self._changes: dict[str | None, asyncio.Event] = {}
         self._unwritten: dict[str, asyncio.TimerHandle] = {}
@@ -115,11 +119,19 @@ class DaemonState:
                 replica.awaited -= 1
                 self.catalog.tidy(replica)
 
+    def is_for_disk(self, replica: Replica, version: Version) -> bool:
+        """Published weights have no other copy. A configured model's update must not need one."""
+        if replica.transient or replica.loaded.handles == "ipc":
+            return False
+        is_update = replica.name in self.settings.preloads and version.user != CONFIGURATION
+        return self.settings.state_limit != Size(0) and (replica.source.published or is_update)
+
     def lose(self, replica: Replica, reason: str) -> None:
         if replica.state == State.CURRENT and not replica.transient and reason != replica.reason:
             log.error("lost %s: %s", replica, reason)
         replica.move_to(Residency.LOST, reason)
         replica.reload = replica.package = None
+        replica.saved = ()
         if replica.transient and replica in self.catalog:
             self.catalog.withdraw(replica.shards)
         else:
@@ -157,23 +169,29 @@ class DaemonState:
         if name not in self._unwritten:
             self._unwritten[name] = asyncio.get_running_loop().call_later(0.5, self.write, name)
 
+    def record_of(self, name: str) -> Record:
+        self.serial += 1
+        return Record(
+            format=FORMAT,
+            name=name,
+            last_version=self.catalog.last_version[name],
+            configured=self.configured.get(name),
+            copies=tuple(map(StoredReplica.of, self.catalog.of(name))),
+            history=tuple(self.catalog.history.get(name, {}).values()),
+            fell_back=self.fell_back.get(name),
+            serial=self.serial,
+        )
+
     def write(self, name: str) -> None:
         if timer := self._unwritten.pop(name, None):
             timer.cancel()
+        for listener in self.on_record:
+            listener(name)
         try:
             if name not in self.catalog.last_version:
                 self.records.remove(name)
             else:
-                record = Record(
-                    format=FORMAT,
-                    name=name,
-                    last_version=self.catalog.last_version[name],
-                    configured=self.configured.get(name),
-                    copies=tuple(map(StoredReplica.of, self.catalog.of(name))),
-                    history=tuple(self.catalog.history.get(name, {}).values()),
-                    fell_back=self.fell_back.get(name),
-                )
-                self.records.write(record)
+                self.records.write(self.record_of(name))
             self._failing.discard(name)
         except OSError as error:
             if name not in self._failing:

@@ -1,7 +1,8 @@
 """What the daemon stores for the next daemon: a record for each name, and the ledger.
 
 The records are in `PATH.state`, and the ledger is `PATH.versions`. Files are replaced by renaming.
-They are not synced, since the memory that they describe does not outlast the machine either.
+They are not synced, since the memory that they describe does not outlast the machine either. Only
+the records' copies beside saved weights are.
 """
 
 import contextlib
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 FORMAT = 2
 
 # The fields of a Replica that are stored as they are, by their stored names.
-_SAME = "id version source transient pinned before digests package used_at"
+_SAME = "id version source transient pinned before digests package used_at saved"
 _AS_THEY_ARE = {name: name for name in _SAME.split()} | {"filled": "loaded", "recipe": "reload"}
 
 
@@ -50,6 +51,7 @@ class StoredReplica:
     package: ReloadSpec | None = None
     slept_on: bool = False
     used_at: float | None = None
+    saved: tuple[bytes, ...] = ()
 
     @classmethod
     def of(cls, replica: Replica) -> "StoredReplica":
@@ -93,6 +95,8 @@ class Record(_Versioned):
     copies: tuple[StoredReplica, ...]
     history: tuple[Version, ...] = ()
     fell_back: str | None = None
+    # Rises with each record that is made, and so tells the later of a name's two.
+    serial: int = 0
 
 
 @dataclass(frozen=True)
@@ -134,18 +138,18 @@ def _unpack(data: bytes) -> tuple[int, Record | None]:
 
 
 class Records:
-    def __init__(self, directory: Path) -> None:
-        self._directory = directory
+    def __init__(self, directory: Path, *, synced: bool = False) -> None:
+        self.directory, self._synced = directory, synced
         # The name that each file is, or should be, about.
         self._names: dict[str, str] = {}
 
     def _path(self, name: str) -> Path:
-        return self._directory / f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.model"
+        return self.directory / f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.model"
 
     def read(self) -> Iterator[Record]:
-        for path in self._directory.glob("*.new"):
+        for path in self.directory.glob("*.new"):
             path.unlink()
-        for path in sorted(self._directory.glob("*.model")):
+        for path in sorted(self.directory.glob("*.model")):
             try:
                 found, record = _unpack(path.read_bytes())
             except (WeightHostError, OSError) as error:
@@ -155,25 +159,35 @@ class Records:
             if record is None:
                 raise WeightHostError(
                     f"{path} has format {found}, from a later weighthostd, and this one reads "
-                    f"format {FORMAT}; run that one, or remove {self._directory} to start empty"
+                    f"format {FORMAT}; run that one, or remove {self.directory} to start empty"
                 )
             self._names[path.name] = record.name
             yield record
 
     def write(self, record: Record) -> None:
-        """After a failure there is no record of the name, rather than a wrong one."""
+        """After a failure there is no record, rather than a wrong one. A synced one stays."""
         path = self._path(record.name)
         self._names[path.name] = record.name
         new = path.with_suffix(".new")
         try:
             packed = _RECORD.pack(record)
             new.write_bytes(_CHECKED.pack(_Checked(FORMAT, zlib.crc32(packed, FORMAT), packed)))
+            self._sync(new)
             new.replace(path)
+            self._sync(self.directory)
         except OSError:
-            for each in (new, path):
+            for each in [new] if self._synced else [new, path]:
                 with contextlib.suppress(OSError):
                     each.unlink()
             raise
+
+    def _sync(self, path: Path) -> None:
+        if self._synced:
+            fd = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(fd)
+            finally:
+                os.close(fd)
 
     def remove(self, name: str) -> None:
         self._names.pop(self._path(name).name, None)
@@ -183,7 +197,7 @@ class Records:
         """The names whose files something else has removed, or that could not be written."""
         present: set[str] = set()
         with contextlib.suppress(OSError):
-            present.update(os.listdir(self._directory))
+            present.update(os.listdir(self.directory))
         return [name for file, name in self._names.items() if file not in present]
 
 

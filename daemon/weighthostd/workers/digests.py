@@ -15,12 +15,14 @@ import logging
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Literal
 
+from weighthost._common import render
 from weighthost._protocol.messages import Load
 from weighthost._transport.channel import close_all, duplicate_all
 from weighthost.errors import MismatchError, SourceError, UsageError, WeightHostError
 from weighthostd.common.async_io import cancel_all
 from weighthostd.core import jobs
 from weighthostd.core.eviction import users_of
+from weighthostd.core.history import Version
 from weighthostd.core.pool import PoolEntry
 from weighthostd.core.replicas import Replica, State
 from weighthostd.state import sources
@@ -54,9 +56,9 @@ class Digests:
         self._turns = {"content": Turns(lambda: 1), "parts": Turns(lambda: 1)}
         state.on_free.append(self._freed)
 
-    async def take(self, job: jobs.Work, fds: Sequence[int], what: str) -> tuple[bytes, ...]:
+    async def take(self, job: jobs.Work, fds: Sequence[int], what: str) -> jobs.Done:
         async with self._loaders.run(job, fds, what) as run:
-            return run.done.digests
+            return run.done
 
     def begin(self, replica: Replica) -> None:
         """Take the content digest of a version that is on its devices, unless it has one."""
@@ -75,7 +77,8 @@ class Digests:
 
         async def take() -> None:
             if not version.digest:  # A replica on another device may have come first.
-                version.digest, version.files_digest = await self._of_version(due, results, fds)
+                digests = await self._of_version(due, version, results, fds)
+                version.digest, version.files_digest = digests
             self._state.write(first.name)
 
         self._schedule(due, take).add_done_callback(lambda _: close_all(fds))
@@ -105,8 +108,8 @@ class Digests:
         await self.finish(first.name)
         same = False
         with contextlib.suppress(SourceError, MismatchError, UsageError):  # A load says why.
-            digests = await self.take(jobs.DigestSource(request), files, first.name)
-            same = version.matches(digests, inherits_files=request.brings_no_files)
+            done = await self.take(jobs.DigestSource(request), files, first.name)
+            same = version.matches(done.digests, inherits_files=request.brings_no_files)
         if sources.identify(request, files) != source:
             raise SourceError(f"{source.path} changed while it was being read; try again")
         if not same:
@@ -190,14 +193,19 @@ class Digests:
                     task.cancel()
 
     async def _of_version(
-        self, due: _Due, shards: Sequence[jobs.LoadResult], fds: Sequence[int]
+        self, due: _Due, version: Version, shards: Sequence[jobs.LoadResult], fds: Sequence[int]
     ) -> tuple[bytes, ...]:
         """A set's digests are taken over its shards' own. Stored records rely on this."""
-        rest, digests = iter(fds), []
+        rest, digests, nan = iter(fds), [], list[str]()
         for loaded in shards:
             job = jobs.DigestContent(loaded.manifest, loaded.parts, not due.hurry.is_set())
             own = [next(rest) for _ in loaded.parts]
-            digests.append(await self.take(job, own, due.replica.name))
+            done = await self.take(job, own, due.replica.name)
+            digests.append(done.digests)
+            nan += done.nan
+        if nan:
+            version.nan = render.plain(render.some([name[:200] for name in dict.fromkeys(nan)], 4))
+            log.warning("%s@%d has NaN in %s", due.replica.name, version.number, version.nan)
         if shards[0].shard.is_whole:
             return digests[0]
         places = [loaded.shard.order for loaded in shards]
@@ -228,8 +236,8 @@ class Digests:
         known = {id: d for r in others for id, d in zip(r.part_ids, r.digests, strict=False)}
         if parts := tuple(part for part in loaded.parts if part.id not in known):
             fds = [pool[part.id].fd for part in parts]
-            digests = await self.take(jobs.Digest(loaded.gpu_uuid, parts), fds, replica.name)
-            known.update(zip((part.id for part in parts), digests, strict=True))
+            done = await self.take(jobs.Digest(loaded.gpu_uuid, parts), fds, replica.name)
+            known.update(zip((part.id for part in parts), done.digests, strict=True))
         if replica.loaded is loaded and replica in self._catalog:
             replica.digests = tuple(known[id] for id in replica.part_ids)
             self._catalog.changed(replica.name)

@@ -1,6 +1,7 @@
 {{/* The daemon's file. By toJson, since toToml writes the values' whole numbers as floats. */}}
 {{- define "weighthost.config" -}}
 socket = {{ include "weighthost.socket" . | toJson }}
+state = "/var/lib/weighthost"
 device = {{ eq .Values.gpu.mode "none" | ternary "cpu" "auto" | toJson }}
 log_format = {{ toJson .Values.daemon.logFormat }}
 {{- if include "weighthost.hasPort" . }}

@@ -92,6 +92,8 @@ volumeMounts:
     readOnly: true
   - name: weighthost-cache
     mountPath: /var/cache/weighthost
+  - name: weighthost-state
+    mountPath: /var/lib/weighthost
   - name: weighthost-tmp
     mountPath: /tmp
   {{- if .Values.modelVolume }}
@@ -107,13 +109,14 @@ a directory to its own group, as it would to give it to another user.
 */}}
 {{- define "weighthost.prepareHostPath" -}}
 {{- $directory := include "weighthost.socket" . | dir -}}
+{{- $paths := .Values.stateVolume | empty | ternary (print $directory " /var/lib/weighthost") $directory -}}
 name: prepare-host-path
 image: {{ include "weighthost.image" . | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 command:
   - /bin/sh
   - -c
-  - chgrp {{ include "weighthost.user" . }} {{ $directory }} && chmod 775 {{ $directory }}
+  - chgrp {{ include "weighthost.user" . }} {{ $paths }} && chmod 775 {{ $paths }}
 terminationMessagePolicy: FallbackToLogsOnError
 resources:
   requests: {cpu: 10m, memory: 64Mi}
@@ -126,6 +129,8 @@ securityContext:
 volumeMounts:
   - name: weighthost-socket
     mountPath: {{ $directory }}
+  - name: weighthost-state
+    mountPath: /var/lib/weighthost
 {{- end }}
 
 {{/* The shell is process 1, which ignores a signal that it has no trap for. */}}

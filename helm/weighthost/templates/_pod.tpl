@@ -7,6 +7,9 @@
 {{- $volumes := dict "weighthost-tmp" (dict "emptyDir" dict) }}
 {{- $_ := set $volumes "weighthost-config" (dict "configMap" (dict "name" (include "weighthost.configMap" .))) }}
 {{- $_ := set $volumes "weighthost-cache" (.Values.hub.cacheVolume | default (dict "emptyDir" dict)) }}
+{{- $_ := set $volumes "weighthost-state" (.Values.stateVolume | default (dict "emptyDir" dict)) }}
+{{- /* A stop finishes writing published weights to disk. */}}
+{{- if not (hasKey $pod "terminationGracePeriodSeconds") }}{{ $_ := set $pod "terminationGracePeriodSeconds" 300 }}{{ end }}
 {{- with .Values.modelVolume }}{{ $_ := set $volumes "weighthost-models" . }}{{ end }}
 
 {{- include (printf "weighthost.%sPod" .Values.mode) (dict "root" . "pod" $pod "daemon" $daemon "volumes" $volumes) }}
@@ -91,6 +94,10 @@ spec:
 {{- $prepare := $values.daemonSet.prepareHostPath }}
 {{- $hostPath := dict "path" $values.daemonSet.hostPath "type" (ternary "DirectoryOrCreate" "Directory" $prepare) }}
 {{- $_ := set .volumes "weighthost-socket" (dict "hostPath" $hostPath) }}
+{{- if and $prepare (not $values.stateVolume) }}
+  {{- $state := dict "path" (print "/var/lib/weighthost" $values.daemonSet.hostPath) "type" "DirectoryOrCreate" }}
+  {{- $_ := set .volumes "weighthost-state" (dict "hostPath" $state) }}
+{{- end }}
 {{- if $prepare }}
   {{- $_ := set .pod "initContainers" (append (.pod.initContainers | default list) (include "weighthost.prepareHostPath" .root | fromYaml)) }}
 {{- end }}

@@ -52,6 +52,8 @@ def read(request: Load, fds: Sequence[int], report: Report = lambda done, total:
     contents = _read_source(source, own, small, key)
     if contents.codes and key is not None:
         raise UsageError(f"--key picks a part of a checkpoint, and {source.path} is a .pt2")
+    if contents.codes and request.inherits_dtype:
+        return contents
     if contents.codes and dtype is not None:
         raise UsageError(
             f"{source.path} was compiled or exported for the dtypes that it has; leave --dtype out"
