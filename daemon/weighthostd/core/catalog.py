@@ -159,7 +159,8 @@ class Catalog:
         alike = [n for n, v in history.items() if v.is_published == about.is_published]
         for number in [each for each in alike if each not in held][:-MAX_REMEMBERED]:
             del history[number]
-        self.changed(name)
+        # A staged version changes no other, of which there may be hundreds.
+        self._let_go(name, replicas if state == State.STAGED else self.of(name), urgent=True)
         return [r for r in self.of(name, state) if r.version == version and not r.lost]
 
     def _replace_current(self, replicas: Sequence[Replica]) -> None:

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import logging
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -23,8 +24,8 @@ from weighthostd.state.records import (
     Configured,
     Ledger,
     Record,
+    RecordPacker,
     Records,
-    StoredReplica,
     state_directory,
 )
 
@@ -48,6 +49,7 @@ class DaemonState:
         self.records = Records(directory)
         self.saved_records = Records(Path(settings.state or directory, "saved"), synced=True)
         self.serial = 0
+        self._packers: dict[str, RecordPacker] = defaultdict(RecordPacker)
         self.locks = LivenessLocks(directory)
         self.notifier = notifier
         self.configured: dict[str, Configured] = {}
@@ -169,18 +171,19 @@ class DaemonState:
         if name not in self._unwritten:
             self._unwritten[name] = asyncio.get_running_loop().call_later(0.5, self.write, name)
 
-    def record_of(self, name: str) -> Record:
+    def record_of(self, name: str) -> bytes:
         self.serial += 1
-        return Record(
+        rest = Record(
             format=FORMAT,
             name=name,
             last_version=self.catalog.last_version[name],
             configured=self.configured.get(name),
-            copies=tuple(map(StoredReplica.of, self.catalog.of(name))),
-            history=tuple(self.catalog.history.get(name, {}).values()),
+            copies=(),
             fell_back=self.fell_back.get(name),
             serial=self.serial,
         )
+        history = list(self.catalog.history.get(name, {}).values())
+        return self._packers[name].pack(rest, self.catalog.of(name), history)
 
     def write(self, name: str) -> None:
         if timer := self._unwritten.pop(name, None):
@@ -189,9 +192,10 @@ class DaemonState:
             listener(name)
         try:
             if name not in self.catalog.last_version:
+                self._packers.pop(name, None)
                 self.records.remove(name)
             else:
-                self.records.write(self.record_of(name))
+                self.records.write(name, self.record_of(name))
             self._failing.discard(name)
         except OSError as error:
             if name not in self._failing:

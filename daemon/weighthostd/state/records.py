@@ -12,10 +12,12 @@ import os
 import re
 import stat
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
+
+import msgpack
 
 from weighthost._protocol.codec import Codec
 from weighthost.errors import WeightHostError
@@ -110,6 +112,41 @@ class _Checked(_Versioned):
 _VERSIONED: Codec[_Versioned] = Codec(_Versioned)
 _CHECKED: Codec[_Checked] = Codec(_Checked)
 _RECORD: Codec[Record] = Codec(Record)
+_REPLICA: Codec[StoredReplica] = Codec(StoredReplica)
+_VERSION: Codec[Version] = Codec(Version)
+
+
+class RecordPacker:
+    """Packs one name's records. Of its many versions, only those that changed are packed again."""
+
+    def __init__(self) -> None:
+        # By the id of a replica or a version: its fields' values, and its packed form.
+        self._packed: dict[int, tuple[object, bytes]] = {}
+
+    def pack(self, rest: Record, replicas: Sequence[Replica], history: Sequence[Version]) -> bytes:
+        """The record `rest`, with these as its `copies` and its `history`."""
+        before, self._packed = self._packed, {}
+
+        def entry(each: Replica | Version) -> bytes:
+            values = (*vars(each).values(), isinstance(each, Replica) and each.slept_on)
+            known, packed = before.get(id(each), (None, b""))
+            if known != values and isinstance(each, Replica):
+                packed = _REPLICA.pack(StoredReplica.of(each))
+            elif known != values and isinstance(each, Version):
+                packed = _VERSION.pack(each)
+            self._packed[id(each)] = values, packed
+            return packed
+
+        packer, fields = msgpack.Packer(), msgpack.unpackb(_RECORD.pack(rest))
+        lists: dict[str, Sequence[Replica | Version]] = {"copies": replicas, "history": history}
+        pieces = [packer.pack_map_header(len(fields))]
+        for field, value in fields.items():
+            pieces.append(packer.pack(field))
+            if field in lists:
+                pieces += packer.pack_array_header(len(lists[field])), *map(entry, lists[field])
+            else:
+                pieces.append(packer.pack(value))
+        return b"".join(pieces)
 
 
 def state_directory(path: str) -> Path:
@@ -164,13 +201,12 @@ class Records:
             self._names[path.name] = record.name
             yield record
 
-    def write(self, record: Record) -> None:
+    def write(self, name: str, packed: bytes) -> None:
         """After a failure there is no record, rather than a wrong one. A synced one stays."""
-        path = self._path(record.name)
-        self._names[path.name] = record.name
+        path = self._path(name)
+        self._names[path.name] = name
         new = path.with_suffix(".new")
         try:
-            packed = _RECORD.pack(record)
             new.write_bytes(_CHECKED.pack(_Checked(FORMAT, zlib.crc32(packed, FORMAT), packed)))
             self._sync(new)
             new.replace(path)

@@ -13,7 +13,7 @@ import os
 import shutil
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from weighthost._common import render
 from weighthost.errors import LimitError, WeightHostError
@@ -21,7 +21,7 @@ from weighthostd.core import jobs
 from weighthostd.core.pool import PoolEntry
 from weighthostd.core.replicas import Replica, Residency, State
 from weighthostd.state.daemon_state import OTHER_LOAD_SECONDS, DaemonState
-from weighthostd.state.records import Record, state_directory
+from weighthostd.state.records import state_directory
 from weighthostd.workers.loaders import Loaders
 
 log = logging.getLogger(__name__)
@@ -213,7 +213,7 @@ class Saver:
         async with self._syncing:
             kept = [r for r in self._catalog if r.for_disk and r.state != State.UNLOADED]
             saved, names = [r for r in kept if r.saved], {r.name for r in kept}
-            records = [self._state.record_of(name) for name in self._outdated & names]
+            records = {name: self._state.record_of(name) for name in self._outdated & names}
             removed = self._outdated - names
             if not (records or removed or saved):
                 return
@@ -222,22 +222,22 @@ class Saver:
             try:
                 found = await asyncio.to_thread(self._update_folder, records, removed, needed)
             except OSError:
-                self._outdated.update(removed, (record.name for record in records))
+                self._outdated.update(removed, records)
                 raise
             for replica in saved:
                 if replica in self._catalog and any(i.hex() not in found for i in replica.part_ids):
                     self.forget(replica, f"its files in {self._folder} were removed")
 
     def _update_folder(
-        self, records: Sequence[Record], removed: Iterable[str], needed: set[str]
+        self, records: Mapping[str, bytes], removed: Iterable[str], needed: set[str]
     ) -> set[str]:
         """Runs on a thread, since the disk may be busy. Returns the names of the files."""
         for name in removed:
             self._state.saved_records.remove(name)
         try:
-            for record in records:
+            for name, record in records.items():
                 self._folder.mkdir(0o700, parents=True, exist_ok=True)
-                self._state.saved_records.write(record)
+                self._state.saved_records.write(name, record)
         finally:  # A full disk has room for the records only afterwards.
             found: set[str] = set()
             with contextlib.suppress(FileNotFoundError):
