@@ -76,6 +76,8 @@ def test_a_module_is_shared_however_it_was_made_and_is_called(program):
         script = lambda: saved(torch.jit.save, torch.jit.load, torch.jit.script(net()))
         exported = lambda: torch.export.export(net(), (x,)).module()
         swapped = lambda m: torch.func.functional_call(m, net().state_dict(), x) + m(x)
+        gapped = lambda: net().insert(1, nn.ReLU())
+        swapped_in = lambda m: torch.func.functional_call(m, gapped().state_dict(), x) + m(x)
         ways = {
             "pickled": (lambda: pickled(net()), lambda m: m(x)),
             "copied": (lambda: copy.deepcopy(net()), lambda m: m(x)),
@@ -94,6 +96,7 @@ def test_a_module_is_shared_however_it_was_made_and_is_called(program):
             "compiled in place": (lambda: in_place(net()), lambda m: m(x)),
             "in a function": (net, lambda m: torch.compile(lambda: m(x), backend="eager")()),
             "after functional_call": (net, swapped),
+            "after functional_call of an activation": (gapped, swapped_in),
             "after vmap": (net, lambda m: torch.vmap(m)(x) + m(x)),
         }
         found = {}
@@ -171,6 +174,14 @@ def test_watching_leaves_no_trace(program):
         counter.frame_count, counter.op_count, graph, is_clean, traces, fused.call_count
     """
     assert program(code) == program(code, stock=True)
+
+
+def test_a_new_module_s_tensors_may_be_swapped(program):
+    code = """
+        torch.__future__.set_swap_module_params_on_conversion(True)
+        (module := net().double())(x.double()).sum().item(), own(module)
+    """
+    assert program(code) == (program(code, stock=True)[0], 0)
 
 
 def test_a_module_in_training_and_a_tiny_one_are_left_alone(program, daemon):
@@ -360,6 +371,49 @@ def test_strict_allows_what_private_asks_for(program):
         round(own(module), 1)
     """
     assert program(code, private=["0.*"]) == 0.5 and program(code, private=["*"]) == 1
+
+
+def test_weights_in_plain_attributes_are_shared_or_fail_strict(program, device):
+    code = """
+        class Tables(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.first, self.more = net(1)[0].weight.data, [net(1)[0].weight.data]
+
+            def forward(self, x):
+                return x @ self.first @ self.more[0]
+
+        answer = (module := Tables())(x).sum().item()
+        answer, own(nn.ParameterList([module.first, *module.more]))
+    """
+    if device == "cpu":
+        assert program(code) == (program(code, stock=True)[0], 0)
+    with pytest.raises(WorkerError, match=r"first, more\.0 stay private: they are plain attr"):
+        program(f"\n        import guarded; guarded.turn_on(){code}")
+
+
+def test_ps_counts_each_private_byte_once_and_the_warning_names_the_caller(program):
+    code = """
+        import processes
+        from weighthost._share import private
+        private.UNCALLED_SECONDS = 0.05
+        module, by_name = net().cpu(), nn.Linear(160, 160, bias=False)
+        array, module.cache = module[0].weight.detach().numpy(), torch.ones(160, 160)
+        with warnings.catch_warnings(record=True) as seen:
+            module(x.cpu()), by_name.forward(x.cpu())
+
+        def shown(size):
+            found = weighthost.Client(socket).ps()
+            return [each.reasons for each in found if each.private_bytes == size * 160 * 160 * 4]
+
+        (reasons,) = processes.eventually(lambda: shown(3))
+        by_name(x.cpu())
+        processes.eventually(lambda: shown(2))
+        [*reasons], [each.filename for each in seen]
+    """
+    reasons, files = program(code, strict=False)
+    assert len(reasons) == 3 and files == ["<program>"]
+    assert all(word in str(reasons) for word in ("numpy", "plain attributes", "no call"))
 
 
 def test_a_worker_joins_when_the_daemon_comes_and_when_it_has_room(new_daemon, new_worker):

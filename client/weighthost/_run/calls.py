@@ -12,7 +12,7 @@ import functools
 import sys
 import traceback
 import weakref
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable
 from typing import TYPE_CHECKING, Any
 
 from weighthost._common import torch_private
@@ -20,7 +20,8 @@ from weighthost._common._weighthost_imports import when_imported
 from weighthost._common.patches import Wrapper, patch, replace
 from weighthost._common.torch import torch
 from weighthost._common.torch_private import BUFFERS, PARAMETERS, SUBMODULES
-from weighthost._run import pinned
+from weighthost._run import pinned, weights
+from weighthost._share import private
 from weighthost._weights import guard
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ _COMPILED_CALL = "_compiled_call_impl"
 
 # These go by a module's id, since a module may define its own equality, or have no hash.
 _seen: dict[int, weakref.ref[Module]] = {}
-_parents: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
+_parents: dict[int, weakref.ref[Module]] = {}
 
 
 def watch(on_call: Listener, on_change: Listener) -> None:
@@ -42,8 +43,7 @@ def watch(on_call: Listener, on_change: Listener) -> None:
     """
     from torch.compiler import is_dynamo_compiling, is_exporting
 
-    module_class = torch.nn.Module
-    call = module_class._wrapped_call_impl.__code__
+    call, parameter_class = torch.nn.Module._wrapped_call_impl.__code__, torch.nn.Parameter
 
     @torch.jit.unused  # TorchScript would compile the property.
     def before_call(module: Module) -> Any:
@@ -84,23 +84,41 @@ def watch(on_call: Listener, on_change: Listener) -> None:
             on_call(module)
         return found
 
-    def on_registration(module: Module, name: str, value: object) -> None:
+    def on_layer(module: Module, name: str, layer: Module | None) -> None:
         if is_dynamo_compiling():
             return
         # A model may make a slice of its layers in each call.
-        if id(value) not in _seen and isinstance(value, module_class):
-            _parents[id(value)] = module
+        if layer is not None and id(layer) not in _seen:
+            _note(_parents, id(layer), module)
+        if id(module) in _seen:
+            on_change(module)
+
+    def note_parameter(module: Module, parameter: torch.Tensor | None) -> None:
+        if type(parameter) is parameter_class and weights.size_of(parameter) >= weights.TINY_BYTES:
+            private.note_uncalled(module)
+
+    def on_unpickle(restore: Wrapper, module: Module, state: Any) -> None:
+        """A module from `torch.load` or `deepcopy` registers neither its layers nor its weights."""
+        restore(module, state)
+        adopt_children([module])
+        for parameter in vars(module).get(PARAMETERS, {}).values():
+            note_parameter(module, parameter)
+
+    def on_parameter(module: Module, name: str, parameter: torch.Tensor) -> None:
+        if is_dynamo_compiling():
+            return
+        note_parameter(module, parameter)
         if id(module) in _seen:
             on_change(module)
 
     guard.before_layer = before_layer
-    _never_compile(before_call, before_layer, on_lookup, on_registration)
+    _never_compile(before_call, before_layer, on_lookup, on_layer, on_parameter)
     compiled_call = property(before_call, set_compiled_call, delete_compiled_call)
     replace(torch.nn.Module, _COMPILED_CALL, compiled_call)
-    patch(torch.nn.Module, "__setstate__", _unpickle)
+    patch(torch.nn.Module, "__setstate__", on_unpickle)
     patch(torch.jit._script.RecursiveScriptModule, "__getattr__", on_lookup)
-    torch.nn.modules.module.register_module_module_registration_hook(on_registration)
-    torch.nn.modules.module.register_module_parameter_registration_hook(on_registration)
+    torch.nn.modules.module.register_module_module_registration_hook(on_layer)
+    torch.nn.modules.module.register_module_parameter_registration_hook(on_parameter)
     when_imported("torch._dynamo.variables.builder", watch_compiler)
 
 
@@ -138,25 +156,25 @@ def _is_within_jit() -> bool:
     )
 
 
-def _unpickle(restore: Wrapper, module: Module, state: Any) -> None:
-    """A module from `torch.load` or `deepcopy` has its layers without registering them."""
-    restore(module, state)
-    adopt_children([module])
+def _note(table: dict[int, weakref.ref[Module]], key: int, module: Module) -> None:
+    """As in a WeakValueDictionary, which takes several times as long."""
+    table[key] = weakref.ref(module, functools.partial(table.pop, key))
 
 
 def adopt_children(modules: Iterable[Module]) -> None:
     for module in modules:
         for child in children_of(module):
-            _parents[id(child)] = module
+            _note(_parents, id(child), module)
 
 
 def children_of(module: Module) -> list[Module]:
     children = vars(module).get(SUBMODULES, {})
-    return [child for _, child in children.items() if child is not None]
+    return [child for child in children.values() if child is not None]
 
 
 def parent_of(module: Module) -> Module | None:
-    parent = _parents.get(id(module))
+    reference = _parents.get(id(module))
+    parent = reference() if reference else None
     if parent is not None and id(module) in map(id, children_of(parent)):
         return parent
     return None
@@ -172,7 +190,8 @@ def lineage(module: Module) -> list[Module]:
 
 def model_of(module: Module) -> Module:
     """The whole model that a module belongs to, without the wrapper of `torch.compile`."""
-    return unwrapped(lineage(unwrapped(module))[-1])
+    module = unwrapped(module)
+    return unwrapped(lineage(module)[-1]) if id(module) in _parents else module
 
 
 def unwrapped(module: Module) -> Module:
@@ -186,25 +205,25 @@ def is_seen(module: Module) -> bool:
     return id(module) in _seen
 
 
-def unseen_in(module: Module) -> Iterator[Module]:
+def unseen_in(module: Module) -> list[Module]:
     """The module and its layers, but for those that are seen and what lies within those."""
     return layers_of(module, _seen)
 
 
-def layers_of(module: Module, without: Container[int] = ()) -> Iterator[Module]:
+def layers_of(module: Module, without: Container[int] = ()) -> list[Module]:
     """As `module.modules()`, which is slower, and fails on a module that has no hash."""
-    pending, found = [module], set()
+    pending, found = [module], {}
     while pending:
         module = pending.pop()
         if id(module) not in without and id(module) not in found:
-            found.add(id(module))
-            yield module
+            found[id(module)] = module
             pending += children_of(module)
+    return list(found.values())
 
 
 def mark_seen(modules: Iterable[Module]) -> None:
     for module in modules:
-        _seen[id(module)] = weakref.ref(module, functools.partial(_seen.pop, id(module)))
+        _note(_seen, id(module), module)
 
 
 def mark_unseen(modules: Iterable[Module]) -> None:

@@ -89,7 +89,7 @@ def _conversion(method: str, args: Any, kwargs: dict[str, Any]) -> Conversion:
         return Conversion(device, dtype, memory_format)
     if method in _DTYPES:
         return Conversion(dtype=getattr(torch, _DTYPES[method]))
-    named = args[0] if args else kwargs.get("device")
+    named = args[0] if args and method == "cuda" else kwargs.get("device")
     return Conversion(torch.device(method if named is None else named))
 
 

@@ -16,8 +16,8 @@ from weighthost._eager import figures, hooks
 from weighthost._eager.slots import Slot, weights_of
 from weighthost._rpc import presence
 from weighthost._run import calls, pinned, weights
-from weighthost._share import content, loads
-from weighthost._share.options import Options, busy, report_private
+from weighthost._share import content, loads, private
+from weighthost._share.options import Options, busy
 from weighthost.errors import LimitError, UsageError, WeightHostError
 
 if TYPE_CHECKING:
@@ -80,19 +80,24 @@ class Waste:
 
 
 class Look:
+    """Shares the weights of `module`, but for those of the layers that are to be `left_alone`."""
+
     def __init__(
         self, module: Module, history: History, options: Options, left_alone: Iterable[Module]
     ) -> None:
         self._module, self._history, self._options = module, history, options
         self._left_alone = left_alone
-        # By reason, the bytes of each tensor that stays private.
-        self._private: dict[str, dict[str, int]] = {}
+        self._private: private.Reasons = {}
         self._errors: list[WeightHostError] = []
         # Fewer private bytes than this are worth neither a build nor a word.
         self._least = 0.0
 
     def take(self, *, is_called: bool, is_fleeting: bool) -> None:
-        """Within `pinned.turn`. Before a call, the program may yet change what is in the way."""
+        """Share and report. The caller has `pinned.turn`.
+
+        An obstacle is an error only once the model `is_called`, since the program may yet remove
+        it. With `is_fleeting`, the weights are unlikely to last, and stay private for now.
+        """
         module, history = self._module, self._history
         if history.refused_at == presence.chances and not self._options.strict:
             return
@@ -115,15 +120,25 @@ class Look:
             history.shared.update(tensor.untyped_storage() for tensor in marked)
             if is_called:
                 self._refuse(weights.OPAQUE, history.opaque)
+                self._note_attributes(weights.in_attributes(module, slots), slots)
         if not (was_settled or FLEETING in self._private):
             history.cost += time.monotonic() - began
-        report_private(module, self._private)
+        private.report(module, self._private)
         for error in self._errors:
             self._options.forgive(type(module).__name__, error)
+
+    def _note_attributes(self, sizes: dict[str, int], slots: dict[str, Slot]) -> None:
+        """Beside other weights they may be caches, so they are shown, and are no error."""
+        unasked = {name: size for name, size in sizes.items() if not self._options.is_private(name)}
+        if sum(sizes.values()) >= max(self._least, weights.TINY_BYTES):
+            if weights.size(slots) < weights.TINY_BYTES:
+                self._refuse(weights.IN_ATTRIBUTES, unasked)
+            self._private[weights.IN_ATTRIBUTES] = sizes
 
     def _own(
         self, slots: dict[str, Slot], missing: Collection[str], was_settled: bool
     ) -> dict[str, Slot]:
+        """The slots that are worth sharing, and are not shared yet."""
         own = content.not_shared(slots)
         asked = self._asked_for(own)
         if asked and len(asked) == len(slots):  # Otherwise a build's figures have them.
@@ -142,7 +157,7 @@ class Look:
         return {name: slot for name, slot in own.items() if name not in skipped}
 
     def _asked_for(self, own: dict[str, Slot]) -> dict[str, Slot]:
-        """A pattern also holds for a model that has become part of another since its load."""
+        """The slots that `private` names, in the model or in a part that was shared by itself."""
         if not self._options.private:
             return {}
         asked = {
@@ -176,18 +191,21 @@ class Look:
                 self._errors.append(error)
                 history.refused_at = chances
             else:
-                for reason in dict.fromkeys(kept.values()) if is_called else ():
-                    self._refuse(reason, {n: sizes[n] for n in kept if kept[n] == reason})
+                self._private |= kept
+                if is_called:
+                    for reason in kept:
+                        self._refuse(reason, kept[reason])
                 return
         history.is_settled = False
 
     def _has_layers_alone(self) -> bool:
-        """No other thread may be in an operator that reads the memory which sharing frees."""
+        """Wait until no other thread runs the layers, since sharing frees their memory."""
         layers = [*self._module.modules()]
         calls.mark_unseen([*calls.lineage(self._module), *layers])
         return pinned.wait_for_threads(layers)
 
     def _refuse(self, reason: str, sizes: dict[str, int]) -> None:
+        """Note weights that stay private as an error, unless they are too few to matter."""
         if sum(sizes.values()) > self._least:
             self._private[reason] = sizes
             self._errors.append(UsageError(f"{render.some([*sizes], 3)} stay private: {reason}"))

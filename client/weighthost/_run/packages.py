@@ -17,7 +17,8 @@ from weighthost._model.attach import attach, load_package
 from weighthost._model.model import Model, attached_of
 from weighthost._rpc import presence
 from weighthost._run import following, joining, pinned, program
-from weighthost._share.options import Options, busy, report_private
+from weighthost._share import private
+from weighthost._share.options import Options, busy
 from weighthost._weights import graphs
 from weighthost.errors import UsageError, WeightHostError
 
@@ -31,7 +32,8 @@ def load(original: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(path, str | os.PathLike):
         why = UsageError("the program reads it from an open file; give the path instead")
         running.options.forgive("a package", why)
-        report_private(model := original(*args, **kwargs), {str(why): {}})
+        model = original(*args, **kwargs)
+        private.report(model, {str(why): {}})
         return model
     return _stock_subclass()(Package(original, os.path.abspath(path), given, running.options))
 
@@ -66,7 +68,7 @@ class Package:
         self._options.forgive("a package", why)
         with busy():
             model = self._stock(self.path, **self.given)
-        report_private(model, {str(why): {"constants": os.path.getsize(self.path)}})
+        private.report(model, {str(why): {"constants": os.path.getsize(self.path)}})
         return model
 
     def join(self) -> None:
@@ -82,7 +84,7 @@ class Package:
             is_other = has_state or _stamp(self.path) != self._stamp
             if (is_other and not attached_of(shared).follows) or graphs.may_read(shared.device):
                 why = "the package was in use before it could be shared; restart the process"
-                report_private(self.model, {why: {"constants": os.path.getsize(self.path)}})
+                private.report(self.model, {why: {"constants": os.path.getsize(self.path)}})
             else:
                 attached_of(shared).mapped.weights.synchronize()  # Before the old model is freed.
                 self.model = shared

@@ -62,7 +62,10 @@ def is_training() -> bool:
 
 
 def is_trained(model: Module) -> bool:
-    """Neither `training` nor the grad mode tells: validation sets them, and inference may not."""
+    """Whether an optimiser has one of its parameters, or one has a gradient.
+
+    Neither `training` nor the grad mode tells: validation sets them, and inference may not.
+    """
     groups = [group for each in list(_optimizers) for group in each.param_groups]
     optimized = {id(each) for group in groups for each in group["params"]}
     for _, _, tensor in places_of(model, kind=torch.nn.Parameter):
@@ -78,7 +81,7 @@ def is_sharded(model: Module) -> bool:
 
 
 def is_capturing() -> bool:
-    """Sharing waits for the GPU and allocates there, which would spoil any thread's capture."""
+    """Whether any thread captures a CUDA graph, which sharing would spoil."""
     return bool(_capturing)
 
 

@@ -56,13 +56,13 @@ class Program:
 
     def cares_for(self, module: Module) -> bool:
         """Whether to tell of the module's loads and conversions."""
-        layers = [*calls.layers_of(module)]
+        layers = calls.layers_of(module)
         if weights.are_tiny(layers):
             return False
         return all(isinstance(each, Hashable) for each in (*layers, *calls.lineage(module)))
 
     def has_loaded(self, module: Module, missing: Collection[str]) -> None:
-        """The `missing` tensors may be random, and would keep other processes off the build."""
+        """Share a loaded module, without the `missing` tensors: those differ in each process."""
         self._last.clear()
         self._note_change(module)
         history = self._history_of(module)
@@ -70,7 +70,7 @@ class Program:
         self._share_early(module)
 
     def convert(self, module: Module, conversion: Conversion, stock: Callable[[], T]) -> T:
-        """Tensors whose origin is known need be neither converted nor hashed to be shared."""
+        """Run `stock`, the program's `to`, after taking from a build what it would convert."""
         if self._last.get(module) == conversion:
             return stock()
         conversion.start_driver(module)
@@ -99,14 +99,14 @@ class Program:
         return result
 
     def _share_early(self, module: Module) -> None:
-        """A worker may load its model long before it gets work."""
+        """Share before the first call, since a worker may wait long for work."""
         first = next(module.parameters(), None)
         is_on_its_way = first is not None and first.is_cpu and loads.is_staging()
         if not (is_on_its_way or _is_small_part(module) or self._is_thrifty()):
             self._look_at(module, is_called=False)
 
     def _before_fork(self) -> None:
-        """Otherwise the parent would keep a copy of its own, once its children have shared."""
+        """Share what is loaded, or the parent would keep a copy once its children have shared."""
         for module in hooks.guarded():  # It may have been quantised or merged since its load.
             if calls.model_of(module) not in self._histories:
                 self._history_of(module).is_waiting = True
@@ -118,21 +118,25 @@ class Program:
         if is_busy():
             return
         model = calls.model_of(module)
-        layers = [*calls.unseen_in(model)]
+        layers = calls.unseen_in(model)
         try:
             if not weights.are_tiny(layers):
-                if weights.are_stand_ins(module):
+                if weights.are_stand_ins(module, model):
                     return
                 self._at_call(model)
         except (RuntimeError, TypeError) as error:
             # Such as a module that has no hash, or contains itself. PyTorch can call it.
             why = IncompatibleError(f"looking at its weights has failed: {error}")
             self.options.forgive(type(model).__name__, why)
-        if (original := calls.unwrapped(module)) is not module:
-            hooks.watch_derived(module, original)  # It may have been compiled before it was shared.
-        calls.mark_seen([*layers, *calls.unseen_in(module)])
+        calls.mark_seen(layers)
+        if module is not model:
+            original = calls.unwrapped(module)
+            if original is not module:  # It may have been compiled before it was shared.
+                hooks.watch_derived(module, original)
+            calls.mark_seen(calls.unseen_in(module))
 
     def _at_call(self, model: Module) -> None:
+        """Look at the model before its call, unless that has to wait until it has lasted."""
         if model not in self._histories and self._is_thrifty():
             self._history_of(model)  # If it lasts, it gets the planned look.
         else:
@@ -155,6 +159,7 @@ class Program:
             self._looked_seconds += time.thread_time() - began
 
     def _note_change(self, module: Module) -> None:
+        """The module is getting other weights or layers, so its model needs another look."""
         model = calls.model_of(module)
         if isinstance(model, Hashable) and (history := self._histories.get(model)):
             self._waste.add(history)
@@ -179,7 +184,7 @@ class Program:
         return self._histories[model]
 
     def _plan_look(self) -> None:
-        """Only a call plans the next look, so an idle process does nothing."""
+        """Have the first call after a pause look again. An idle process never looks."""
         pause = min(max(self._pause, self._looked_seconds / LOOKING_PART), LONGEST_PAUSE_SECONDS)
         if (moment := time.monotonic() + pause) < self._next_look:
             self._next_look, self._looked_seconds = moment, 0.0

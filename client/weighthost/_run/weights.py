@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from weighthost._common import torch_private
 from weighthost._common.torch import torch
-from weighthost._common.torch_private import BUFFERS, PARAMETERS, pytree
+from weighthost._common.torch_private import BUFFERS, PARAMETERS, SUBMODULES, pytree
 from weighthost._eager import hooks
 from weighthost._eager.aliases import script_constants
 from weighthost._eager.figures import mark_of
 from weighthost._eager.slots import Slot, dense_slots, slots_of, weights_of
 from weighthost._eager.tensors import has_own_memory, is_dense
+from weighthost._weights import guard
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -20,37 +22,48 @@ if TYPE_CHECKING:
 # A build costs each process more memory than this, and its first call some milliseconds.
 TINY_BYTES = 32 << 10
 
+_TABLES = PARAMETERS, BUFFERS, SUBMODULES
+
 OPAQUE = "they are packed, sparse or on another kind of device, and only dense tensors are shared"
+IN_ATTRIBUTES = "they are plain attributes of a module, which it may use as caches"
 
 
 def are_tiny(layers: Iterable[Module]) -> bool:
     """A quick look at the layers' own tensors, since every new module gets one."""
-    total, script = 0, torch.jit.ScriptModule
+    total = 0
     for layer in layers:
-        if isinstance(layer, script) or _is_packed(layer):
-            return False
-        for tensor in (*getattr(layer, PARAMETERS).values(), *getattr(layer, BUFFERS).values()):
-            total += 0 if tensor is None else size_of(tensor)
+        state = vars(layer)
+        tensors: list[torch.Tensor] = []
+        # Most of torch's own layers have nothing but their parameters and buffers.
+        if not type(layer).__module__.startswith("torch.nn."):
+            if isinstance(layer, torch.jit.ScriptModule) or _is_packed(layer):
+                return False
+            tensors += _attributes_of(layer).values()
+        for tensor in (*tensors, *state[PARAMETERS].values(), *state[BUFFERS].values()):
+            if tensor is not None:
+                total += size_of(tensor)
         if total >= TINY_BYTES:
             return False
     return True
 
 
 def size_of(tensor: torch.Tensor) -> int:
-    """A lazy tensor may turn out to have any size."""
-    return TINY_BYTES if torch.nn.parameter.is_lazy(tensor) else tensor.numel() * tensor.itemsize
+    try:
+        return tensor.numel() * tensor.itemsize
+    except ValueError:  # A lazy tensor, which may turn out to have any size.
+        return TINY_BYTES
 
 
 def size(slots: Mapping[str, Slot]) -> int:
     return sum(slot.tensor.nbytes for slot in slots.values())
 
 
-def are_stand_ins(module: Module) -> bool:
-    """Whether its tensors are for this call alone, as lazy ones and `functional_call`'s are."""
-    first = next(module.parameters(), None)
+def are_stand_ins(module: Module, model: Module) -> bool:
+    """Whether the tensors are for this call alone, as lazy ones and `functional_call`'s are."""
+    first = next(itertools.chain(module.parameters(), model.parameters()), None)
     if first is None or isinstance(first, torch.nn.Parameter):
         return first is not None and torch.nn.parameter.is_lazy(first)
-    return not any(isinstance(each, torch.jit.ScriptModule) for each in module.modules())
+    return not any(isinstance(each, torch.jit.ScriptModule) for each in model.modules())
 
 
 def shareable(model: Module, left_alone: Iterable[Module]) -> dict[str, Slot]:
@@ -58,12 +71,46 @@ def shareable(model: Module, left_alone: Iterable[Module]) -> dict[str, Slot]:
     bound = [module for module in hooks.guarded() if _is_bound(module)]
     skipped = {layer for module in (*left_alone, *bound) for layer in module.modules()}
     slots = weights_of(model, hidden=True)
-    if size(slots) < TINY_BYTES:  # Beside other weights, non-persistent buffers are caches.
+    further = list(_constants(model))
+    # Beside other weights, non-persistent buffers and plain attributes are caches.
+    if size(slots) < TINY_BYTES:
         slots = dense_slots(model)
-    found = {name: slot for name, slot in slots.items() if slot.owner not in skipped}
-    for name, layer, tensor in _constants(model):
+        # Kernels often write an attribute through its address, which no guard would see.
+        further += [each for each in _attributes(model) if not guard.is_needed(each[2].device)]
+    for name, layer, tensor in further:
         if is_dense(tensor):
-            found[name] = Slot(name, tensor, layer, tensor, persistent=True)
+            slots[name] = Slot(name, tensor, layer, tensor, persistent=True)
+    return {name: slot for name, slot in slots.items() if slot.owner not in skipped}
+
+
+def in_attributes(model: Module, slots: Mapping[str, Slot]) -> dict[str, int]:
+    """By name, the bytes of the plain attributes that have memory apart from these slots."""
+    known, sizes = {slot.tensor.untyped_storage() for slot in slots.values()}, {}
+    for name, _, tensor in _attributes(model):
+        if tensor.untyped_storage() not in known and not mark_of(tensor):
+            known.add(tensor.untyped_storage())
+            sizes[name] = tensor.untyped_storage().nbytes()
+    return sizes
+
+
+def _attributes(model: Module) -> Iterator[tuple[str, Module, torch.Tensor]]:
+    for prefix, layer in model.named_modules():
+        for name, tensor in _attributes_of(layer).items():
+            if is_dense(tensor) and tensor.is_leaf:
+                yield f"{prefix}.{name}".lstrip("."), layer, tensor
+
+
+def _attributes_of(layer: Module) -> dict[str, torch.Tensor]:
+    """The tensors in a layer's plain attributes, and in its lists, tuples and dicts of tensors."""
+    found, tensor_class = {}, torch.Tensor
+    for name, value in vars(layer).copy().items():
+        if issubclass(type(value), tensor_class):
+            found[name] = value
+        elif type(value) in (list, tuple, dict) and value and name not in _TABLES:
+            values = iter(value.values() if type(value) is dict else value)
+            # A vocabulary, say, is left at its first word.
+            for at, tensor in enumerate(itertools.takewhile(torch.is_tensor, values)):
+                found[f"{name}.{at}"] = tensor
     return found
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from weighthost._common import fork, heap, torch_private
 from weighthost._common.torch import torch
@@ -78,22 +78,22 @@ class Build:
                     aliases.move(tensor.untyped_storage(), weights.lend(indices[name]))
                     self._mark(name, tensor.untyped_storage())
 
-    def finish(self, module: torch.nn.Module, left: Mapping[str, str] | None = None) -> None:
+    def finish(self, module: torch.nn.Module, reported: Collection[str] = ()) -> None:
         """Make private what has to be, report the figures, and have calls wake the process.
 
-        `left` gives the reasons of the slots that could not be shared.
+        The figures leave out the private slots that the caller has `reported` itself.
         """
         heap.trim()  # The module's own tensors have been freed by now.
         recurrent.watch()
         if not self.binding.weights.gpu:
             fork.protect_openmp()
-        self.binding.count_rest(dense_slots(module).values())
+        self.binding.count_rest(s for s in dense_slots(module).values() if s.name not in reported)
         slots = weights_of(module, hidden=True).values()
         for slot in slots:
             if self._options.is_private(slot.name):
                 self._keep_private(slot, figures.ASKED_FOR)
-            elif left and slot.name in left:
-                self._keep_private(slot, left[slot.name])
+            elif slot.is_small_gpu_buffer:
+                self._keep_private(slot, figures.SMALL_BUFFERS)
         marks = (figures.mark_of(slot.tensor) for slot in slots)
         if any(mark and not mark.origin for mark in marks):
             # The module is bound to a name, and keeps the guard that updates it.

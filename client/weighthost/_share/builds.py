@@ -41,7 +41,7 @@ _WORKING_BYTES = 256 << 20
 
 
 class Key(NamedTuple):
-    """`values` are all that decides a build's tensors, as JSON's values. `stem` begins its name."""
+    """What identifies a build. `values` are all that decides its tensors, and must suit JSON."""
 
     stem: str
     gpu: Gpu | None
@@ -55,12 +55,11 @@ class Key(NamedTuple):
 class Made(NamedTuple):
     """What a builder hosts. The tensors move into the new segments as those are filled.
 
-    `source` tells the operator where they came from. `checkpoint` is what they were read from.
+    `checkpoint` is what they were read from, which the operator gets to see.
     """
 
     tensors: Mapping[str, torch.Tensor]
     files: Sequence[messages.ConfigurationFile] = ()
-    source: str = ""
     checkpoint: Checkpoint | None = None
 
 
@@ -145,12 +144,11 @@ def _publish(
     request = messages.Publish(
         name, 0, label, transient=True, timeout=3600.0, by_content=by_content
     )
-    if made.source:
-        request = dataclasses.replace(
-            request, metadata=pack_metadata({"source": made.source[-300:]})
-        )
+    check = None
+    if made.checkpoint:
+        source, check = made.checkpoint.source[-300:], made.checkpoint.check
+        request = dataclasses.replace(request, metadata=pack_metadata({"source": source}))
     with torch_private.no_torch_function():
-        check = made.checkpoint.check if made.checkpoint else None
         contents = Contents(named, made.files, in_steps=True, check=check)
         return publish_pieces(connection, request, contents)[0]
 
@@ -160,6 +158,6 @@ def stem_of(module: object) -> str:
 
 
 def name_for(stem: str, gpu: Gpu | None, *key: object) -> str:
-    """`key` is all else that decides the tensors, as JSON's values."""
+    """A build's name: `stem`, and a hash of all that decides its tensors."""
     text = json.dumps([gpu and gpu.uuid, torch.__version__, *key], sort_keys=True)
     return f"{stem}-{hashlib.sha256(text.encode()).hexdigest()[:32]}"

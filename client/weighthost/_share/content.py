@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
@@ -15,11 +14,13 @@ from weighthost._eager.figures import Mark, mark_of
 from weighthost._eager.slots import Slot, dense_slots, fully_sharded, weights_of
 from weighthost._publish import tensors
 from weighthost._publish.tensors import Item
+from weighthost._rpc import presence
 from weighthost._segments.cuda import Gpu
 from weighthost._segments.pages import MappedFiles
 from weighthost._share import builds
 from weighthost._share.attached_build import Build
 from weighthost._share.options import Options
+from weighthost._share.private import Reasons, report, warn
 from weighthost._transport.address import StrPath
 from weighthost._weights import writes
 from weighthost._weights.awake import stay_awake
@@ -61,9 +62,8 @@ def share(
         )
     for module, slots in zip(modules, found, strict=True):
         left = share_slots(module, not_shared(slots), options)
-        for reason in dict.fromkeys(left.values()):
-            names = render.some([name for name in left if left[name] == reason], 3)
-            warnings.warn(render.plain(f"weighthost: {names} stay private: {reason}"), stacklevel=3)
+        for reason, sizes in left.items():
+            warn(f"{render.some([*sizes], 3)} stay private: {reason}")
     return model
 
 
@@ -98,39 +98,37 @@ def intact_marks(slots: Mapping[str, Slot]) -> dict[str, Mark]:
 def not_shared(slots: Mapping[str, Slot]) -> dict[str, Slot]:
     """The slots that are this process's own, and need not be."""
     marks = intact_marks(slots)
-    return {name: slot for name, slot in slots.items() if name not in marks}
+    return {n: slot for n, slot in slots.items() if n not in marks and not slot.is_small_gpu_buffer}
 
 
-def share_slots(
-    module: torch.nn.Module, slots: Mapping[str, Slot], options: Options
-) -> dict[str, str]:
+def share_slots(module: torch.nn.Module, slots: Mapping[str, Slot], options: Options) -> Reasons:
     """Put these of the module's slots, and their aliases, on one build for each device.
 
-    Returns the slots that have to stay private, each with the reason.
+    Reports and returns the slots that have to stay private.
     """
     wanted = {
         n: s.tensor for n, s in slots.items() if s.tensor.numel() and not options.is_private(n)
     }
-    left = _obstacles(module, wanted)
+    if not wanted:
+        return {}
+    aliases = Aliases([*wanted.values(), *(slot.tensor for slot in dense_slots(module).values())])
+    left: Reasons = {}
     by_device: dict[torch.device, dict[str, torch.Tensor]] = {}
     for name, tensor in wanted.items():
-        if name not in left:
+        if reason := aliases.obstacle(tensor.untyped_storage()):
+            left.setdefault(reason, {})[name] = tensor.nbytes
+        else:
             by_device.setdefault(tensor.device, {})[name] = tensor
     taken = [
         _take_equal(builds.stem_of(module), own, gpu_named("the model", device), options)
         for device, own in by_device.items()
     ]
     for build in taken:
-        build.finish(module, left)
+        build.finish(module, reported={name for sizes in left.values() for name in sizes})
+    if left:
+        presence.register(options)
+        report(module, left)
     return left
-
-
-def _obstacles(module: torch.nn.Module, wanted: Mapping[str, torch.Tensor]) -> dict[str, str]:
-    if not wanted:
-        return {}
-    aliases = Aliases([*wanted.values(), *(slot.tensor for slot in dense_slots(module).values())])
-    found = {name: aliases.obstacle(tensor.untyped_storage()) for name, tensor in wanted.items()}
-    return {name: reason for name, reason in found.items() if reason}
 
 
 def _take_equal(
@@ -163,7 +161,7 @@ def _form(item: Item) -> object:
 
 
 def _checksums(items: list[Item], gpu: Gpu | None) -> object:
-    """Quick rather than strong: it only picks a name, and the bytes are then compared."""
+    """A quick, weak summary of the tensors. It only picks a name: the bytes are then compared."""
     hashes = tensors.prefix_hashes(items, gpu)
     contents = (storage.contents() for storage in hashes)
     sums = torch.stack([tensors.words(each[: len(each) // 8 * 8]).sum() for each in contents])

@@ -84,9 +84,10 @@ def is_staging() -> bool:
 
 @dataclass
 class SharedLoad:
-    """`source` stands for the weights that are read, which may be those of a `checkpoint`.
+    """Performs a load, or takes its result from the process that has, and shares the weights.
 
-    A tensor that `is_shared` needs no build.
+    `source` identifies the weights that are read, such as a `checkpoint`'s stamp. A tensor that
+    `is_shared` needs no build.
     """
 
     load: Load
@@ -120,7 +121,7 @@ class SharedLoad:
         return size(own) > NOTABLE * size(tensors)
 
     def _by_key(self, placement: Placement) -> bool:
-        """Whether that settled it. Otherwise only the tensors' content can be shared."""
+        """Take or make the build for these files and settings. False if there can be none."""
         module = self.load.module
         gpus = {prefix: gpu_named("the model", device) for prefix, device in placement.items()}
         gpu = min(filter(None, gpus.values()), key=lambda each: each.index, default=None)
@@ -180,8 +181,7 @@ class SharedLoad:
         ):
             return None
         file = ConfigurationFile(_DESCRIPTION, json.dumps(described).encode())
-        source = self.checkpoint.source if self.checkpoint else ""
-        self._made = builds.Made(description.hosted, [file], source, self.checkpoint)
+        self._made = builds.Made(description.hosted, [file], self.checkpoint)
         return self._made
 
     def _replay(self, build: Build) -> bool:
