@@ -416,6 +416,23 @@ def test_ps_counts_each_private_byte_once_and_the_warning_names_the_caller(progr
     assert all(word in str(reasons) for word in ("numpy", "plain attributes", "no call"))
 
 
+@pytest.mark.slow
+def test_ps_forgets_a_write_once_the_weight_is_shared_again(program):
+    code = """
+        import processes
+        def shown():
+            return [(p.shared_bytes, p.private_bytes) for p in weighthost.Client(socket).ps()]
+
+        (module := net())(x)
+        module[0].weight.data.add_(1)
+        weight, whole = 160 * 160 * 4, 2 * 161 * 160 * 4
+        processes.eventually(lambda: shown() == [(whole - weight, weight)])
+        module.load_state_dict({}, strict=False), module(x)
+        processes.eventually(lambda: shown() == [(whole, 0)])
+    """
+    assert program(code)
+
+
 def test_a_worker_joins_when_the_daemon_comes_and_when_it_has_room(new_daemon, new_worker):
     daemon = new_daemon("--budget", "24MiB")
     start = "import programs, torch; weighthost.install(); x = torch.ones(2048)"

@@ -65,14 +65,18 @@ class Figures:
 
     def recount(self) -> bool:
         """Count written storages as private, and freed ones not at all. True if there are any."""
-        before = len(self.shared)
+        before = len(self.shared), len(self.private)
         for name, reference in self._storages.copy().items():
             storage = reference()
+            mark: Mark | None = getattr(storage, _MARK, None)
             if storage is None:
                 self.shared.pop(name, None)
+            elif mark and mark.origin and mark.figures is not self:  # A later build has taken it.
+                self.shared.pop(name, None)
+                self.private.pop(name, None)
             elif name in self.shared and writes.takes_own_memory(storage):
                 self.lose(name, WRITTEN)
-        return len(self.shared) != before
+        return (len(self.shared), len(self.private)) != before
 
     def report(self) -> None:
         if self._storages and not self._is_looking:
@@ -110,7 +114,7 @@ class Mark:
     """On a storage whose memory other processes have too.
 
     `origin` stands for the storage's bytes, which no update changes. `owner` lives for as long as
-    the storage. A `read_only` storage is guarded.
+    the storage.
     """
 
     name: str

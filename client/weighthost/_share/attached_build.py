@@ -55,7 +55,6 @@ class Build:
             name,
             storage.data_ptr(),
             tally,
-            read_only=guard.is_watched(storage),
             origin=f"{part.hex()}/{offset}",
             owner=self,
         ).put_on(storage)

@@ -115,7 +115,7 @@ def _converted(
         if is_whole and conversion.form_of(each)[1:] == (each.dtype, each.stride()):
             moved[name] = marks[name].origin
     # Further processes pass through the same build on the host, so that one stays.
-    owners = {mark.owner for mark in marks.values() if not mark.read_only}
+    owners = {mark.owner for name, mark in marks.items() if tensors[name].is_cpu}
     marks.clear()
     values = forms, str(conversion.dtype), str(conversion.memory_format)
     size = sum(each.numel() * conversion.form_of(each)[1].itemsize for each in tensors.values())
