@@ -33,7 +33,7 @@ _MEMOISED = type(functools.cache(id))
 
 # The names of what is made from a sequence's length, or lasts for only one sequence.
 _POSITIONAL = re.compile(
-    r"rotary|rope(?![a-z])|position|pos_?emb|sinusoid|kv_?cache", re.IGNORECASE
+    r"rotary|(?<!p)rope|position|pos_?emb|sinusoid|kv_?cache", re.IGNORECASE
 )
 
 
