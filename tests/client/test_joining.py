@@ -10,6 +10,7 @@ import stock
 import weighthost
 from followers import Twice, shows_as_behind
 from processes import eventually
+from weighthost._run.joining import checksum
 
 SETUP = """
 import copy, warnings, torch, followers
@@ -88,6 +89,13 @@ def test_a_program_that_changes_what_it_loads_shows_as_behind(daemon, start, tmp
         shows_as_behind(daemon, reason)
     with pytest.raises(weighthost.WaitTimeoutError, match=reason):
         daemon.client.promote("net@2", wait=True, timeout=0.1)
+
+
+def test_a_checksum_shows_rows_that_a_program_has_put_in_another_order(device):
+    weight = torch.randn(128, 64)
+    interleaved = weight.view(2, 2, 32, 64).transpose(1, 2).reshape(128, 64)
+    assert checksum(weight) == checksum(weight.to(device, copy=True)) != checksum(interleaved)
+    assert len({checksum(weight.flatten()[1:size]) for size in (1, 2, 8, 5000)}) == 4
 
 
 def test_a_module_that_a_graph_may_read_does_not_join(daemon, start, tmp_path, cuda):

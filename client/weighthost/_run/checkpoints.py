@@ -7,8 +7,6 @@ matched with those of the files that were read last by their content.
 from __future__ import annotations
 
 import collections
-import contextlib
-import contextvars
 import functools
 import os
 import sys
@@ -28,7 +26,7 @@ from weighthost._eager.tensors import is_dense
 from weighthost._model.attached_model import AttachedModel
 from weighthost._protocol.keys import find_key
 from weighthost._protocol.names import bare_keys, is_compilers
-from weighthost._run import joining, program
+from weighthost._run import joining
 from weighthost._run.joining import Checksum, Origin
 from weighthost._share.options import Options, busy
 from weighthost._source.folders import is_standard
@@ -79,23 +77,6 @@ _recent: collections.deque[_File] = collections.deque(maxlen=8)
 # By each hosted file that was read: shows the process as behind until a module takes its tensors.
 _unused: dict[Path, joining.Refusal] = {}
 
-_is_watched = contextvars.ContextVar("weighthost.is_watched", default=True)
-
-
-@contextlib.contextmanager
-def unwatched() -> Iterator[None]:
-    """For a library's loader, whose model follows a name as a whole."""
-    outer = _is_watched.set(False)
-    try:
-        yield
-    finally:
-        _is_watched.reset(outer)
-
-
-def _following() -> program.Program | None:
-    running = program.current()
-    return running if running and running.options.follow and _is_watched.get() else None
-
 
 def _tensors_in(value: object, depth: int = _DEPTH) -> Tensors:
     for key, each in value.items() if isinstance(value, Mapping) and depth else ():
@@ -107,10 +88,11 @@ def _tensors_in(value: object, depth: int = _DEPTH) -> Tensors:
 
 def load_file(load: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
     """For `torch.load`, and for safetensors' function of this name."""
-    loaded = load(*args, **kwargs)
+    with joining.one_load():
+        loaded = load(*args, **kwargs)
     given = args[0] if args else kwargs.get("f", kwargs.get("filename"))
     path = given if isinstance(given, str | os.PathLike) else getattr(given, "name", None)
-    running = _following()
+    running = joining.following()
     if running and isinstance(path, str | os.PathLike):
         file = _File(os.fspath(path), running.options, lambda: _tensors_in(loaded))
         file.origins()  # Before the program can change them.
@@ -136,7 +118,7 @@ def watch_safetensors() -> None:
 
         def new(cls: type, filename: Any, *args: Any, **kwargs: Any) -> Any:
             opened = original(filename, *args, **kwargs)
-            if running := _following():
+            if running := joining.following():
                 path = os.path.abspath(filename)
                 _recent.appendleft(_File(path, running.options, functools.partial(read, path)))
             return opened
@@ -151,7 +133,7 @@ def watch_safetensors() -> None:
 
 
 def load_state_dict(load: Wrapper, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    running = _following()
+    running = joining.following()
     joining.leave(module)
     if running is None or not any(file.origins() for file in list(_recent)):
         return load(module, *args, **kwargs)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextvars
+import contextlib
 import copy
 import functools
 import json
@@ -22,24 +22,17 @@ from weighthost._model.attached_model import AttachedModel
 from weighthost._model.model import attached_of
 from weighthost._rpc.deadline import PASSING
 from weighthost._rpc.lease import Lease
-from weighthost._run import checkpoints, joining, program
+from weighthost._run import checkpoints, joining
 from weighthost._share.options import Options
 from weighthost._source import small_files
 from weighthost._source.folders import PIPELINE_INDEX
 from weighthost._source.hub import SCHEME
 from weighthost._transport.address import StrPath
-from weighthost.errors import (
-    MismatchError,
-    ModelNotFoundError,
-    WeightHostError,
-)
+from weighthost.errors import MismatchError, ModelNotFoundError, WeightHostError
 from weighthost.integrations._huggingface import belongings, hosted, pretrained
 from weighthost.integrations._huggingface.steps import DIFFUSERS, TRANSFORMERS
 
 _PATH = "pretrained_model_name_or_path"
-
-# Whether a load is part of one that is to join later, as those of a pipeline's components are.
-_is_component = contextvars.ContextVar("weighthost.is_component", default=False)
 
 
 def source_of(path: StrPath, revision: str | None = None) -> StrPath:
@@ -55,10 +48,9 @@ def name_to_follow(source: StrPath, sharing: Options) -> str:
 
 
 def _from_pretrained(original: Wrapper, cls: type, /, *args: Any, **options: Any) -> Any:
-    running = program.current()
+    running = joining.following()
     path = args[0] if args else options.get(_PATH)
-    is_followed = running and running.options.follow and not _is_component.get()
-    if not (running and is_followed and isinstance(path, str | os.PathLike)):
+    if not (running and isinstance(path, str | os.PathLike)):
         return original(cls, *args, **options)
 
     def load(folder: str, **given: Any) -> Any:
@@ -76,12 +68,8 @@ def _from_pretrained(original: Wrapper, cls: type, /, *args: Any, **options: Any
         except WeightHostError as error:
             passes, why = isinstance(error, PASSING), str(error)
             raise
-    outer = _is_component.set(passes)
-    try:
-        with checkpoints.unwatched():
-            built = original(cls, *args, **options)
-    finally:
-        _is_component.reset(outer)
+    with joining.one_load() if passes else contextlib.nullcontext():
+        built = original(cls, *args, **options)
     look_up = functools.partial(name_to_follow, source, sharing)
     model = built[0] if isinstance(built, tuple) else built  # As with `output_loading_info`.
     if passes:

@@ -8,9 +8,10 @@ a call or while the process is idle, and only if they still hold just what they 
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from types import FrameType
 from typing import NamedTuple
 
@@ -38,18 +39,39 @@ from weighthost.errors import MismatchError, WeightHostError
 # How long a join waits for other threads' calls.
 _DRAIN_SECONDS = 0.25
 
+# A checksum has this many sums of 8 bytes each. With a prime number, they show a change of order.
+_SUMS = 1021
+
 Checksum = tuple[object, ...]
+
+_is_within_load = contextvars.ContextVar("weighthost.is_within_load", default=False)
+
+
+def following() -> program.Program | None:
+    """The program, if what it loads now is to follow a name."""
+    running = program.current()
+    return running if running and running.options.follow and not _is_within_load.get() else None
+
+
+@contextlib.contextmanager
+def one_load() -> Iterator[None]:
+    """For a load that follows as a whole. Its files and components do not follow by themselves."""
+    outer = _is_within_load.set(True)
+    try:
+        yield
+    finally:
+        _is_within_load.reset(outer)
 
 
 def checksum(tensor: torch.Tensor) -> Checksum:
-    """The same on any device. It shows that a program has changed a tensor, and is no hash."""
+    """Shows whether a program has changed a tensor. It is quick, and the same on any device."""
     data = tensor.detach().contiguous().view(-1).view(torch.uint8)
     if data.storage_offset() % 8:
         data = data.clone()
-    whole = len(data) // 8 * 8
-    words = int(data[:whole].view(torch.int64).sum()) if whole else 0
-    # A sum alone would miss a change of order.
-    return tensor.dtype, tensor.shape, words, *data[whole:].tolist(), *data[:64].tolist()
+    rows = len(data) // (8 * _SUMS)
+    whole, rest = data.tensor_split([rows * 8 * _SUMS])
+    sums = whole.view(torch.int64).view(rows, _SUMS).sum(0).tolist() if rows else []
+    return tensor.dtype, tensor.shape, hash((*sums, *rest.tolist()))
 
 
 def checksums(tensor: torch.Tensor) -> set[Checksum]:
@@ -311,7 +333,7 @@ class Refusal(Latecomer):
 
 def note_copy(original: Callee, copy: object) -> None:
     """No update reaches a copy of a module, such as the one that `quantize_dynamic` returns."""
-    running = program.current()
+    running = following()
     why = "the program has made a copy of the module, which no update reaches"
     if running and isinstance(original, Joiner):
         Refusal(original._look_up, running.options, copy, why)
