@@ -65,6 +65,18 @@ def test_a_cache_refuses_an_update_until_a_callback_renews_it(daemon, publish, x
         model.on_update(None)
 
 
+def test_a_cache_counts_in_a_layer_that_has_outlived_its_module(daemon, publish, x):
+    model = daemon.attach("net", follow=True)
+    layer = model.bind(Twice()).encoder
+    gc.collect()
+    publish(2)
+    assert values(layer(x)) == {2}
+    layer.cache = layer.weight * 2
+    publish(3)
+    with pytest.warns(weighthost.UpdateWarning, match="has got cache"):
+        assert values(layer(x)) == {2}
+
+
 def test_which_changes_to_a_module_count_as_derived(daemon, publish, x):
     def updates(change):
         class Own(Twice):

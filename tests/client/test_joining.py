@@ -13,7 +13,7 @@ from processes import eventually
 from weighthost._run.joining import checksum
 
 SETUP = """
-import copy, warnings, torch, followers
+import copy, gc, warnings, torch, followers
 warnings.simplefilter("ignore")
 weighthost.install(follow=True)
 weighthost._model.idle.QUIET_SECONDS = 0.05
@@ -74,6 +74,12 @@ CHANGES = [
     ("net.load_state_dict(state); net.decoder.weight.data *= 5", "changed decoder", [1, 5]),
     ("net.load_state_dict(state); net.unit = net.encoder.weight / 2", "has got unit", [1]),
     ("net.load_state_dict(state); view = net.encoder.weight[0]", "views", [1]),
+    (
+        "net.load_state_dict(state); kept = torch.jit.freeze(torch.jit.script(net.eval()))\n"
+        "net = followers.Twice(1); gc.collect()",
+        "a copy of the module",
+        [1],
+    ),
     ("net.load_state_dict(state); net.half()", "float32 hosted", [1]),
 ]
 

@@ -32,9 +32,7 @@ _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _MEMOISED = type(functools.cache(id))
 
 # The names of what is made from a sequence's length, or lasts for only one sequence.
-_POSITIONAL = re.compile(
-    r"rotary|(?<!p)rope|position|pos_?emb|sinusoid|kv_?cache", re.IGNORECASE
-)
+_POSITIONAL = re.compile(r"rotary|(?<!p)rope|position|pos_?emb|sinusoid|kv_?cache", re.IGNORECASE)
 
 
 class State:
@@ -79,12 +77,20 @@ class State:
         weights = {_memory(tensor) for tensor in self.weights()} - {None}
         return [name for name, value in found if _memory(value) not in weights]
 
+    def roots(self) -> list[torch.nn.Module]:
+        """The module or, if the program has kept only some layers, the outermost of those."""
+        if (module := self._module()) is not None:
+            return [module]
+        layers = list(self._weights)
+        inner = {id(child) for layer in layers for child in layer.children()}
+        return [layer for layer in layers if id(layer) not in inner]
+
     def weights(self) -> list[torch.Tensor]:
         """The tensors that stand where the module had its weights."""
-        module = self._module()
         return [
             slot.tensor
-            for slot in (slots_of(module) if module is not None else ())
+            for root in self.roots()
+            for slot in slots_of(root)
             if slot.persistent and self._weights.get(slot.owner)
         ]
 
@@ -104,8 +110,8 @@ class State:
 
     def _others(self) -> Iterator[tuple[str, torch.nn.Module, Any]]:
         """Each tensor that is no weight, with its name and its layer."""
-        root, seen, torchs = self._module(), set[int](), _attributes_of_every_module()
-        pending = [] if root is None else [("", root)]
+        seen, torchs = set[int](), _attributes_of_every_module()
+        pending = [("", root) for root in self.roots()]
         while pending:
             prefix, layer = pending.pop()
             if id(layer) in seen:

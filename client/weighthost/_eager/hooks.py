@@ -25,7 +25,7 @@ MAX_WATCHED_SUBMODULES = 64
 # `module.compile()` sets this attribute, and each call of the module then goes to it.
 _COMPILED_CALL = "_compiled_call_impl"
 
-# These hear of each deep copy of a watched module, and get an object that lasts as the copy does.
+# These hear of each deep or frozen copy of a watched module, and get a part of that copy.
 copy_listeners: list[Callable[[Callee, object], None]] = []
 
 
@@ -107,6 +107,10 @@ class Watch:
             if self.binding and self.binding.load:  # That has made anew what it derives.
                 self.state.accept()
 
+    def note_copy(self, part: object) -> None:
+        for listener in copy_listeners:
+            listener(self.attached, part)
+
     def _watch(self, module: torch.nn.Module) -> None:
         _watch_derived_modules()
         # The module's copies and pickles lack the hook, so they load without weighthost.
@@ -156,8 +160,7 @@ def _copy_table(table: Callable[[], Any], memo: dict[Any, Any]) -> Any:
     copied = collections.OrderedDict((key, copy.deepcopy(hook, memo)) for key, hook in others)
     for watch in _watches_in(table()):
         if memo.setdefault(watch, copied) is copied:  # The layers' tables follow the module's.
-            for listener in copy_listeners:
-                listener(watch.attached, copied)
+            watch.note_copy(copied)
     return copied
 
 
@@ -200,7 +203,7 @@ _watches = Living[Watch]()
 
 
 def watches_of(attached: Callee) -> list[Watch]:
-    return [each for each in _watches if each.attached is attached and each.module() is not None]
+    return [each for each in _watches if each.attached is attached]
 
 
 def top_submodules(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
@@ -301,6 +304,7 @@ def _freeze_script(freeze: Callable[..., Any], script: Any, /, *args: Any, **kwa
     for watch in _watches:
         if any(getattr(each, torch_private.SCRIPT, None) is script for each in watch._wrappers):
             watch._frozen.add(frozen)
+            watch.note_copy(frozen)
     return frozen
 
 

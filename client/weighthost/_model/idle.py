@@ -173,8 +173,8 @@ class IdleUpdates:
             if threading.get_ident() != self._thread_id:
                 self.interrupt()
 
-        modules = (watch.module() for watch in subject.watches())
-        self._wire = Tripwire([each for each in modules if each is not None], on_trip)
+        states = (watch.state for watch in subject.watches() if watch.state)
+        self._wire = Tripwire([root for state in states for root in state.roots()], on_trip)
         if not self._wire.is_complete:
             self._remove_wire()
             subject.tell_why_behind(f"uses of its tensor subclasses cannot be seen{_NEXT_CALL}")

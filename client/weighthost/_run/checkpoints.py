@@ -125,11 +125,14 @@ def watch_safetensors() -> None:
 
         replace(library, "safe_open", type("safe_open", (), {"__new__": new}))
 
+    def watch_load_file(library: Any) -> None:
+        patch(library, "load_file", load_file)
+
     # `safetensors.torch` may have taken the class already.
     if "safetensors.torch" in sys.modules:
         when_imported("safetensors.torch", watch)
     when_imported("safetensors", watch)
-    when_imported("safetensors.torch", lambda library: patch(library, "load_file", load_file))
+    when_imported("safetensors.torch", watch_load_file)
 
 
 def load_state_dict(load: Wrapper, module: Any, /, *args: Any, **kwargs: Any) -> Any:
