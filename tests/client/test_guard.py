@@ -16,7 +16,7 @@ import guarded
 import weighthost
 import write_cases
 from processes import eventually
-from weighthost._eager import slots
+from weighthost._eager import figures, slots
 from weighthost._weights import guard, writes
 from write_cases import Net
 
@@ -94,6 +94,39 @@ def test_reads_end_as_on_stock_and_copy_nothing(daemon, guarded_device):
 @pytest.mark.slow
 def test_compiled_writes_end_as_on_stock(daemon, guarded_device):
     assert compare(write_cases.COMPILED, daemon, guarded_device) == list(write_cases.COMPILED)
+
+
+@pytest.mark.parametrize("way", ["share", "bind"])
+def test_a_raw_pointer_may_write_a_small_buffer(daemon, device, way):
+    def made(value):
+        module = nn.Linear(4, 4, device=device)
+        module.register_buffer("count", torch.full((4,), value, device=device))
+        module.register_buffer("packed", torch.ones(1 << 19, device=device))
+        return module
+
+    def check(value):
+        torch.from_dlpack(module.count).add_(1)
+        assert module.count.tolist() == [value + 1] * 4
+        assert writes.loan_of(packed := module.packed.untyped_storage())
+        assert not writes.is_written(packed)
+
+    def reasons():
+        clients = [client for each in daemon.client.list() for client in each.clients]
+        return {part.tensors: part.reason for client in clients for part in client.unshared}
+
+    with guarded.turn_on() if device == "cpu" else contextlib.nullcontext():
+        if way == "share":
+            module = weighthost.share(made(1.0), socket=daemon.socket)
+        else:
+            weighthost.publish("net", made(1.0), socket=daemon.socket)
+            module = (model := daemon.attach("net")).bind(made(0.0), strict=False)
+        check(1.0)
+        assert eventually(reasons) == {("count",): figures.SMALL_BUFFERS}
+        if way == "bind":
+            for value, more in ((5.0, {}), (7.0, {"spare": torch.ones(1, device=device)})):
+                weighthost.publish("net", more | made(value).state_dict(), socket=daemon.socket)
+                assert model.refresh() and model.rebuilds == len(more)
+                check(value)
 
 
 def entries_into_python(call):

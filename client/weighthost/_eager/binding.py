@@ -165,6 +165,8 @@ class Binding:
                 tally.keep_private(name, 0 if figures.mark_of(tensor) else _size(tensor), reason)
             elif link.own and self.weights.is_private(link.index):
                 tally.keep_private(name, tensor.nbytes, figures.ASKED_FOR)
+            elif link.is_copied:
+                tally.keep_private(name, tensor.nbytes, figures.SMALL_BUFFERS)
             elif link.is_replaced():
                 tally.keep_private(name, tensor.nbytes, figures.WRITTEN)
             elif (storage := tensor.untyped_storage()) not in counted:
@@ -282,7 +284,7 @@ class Binding:
             elif weights.is_split and offered[0].device != tensor.device:
                 misfits.append(f"{link.names[0]} (now on {offered[0].device})")
             else:
-                values.append((link, found[0], copies.view(found[0])))
+                values.append((link, found[0], copies.view(found[0], unguarded=link.is_copied)))
         return values, misfits
 
     def catch_up(self) -> None:

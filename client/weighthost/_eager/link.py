@@ -10,7 +10,7 @@ from weighthost._common import render
 from weighthost._common.torch import torch
 from weighthost._eager.slots import Slot
 from weighthost._weights.views import Weights
-from weighthost._weights.writes import is_written, loan_of
+from weighthost._weights.writes import is_written, loan_of, make_own
 from weighthost.errors import MismatchError
 
 
@@ -87,6 +87,10 @@ class Link:
         self.is_view = False
         # Whether a library made the tensor up, and no version has had it yet.
         self.is_made_up = is_made_up
+        # Whether it has its own copy from the start, since a kernel may write it unseen.
+        self.is_copied = own and index is not None and slot.is_small_gpu_buffer
+        if self.is_copied:
+            make_own(tensor.untyped_storage())
         # A computed buffer may be sparse or lazy, and so have no address or shape.
         self.address = 0 if self.is_computed else _address(tensor)
         self._form = None if self.is_computed else _form(tensor)
