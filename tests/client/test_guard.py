@@ -119,13 +119,15 @@ def test_a_raw_pointer_may_write_a_small_buffer(daemon, device, way):
             module = weighthost.share(made(1.0), socket=daemon.socket)
         else:
             weighthost.publish("net", made(1.0), socket=daemon.socket)
-            module = (model := daemon.attach("net")).bind(made(0.0), strict=False)
+            module = (model := daemon.attach("net")).bind(made(0.0))
         check(1.0)
         assert eventually(reasons) == {("count",): figures.SMALL_BUFFERS}
         if way == "bind":
-            for value, more in ((5.0, {}), (7.0, {"spare": torch.ones(1, device=device)})):
-                weighthost.publish("net", more | made(value).state_dict(), socket=daemon.socket)
-                assert model.refresh() and model.rebuilds == len(more)
+            for rebuilds, value in enumerate((5.0, 7.0)):
+                state = made(value).state_dict()
+                state["weight"] = state["weight"].t() if rebuilds else state["weight"]
+                weighthost.publish("net", state, socket=daemon.socket)
+                assert model.refresh() and model.rebuilds == rebuilds
                 check(value)
 
 

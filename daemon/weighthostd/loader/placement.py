@@ -100,9 +100,14 @@ def start_context(gpu: cuda.Gpu | None) -> None:
 
 def _kind_on(gpu: cuda.Gpu, request: Load, target: Target, holder: Allocate | None) -> SegmentKind:
     targets.check_gpu(request.name, target, gpu)
-    if request.handles == "vmm" and not gpu.has_vmm:
-        raise IncompatibleError(f"the driver has no vmm handles on {gpu}; pass --handles ipc")
-    return Vmm(gpu) if request.handles != "ipc" and gpu.has_vmm else Ipc(gpu, holder)
+    if request.handles == "ipc":
+        return Ipc(gpu, holder)
+    if not gpu.has_vmm:
+        raise IncompatibleError(
+            f"the driver has no vmm handles on {gpu}; upgrade it, or pass --handles ipc, with "
+            "which a kernel that writes a weight changes it for every process"
+        )
+    return Vmm(gpu)
 
 
 if __name__ == "__main__":
