@@ -15,7 +15,7 @@ from weighthost._protocol.keys import spellings
 from weighthost._protocol.manifest import Manifest, Tensor
 from weighthost._protocol.names import bare_keys, is_compilers
 from weighthost._rpc.lease import Lease
-from weighthost._weights import guard
+from weighthost._weights import writes
 from weighthost._weights.views import PrivateTensors, StorageKey, Weights
 from weighthost.errors import MismatchError
 
@@ -51,17 +51,14 @@ class Binding:
         # By name, the tensors of the first version.
         self.indices = {tensor.name: at for at, tensor in enumerate(weights.manifest.tensors)}
         # By the hosted tensor's name, the submodules that take it through `set_extra_state`.
-        self.extra_states: weakref.WeakValueDictionary[str, torch.nn.Module] = (
-            weakref.WeakValueDictionary()
-        )
+        self.extra_states = weakref.WeakValueDictionary[str, torch.nn.Module]()
         # Runs the module's own loading code on a version that the module has moved to.
         self.load: Callable[[Weights], None] | None = None
         self._strict, self._convert, self._library_faults = strict, convert, faults
         self._on_update, self._has_moved = on_update, False
-        self._storages: weakref.WeakValueDictionary[StorageKey, torch.UntypedStorage] = (
-            weakref.WeakValueDictionary()
-        )
-        self._copied_addresses: set[int] = set()
+        # What `shared` and `private` have given out.
+        self._shared = weakref.WeakValueDictionary[StorageKey, torch.UntypedStorage]()
+        self._private: set[StorageKey] = set()
         self._links: list[Link] = []
         self._unlinked_sizes = {slot.name: _size(slot.tensor) for slot in slots}
         self._bare = bare_keys(place for slot in slots for place in slot.places)
@@ -72,28 +69,28 @@ class Binding:
         """A hosted tensor that nothing will write. Views of one hosted storage get one storage."""
         index = self.indices[name]
         key = self.weights.storage_key(index)
-        storage = self._storages.get(key)
+        storage = self._shared.get(key)
         if storage is None:
-            storage = self._storages[key] = self.weights.storage(index)
+            storage = self._shared[key] = self.weights.storage(index)
             self.figures.shared[name] = storage.nbytes()
         return self.weights.view(index, storage)
 
     def private(self, name: str) -> torch.Tensor:
         """A copy of a hosted tensor that any kernel may write. A swap gives it the new values."""
-        tensor = self.copies.view(self.indices[name], unguarded=True)
-        storage = tensor.untyped_storage()
-        if storage.data_ptr() not in self._copied_addresses:
-            self._copied_addresses.add(storage.data_ptr())
-            self.figures.keep_private(name, storage.nbytes(), figures.MAY_BE_WRITTEN)
-        return tensor
+        index = self.indices[name]
+        _, _, size = key = self.weights.storage_key(index)
+        if key not in self._private:
+            self._private.add(key)
+            self.figures.keep_private(name, size, figures.MAY_BE_WRITTEN)
+        return self.copies.view(index, unguarded=True)
 
     def count_rest(self, slots: Iterable[Slot]) -> None:
         """Count as not hosted the slots that came neither from here nor from another binding."""
-        ours = self._copied_addresses | {each.data_ptr() for each in self._storages.values()}
+        shared = set(self._shared.values())
         for slot in slots:
-            tensor = slot.tensor
-            if tensor.untyped_storage().data_ptr() not in ours and not figures.mark_of(tensor):
-                self.figures.keep_private(slot.name, tensor.nbytes, figures.NOT_HOSTED)
+            storage = slot.tensor.untyped_storage()
+            if not (storage in shared or writes.loan_of(storage) or figures.mark_of(slot.tensor)):
+                self.figures.keep_private(slot.name, slot.tensor.nbytes, figures.NOT_HOSTED)
 
     def names_of(self, slot: Slot) -> list[str]:
         """The names under which a checkpoint may have the slot's tensor."""
@@ -173,8 +170,7 @@ class Binding:
                 counted.add(storage)
                 tally.share(name, storage)
                 if not link.own:
-                    is_guarded = guard.is_watched(storage)
-                    figures.Mark(name, storage.data_ptr(), tally, is_guarded).put_on(storage)
+                    figures.Mark(name, storage.data_ptr(), tally).put_on(storage)
 
     def check_can_update(self, new: Lease) -> None:
         """Refuse a version if the updated module would differ from a freshly bound one."""
@@ -290,7 +286,7 @@ class Binding:
     def catch_up(self) -> None:
         """After an update: give the new values to the tensors that are not in shared memory."""
         for link in self._links:
-            if link.index is not None and link.is_written():
+            if link.index is not None and link.is_reassigned():
                 link.put(self.copies.view(link.index))
         for index, _, buffer in self._brought(self.weights.manifest):
             _overwrite(buffer, self.weights, index)

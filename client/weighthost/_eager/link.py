@@ -26,7 +26,7 @@ class Offer(NamedTuple):
     unexpected: Sequence[str] = ()
 
     def find(self, weights: Weights, names: Sequence[str]) -> tuple[list[int], list[torch.Tensor]]:
-        """The tensors that have any of these names, after their indices if they are hosted."""
+        """The hosted tensors' indices, and all the tensors, that have any of these names."""
         if made := [self.converted[name] for name in names if name in self.converted]:
             return [], made
         found = [self.indices[name] for name in names if name in self.indices]
@@ -68,7 +68,10 @@ def take_values(slots: Mapping[str, Slot], values: Mapping[str, torch.Tensor]) -
 
 
 class Link:
-    """A later version may host the tensor under any of `names`. A link keeps no tensor alive."""
+    """Joins one of a module's tensors to the hosted tensor from which an update refills it.
+
+    A later version may host that under any of `names`. A link keeps no tensor alive.
+    """
 
     def __init__(
         self, slot: Slot, names: Iterable[str], index: int | None, *, own: bool, is_made_up: bool
@@ -108,8 +111,8 @@ class Link:
         tensor = self.tensor()
         return self.persistent and tensor is not None and _address(tensor) != self.address
 
-    def is_written(self) -> bool:
-        """Whether it is a buffer with other values but its old form, as after `b = b + 1`."""
+    def is_reassigned(self) -> bool:
+        """Whether the module has put a tensor of the same form in a buffer's place: `b = b + 1`."""
         tensor = self.tensor()
         if not self.own or self.is_view or tensor is None or not self.is_replaced():
             return False
@@ -118,7 +121,7 @@ class Link:
     def is_changed(self) -> bool:
         """Whether an update would undo, or miss, what the program has done to the tensor."""
         if self.is_replaced():
-            return not self.is_written()
+            return not self.is_reassigned()
         tensor = self.tensor()
         if self.own or self.is_computed or tensor is None:
             return False
@@ -126,7 +129,7 @@ class Link:
 
     def put(self, value: torch.Tensor) -> None:
         """Give the module's tensor the memory of `value`. The tensor keeps its identity."""
-        if self.is_written():  # What stands there may be a call's result, which must not change.
+        if self.is_reassigned():  # What stands there may be a call's result, which must not change.
             setattr(self._holder(), self._attribute, value)
         elif (tensor := self.tensor()) is not None:
             tensor.data = value

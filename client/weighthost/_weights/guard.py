@@ -74,8 +74,10 @@ def is_watched(storage: torch.UntypedStorage) -> bool:
 
 
 def empty(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """A plain tensor with the keys, for `set_`. Only a wrapper can be given keys, but its alias
-    keeps them."""
+    """An empty tensor with the keys, to be given a storage by `set_`.
+
+    torch lets only a wrapper subclass have further keys, but a plain alias of one keeps them.
+    """
     with _registering:
         seed_class = _install()
     with torch_private.no_torch_function(), torch._C._DisableTorchDispatch():
@@ -88,7 +90,7 @@ def empty(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
 
 
 def add_keys(tensor: torch.Tensor) -> None:
-    """The tensor keeps its identity, its class and its place in an autograd graph."""
+    """Guard a tensor. It keeps its identity, its class and its place in an autograd graph."""
     with torch_private.no_torch_function(), torch.inference_mode(tensor.is_inference()):
         if _has_keys(tensor):
             return
@@ -136,7 +138,7 @@ def _before_storage_write(storage: torch.UntypedStorage) -> None:
 
 @functools.cache
 def _install() -> Any:
-    """Returns the class of wrapper that `empty` needs."""
+    """Register the kernels, and make the patches. Returns the wrapper class that `empty` needs."""
     fallbacks = torch._C._dispatch_library("IMPL", "_", "")
     for key in (_UPPER, _LOWER):
         fallbacks.fallback(key, torch.library.fallthrough_kernel)
@@ -183,7 +185,7 @@ def _name_of(schema: Any) -> str:
 
 
 def _is_collective(schema: Any) -> bool:
-    """Such an operator writes its first argument, and its schema does not say so."""
+    """A collective writes its first argument, and its schema does not say so."""
     return bool(schema.name.startswith("c10d::") and schema.name.endswith("_"))
 
 
@@ -252,7 +254,7 @@ def _plan(name: str) -> _Plan:
 
 
 def _with_tensors(args: tuple[Any, ...], places: list[int]) -> tuple[Any, ...]:
-    """A number that C++ has wrapped in a tensor comes to Python as a number, and has to go back."""
+    """Make tensors again of the numbers that C++ had wrapped, and that reach Python unwrapped."""
     numbers = [
         at for at in places if at < len(args) and isinstance(args[at], int | float | complex)
     ]
@@ -274,6 +276,7 @@ def _passed(key: str, in_python: bool) -> Any:
 
 
 def _kernel(name: str, key: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Report what operator `name` is about to write, and then run it."""
     operator, written, training, tensors = _plan(name)
     native = torch._C
     with native.DisableTorchFunction():

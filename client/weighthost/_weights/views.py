@@ -168,7 +168,7 @@ class Weights:
     def lend(self, index: int, memory: torch.UntypedStorage | None = None) -> torch.UntypedStorage:
         """A tensor's storage, which becomes the process's own when it is written.
 
-        `memory` is where else those bytes are mapped.
+        It lies in the first mapping, or in `memory`, a further mapping of the same bytes.
         """
         self.mapping.open_to_peers()
         storage = storages.resizable(self.storage(index) if memory is None else memory)
@@ -230,7 +230,10 @@ class PrivateTensors:
     def adopt(
         self, index: int, storage: torch.UntypedStorage, *, keeps_writes: bool = True
     ) -> None:
-        """Make an existing storage, with all its tensors, this user's storage of tensor `index`."""
+        """Make an existing storage, with all its tensors, this user's storage of tensor `index`.
+
+        With `keeps_writes`, a storage that has been written stays as it is.
+        """
         key = self._weights.storage_key(index)
         if self._storages.get(key) is storage or (keeps_writes and writes.is_written(storage)):
             return
