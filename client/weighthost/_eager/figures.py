@@ -120,7 +120,6 @@ class Mark:
     name: str
     address: int
     figures: Figures | None
-    read_only: bool = False
     origin: str | None = None
     owner: object = None
 
