@@ -55,6 +55,7 @@ async def serve(first: Settings, read_again: Callable[[], Settings], notifier: N
             _warn(first)
             with contextlib.suppress(asyncio.CancelledError):
                 await running
+            plain.close()  # No client is to wait while the last weights are written.
             notifier.say("STOPPING=1")
     log.info("stopped")
 
