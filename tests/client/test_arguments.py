@@ -18,6 +18,7 @@ def test_every_parameter_refuses_a_wrong_type(new_daemon, checkpoint, monkeypatc
     daemon.client.load(path := checkpoint("net", module.state_dict()))
     right = {
         "name": "net",
+        "callback": print,
         "seconds": math.inf,
         "path": path,
         "source": path,

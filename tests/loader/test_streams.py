@@ -16,12 +16,16 @@ from weighthost.errors import SourceError
 from weighthostd.loader import formats
 
 
+def serving(read):
+    return StreamServer(read, confirm=lambda: None)
+
+
 def load(daemon, data, read=None, on_progress=None, **options):
     def plain(index, offset, size):
         return [data[offset : offset + size]]
 
     origin = messages.Origin("s3://b/m", fingerprint=b"1", sizes=(len(data),))
-    with StreamServer(read or plain) as server, Connection(daemon.socket) as connection:
+    with serving(read or plain) as server, Connection(daemon.socket) as connection:
         request = messages.Load("m", origin, **options)
         return connection.request(
             request, messages.Loaded, fds=[server.fd], on_progress=on_progress
@@ -71,7 +75,7 @@ def test_a_conversion_reads_little_at_a_time():
         return [data[offset : offset + size]]
 
     origin = messages.Origin("s3://b/m", sizes=(len(data),))
-    with StreamServer(read) as server:
+    with serving(read) as server:
         (view,) = formats.read(messages.Load("m", origin, dtype="bfloat16"), [server.fd]).views
         view.storage.span.read_into(memoryview(result := bytearray(view.size)))
     assert torch.equal(torch.frombuffer(result, dtype=torch.bfloat16), tensor.bfloat16())
@@ -100,7 +104,7 @@ def test_a_load_outlives_the_client_whose_stream_it_shared(daemon):
 @pytest.mark.parametrize("sizes", [(1, 2), (-1,)])
 def test_sizes_must_fit_the_files(daemon, sizes):
     request = messages.Load("m", messages.Origin("s3://b/m", sizes=sizes))
-    with StreamServer(lambda *range: []) as server, Connection(daemon.socket) as connection:
+    with serving(lambda *range: []) as server, Connection(daemon.socket) as connection:
         with pytest.raises(SourceError, match="one size for each"):
             connection.request(request, messages.Loaded, fds=[server.fd])
         with open(os.devnull) as other, pytest.raises(SourceError, match="not a regular file"):
