@@ -83,11 +83,11 @@ $(VENV)/.torch:
 	$(BIN)/pip install --quiet --no-compile torch==$(TORCH) numpy
 	touch $@
 
-$(VENV)/.installed: $(VENV)/.torch pyproject.toml
+$(VENV)/.installed: $(VENV)/.torch pyproject.toml client/weighthost/_gate/gate.c
 	$(BIN)/pip install --quiet --no-compile --editable .
 	touch $@
 
-$(VENV)/.installed-dev: $(VENV)/.torch pyproject.toml
+$(VENV)/.installed-dev: $(VENV)/.torch pyproject.toml client/weighthost/_gate/gate.c
 	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@
 

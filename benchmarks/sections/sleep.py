@@ -1,12 +1,12 @@
 """Sleeping services
 
-Five HTTP services each attach a different large model and, on a GPU, capture a CUDA graph that
+Five HTTP services each attach a different large model, and capture a CUDA graph that
 reads every weight. The budget holds two of the models. The services sleep when the daemon asks,
 and get requests in random order. Each answer is checked. A wait is the HTTP client's.
 
 Then all of them sleep, and one gets requests: with its model still on the device, and with its
-model parked. The driver's restore is timed inside the first kind of request, where nothing runs
-beside it. The bus's time is that of a copy of as many bytes from pinned memory. A sleeping
+model parked. The driver's restore is the whole wake in the first kind of request, where nothing
+runs beside it. The bus's time is that of a copy of as many bytes from pinned memory. A sleeping
 service's memory is what the device gets back when the sleeping services exit, per service.
 
 The alternatives are a new process that loads the file with the fastest rival, and a process that
@@ -18,12 +18,13 @@ import http.client
 import http.server
 import importlib
 import math
+import os
 import random
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from unittest import mock
 
-import psutil
 import torch
 
 import weighthost
@@ -33,6 +34,7 @@ from benchmarks.daemons import Daemon
 from benchmarks.results import Comparison, Record
 from benchmarks.run import Run
 from benchmarks.workers import Group, Worker
+from weighthost._gate import environment
 from weighthost._sleep import process
 
 PACKAGES = ()
@@ -49,13 +51,12 @@ _SERVICES = 5
 # 30 GiB for models of 14 GB.
 _BUDGET_IN_MODELS = 30 * 2**30 / 14e9
 
-_FASTEST = {
-    "cuda": ("fastsafetensors", {"bbuf_size_kb": 64 * 1024}),
-    "cpu": ("safetensors.torch", {}),
-}
+_FASTEST = "fastsafetensors", {"bbuf_size_kb": 64 * 1024}
 
 
 def measure(run: Run, record: Record) -> None:
+    if run.device != "cuda":
+        return
     record.notes["Each model"] = str(Checkpoint.of(run.sizes.large))
     with record.attempt("the services"):
         _services(run, record)
@@ -71,14 +72,13 @@ def _services(run: Run, record: Record) -> None:
         print(f"budget.parked = {(_SERVICES + 1) * first.size}", file=file)
     with contextlib.ExitStack() as owned:
         owned.enter_context(daemon)
-        group = owned.enter_context(Group(_SERVICES))
+        with mock.patch.dict(os.environ, environment.variables()):
+            group = owned.enter_context(Group(_SERVICES, fresh=True))
         services, ports, sums = dict(zip(models, group, strict=True)), {}, {}
         with run.worker() as worker:
             workers.each(group, devices.start, device)
             for name, contents in models.items():
                 sums[name] = worker.call(_make, daemon.socket, name, contents, device)
-                if device == "cpu":  # The daemon cannot park published weights there.
-                    daemon.client.load(owned.enter_context(run.written(contents, name)).path, name)
                 ports[name] = services[name].call(_serve, daemon.socket, name)
 
         def asleep(name: str) -> bool:
@@ -110,25 +110,22 @@ def _services(run: Run, record: Record) -> None:
                 if row == PARKED:
                     daemon.client.park(name)
                 record.add(row, WAIT, "s", [ask(name)])
-                falling, restores = services[name].call(_sleep)
+                falling, woke = services[name].call(_sleep)
                 record.add(FALLING, WAIT, "s", [falling])
-                record.add(RESTORE, WAIT, "s", restores * (row == RESIDENT))
+                record.add(RESTORE, WAIT, "s", [woke] if row == RESIDENT else [])
         if notes := {c.sleep_note for each in daemon.client.list() for c in each.clients} - {None}:
             raise AssertionError(f"a service does not sleep whole: {notes}")
 
-        if device == "cuda":
-            helpers = [each for one in group for each in psutil.Process(one.pid).children()]
-            meters.settle(device)
-            before = meters.gpu_bytes()
-            group.resize(0)
-            psutil.wait_procs(helpers, 1)
-            meters.settle(device)
-            record.add(SLEEPER, MEMORY, "B", [max(0, before - meters.gpu_bytes()) / _SERVICES])
+        meters.settle(device)
+        before = meters.gpu_bytes()
+        group.resize(0)
+        meters.settle(device)
+        record.add(SLEEPER, MEMORY, "B", [max(0, before - meters.gpu_bytes()) / _SERVICES])
 
 
 def _alternatives(run: Run, record: Record) -> None:
     device, file = run.device, run.large
-    name, settings = _FASTEST[device]
+    name, settings = _FASTEST
     rival, settings = run.fastest or (next(r for r in rivals.RIVALS if r.module == name), settings)
     record.notes["The new process's loader"] = rival.name
     began = time.monotonic()
@@ -158,8 +155,6 @@ def _total(tensors: Mapping[str, torch.Tensor]) -> torch.Tensor:
 
 def _program(tensors: Mapping[str, torch.Tensor], device: str) -> Callable[[int], int]:
     given = torch.zeros((), dtype=torch.int64, device=device)
-    if device == "cpu":
-        return lambda x: int(_total(tensors)) ^ x
     _total(tensors) ^ given
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         answer = _total(tensors) ^ given
@@ -175,8 +170,7 @@ def _program(tensors: Mapping[str, torch.Tensor], device: str) -> Callable[[int]
 def _make(socket: str, name: str, contents: Checkpoint, device: str) -> int:
     """The model's sum, from tensors of this process's own."""
     tensors = contents.tensors(device)
-    if device == "cuda":
-        weighthost.publish(name, tensors, socket=socket)
+    weighthost.publish(name, tensors, socket=socket)
     return int(_total(tensors))
 
 
@@ -194,22 +188,16 @@ def _serve(socket: str, name: str) -> int:
             self.end_headers()
             self.wfile.write(b"%d" % answer)
 
-    def timed_restore(restore: Callable[[], None] = process._context.restore) -> None:
-        began = time.monotonic()
-        restore()
-        workers.held.setdefault("restores", []).append(time.monotonic() - began)
-
-    process._context.restore = timed_restore  # type: ignore[method-assign]
     server = http.server.HTTPServer(("127.0.0.1", 0), Handler)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     return server.server_port
 
 
-def _sleep() -> tuple[float, list[float]]:
-    """How long falling asleep takes, and the restores since the last time."""
+def _sleep() -> tuple[float, float]:
+    """How long falling asleep takes, and how long the last wake took."""
     began = time.monotonic()
     weighthost.sleep()
-    return time.monotonic() - began, workers.held.pop("restores", [])
+    return time.monotonic() - began, process.wake_seconds
 
 
 def _start_anew(

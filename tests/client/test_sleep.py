@@ -1,33 +1,34 @@
 """A sleeping process holds no model's memory, and its next call gives the right answer.
 
-Sleep concerns the whole process, so every sleeper is a worker.
+Sleep concerns the whole process, so every sleeper is a worker. On a GPU the workers are behind the
+gate. On the CPU, `SERVICE` has host segments leave as a GPU's do, so that the same code runs.
 """
 
 import contextlib
-import ctypes
+import functools
 import math
 import os
 import shutil
 import signal
 import subprocess
 import sys
-import threading
-import time
 
 import psutil
 import pytest
 import torch
 
+import gates
 import stock
 import weighthost
+from gates import gpu_bytes
 from kinds import Kind
 from processes import WorkerError, eventually, short_of_descriptors
-from weighthost._sleep import blocked, tripwires
-from weighthost._sleep.helper import Helper
 
 MIB = 1 << 20
 
-SERVICE = """
+LEAVING = "import weighthost._weights.mapping as mapping; mapping.LEAVING_KINDS.add('memfd')"
+
+ON_THE_CPU = """
     import asyncio, math, threading, time, torch
     from concurrent.futures import ThreadPoolExecutor
 
@@ -50,6 +51,16 @@ SERVICE = """
         links = [os.path.realpath(f'/proc/self/fd/{fd}') for fd in os.listdir('/proc/self/fd')]
         return str([*links, open('/proc/self/maps').read()]).count('weighthost-segment')
 """
+SERVICE = f"{ON_THE_CPU}\n    {LEAVING}"
+
+
+@pytest.fixture
+def new_worker(new_worker, request):
+    """Behind the gate in the tests that use a GPU, unless they pass an environment."""
+    device = request.getfixturevalue("device") if "device" in request.fixturenames else None
+    if device != "cuda" and "cuda" not in request.fixturenames:
+        return new_worker
+    return functools.partial(new_worker, environment=gates.real(), imports=())
 
 
 def weights(value):
@@ -69,12 +80,10 @@ def asleep(daemon):
     return sorted(name for name, client in clients if client.asleep)
 
 
-def gpu_bytes(pid):
-    import pynvml
-
-    pynvml.nvmlInit()
-    listed = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))
-    return sum(each.usedGpuMemory for each in listed if each.pid == pid)
+def let_go(daemon, name="net"):
+    """Have the model's sleeping clients give up its memory, as they do when it is to be parked."""
+    with contextlib.suppress(weighthost.OutOfMemoryError):  # Published weights stay on the CPU.
+        gates.park(daemon, name)
 
 
 def test_a_sleeper_lets_its_model_be_parked_and_wakes_as_it_was(daemon, load, new_worker, device):
@@ -82,9 +91,9 @@ def test_a_sleeper_lets_its_model_be_parked_and_wakes_as_it_was(daemon, load, ne
     (worker := new_worker())(SERVICE)
     worker("model, net, ask = serve('net'); address = net.table.weight.data_ptr()")
     assert worker("ask(), weighthost.wake(), weighthost.sleep(), weighthost.sleep()")[0] == 1
-    assert worker("held_segments()") == 0
     assert device == "cpu" or gpu_bytes(worker.pid) <= 16 * MIB
     assert daemon.client.park("net").state == "parked"
+    assert worker("held_segments()") == 0
     (client,) = daemon.client.show("net").clients
     assert client.asleep and not client.sleep_note
     load(2)
@@ -117,7 +126,7 @@ def test_a_sleeper_lets_its_model_be_parked_and_wakes_as_it_was(daemon, load, ne
 
 def test_any_use_of_a_module_s_tensors_wakes_the_process(daemon, load, new_worker):
     load(3)
-    (worker := new_worker())(SERVICE)
+    (worker := new_worker(environment={}))(SERVICE)
     worker("import copy, pickle; model, net, ask = serve('net'); table = net.table")
     worker("index = torch.tensor([0], device=model.device)")
     worker("scripted, traced = torch.jit.script(table), torch.jit.trace(table, index)")
@@ -136,30 +145,55 @@ def test_any_use_of_a_module_s_tensors_wakes_the_process(daemon, load, new_worke
     assert worker("type(table.weight) is torch.nn.Parameter and type(net.calls) is torch.Tensor")
 
 
-def test_a_process_that_computes_on_the_cpu_is_not_idle(daemon, new_worker):
-    weighthost.publish("net", weights(1), socket=daemon.socket)
-    (worker := new_worker())(SERVICE)
-    worker("model, net, ask = serve('net'); view = net.table.weight.detach()")
+def test_weights_in_host_memory_stay_readable_and_outlast_the_daemon(daemon, new_worker):
+    (worker := new_worker())(ON_THE_CPU)
     worker("""
-        weighthost.sleep_when_idle(1)
-        end = time.monotonic() + 2
-        while time.monotonic() < end:
-            assert view.sum() == 1 << 20
+        kept = weighthost.share(torch.nn.Linear(512, 512)).weight.detach().numpy()
+        weighthost.publish('net', {'table.weight': torch.ones(1 << 20, 1), 'calls': torch.zeros(1)})
+        model, net, ask = serve('net', follow=True)
+        values, before = net.table.weight.detach().numpy(), kept.sum()
+        weighthost.sleep_when_idle(0)
     """)
-    eventually(lambda: asleep(daemon) == ["net"])
+    eventually(lambda: len(asleep(daemon)) == 2)
+    assert "net stays mapped: it is in host memory" in str(daemon.client.ps()[0].reasons)
+    with pytest.raises(weighthost.ModelInUseError):
+        daemon.client.park("net")
+    daemon.kill()
+    assert worker("float(values.sum()), bool(kept.sum() == before), ask()") == (MIB, True, 1)
+    daemon.start()
+    eventually(lambda: len(asleep(daemon)) == 2)
+    weighthost.publish("net", weights(2), socket=daemon.socket)
+    assert worker("del values; ask()") == 2
 
 
 def test_what_a_process_wrote_unseen_outlasts_its_sleep(daemon, new_worker):
     weighthost.publish("net", weights(1), socket=daemon.socket)
     (worker := new_worker())(SERVICE)
-    worker("model, net, ask = serve('net'); values = net.table.weight.detach().numpy()")
-    assert worker("values[999_999] = 5; weighthost.sleep(); held_segments(), ask()") == (0, 5)
-    assert worker("values[0] = 6; weighthost.sleep(); ask(), float(values.sum())")[1] == MIB + 9
+    worker("model, net, ask = serve('net'); net.table.weight.detach().numpy()[999_999] = 5")
+    worker("weighthost.sleep()")
+    let_go(daemon)
+    assert worker("held_segments(), ask()") == (0, 5)
+
+
+def test_a_model_that_is_collected_during_a_sleep_is_kept_until_its_end(daemon, new_worker):
+    weighthost.publish("net", weights(1), socket=daemon.socket)
+    (worker := new_worker())(SERVICE)
+    worker("""
+        import gc
+        kept, dropped = serve('net'), [weighthost.attach('net')]
+        dropped[0]._attached.mapped.weights.mapping.before_sleep = lambda _: (
+            dropped.clear(), gc.collect()
+        )
+        weighthost.sleep()
+    """)
+    assert worker("dropped, kept[2]()") == ([], 1)
+    eventually(lambda: daemon.pids("net") == [worker.pid])
 
 
 def test_a_package_sleeps(daemon, host, new_worker, device):
     path = host("stateful", Kind("memfd" if device == "cpu" else "vmm"))
     worker = new_worker()
+    worker(LEAVING)
     worker("import stock; model = weighthost.attach('stateful'); weighthost.sleep()")
     assert daemon.client.park("stateful").state == "parked"
     expected = stock.expected(path, "stateful", device)
@@ -228,30 +262,31 @@ def test_a_sleeper_outlasts_a_restart_or_says_what_was_lost(daemon, load, new_wo
     (worker := new_worker())(SERVICE)
     worker("model, net, ask = serve('net'); weighthost.sleep()")
     daemon.kill()
+    assert worker("ask(), weighthost.sleep()")[0] == 1
+    daemon.start()
+    eventually(lambda: asleep(daemon) == ["net"])
+    let_go(daemon)
+    daemon.kill()
     with pytest.raises(WorkerError, match=r"DaemonUnavailableError.* sleeps on"):
         worker("weighthost.wake(0)")
     daemon.start()
     eventually(lambda: asleep(daemon) == ["net"])
     assert worker("ask()") == 1
-    daemon.kill()
-    with pytest.raises(WorkerError, match="stays awake, since it could not get net@1 back"):
-        worker("weighthost.sleep()")
-    assert worker("ask()") == 1
 
-    # Without systemd's store, nobody holds a sleeper's published weights through a restart.
-    daemon.start()
-    weighthost.publish("other", weights(2), device=device, socket=daemon.socket)
-    worker("other = serve('other'); weighthost.sleep()")
+    # A sleeper hands a build back to the next daemon, unless it has had to let go of it.
+    worker(f"other = weighthost.share(torch.nn.Linear(512, 512, device={device!r}))")
+    worker("x = torch.ones(512, device=model.device); y = other(x).tolist(); weighthost.sleep()")
     daemon.kill().start()
-    with pytest.raises(WorkerError, match="other@1 was lost while this process slept"):
+    eventually(lambda: len(asleep(daemon)) == 2)
+    assert worker("other(x).tolist() == y, weighthost.sleep()")[0]
+    let_go(daemon, *set(asleep(daemon)) - {"net"})
+    daemon.kill().start()
+    with pytest.raises(WorkerError, match="@1 was lost while this process slept"):
         worker("ask()")
     assert worker("del other; ask()") == 1
 
 
-@pytest.mark.parametrize("holds_a_view", [False, True])
-def test_a_follower_whose_version_was_lost_wakes_on_another_layout(
-    daemon, new_worker, device, holds_a_view
-):
+def test_a_follower_whose_version_was_lost_wakes_on_another_layout(daemon, new_worker, device):
     def publish(tensors):
         weighthost.publish("net", tensors, device=device, socket=daemon.socket)
 
@@ -261,17 +296,17 @@ def test_a_follower_whose_version_was_lost_wakes_on_another_layout(
     publish(weights(1))
     (worker := new_worker())(SERVICE)
     worker("model, net, ask = serve('net', follow=True); ask()")
-    worker(f"view = model.state_dict() if {holds_a_view} else None; weighthost.sleep()")
-    daemon.kill().start()
+    worker("weighthost.sleep()")
+    let_go(daemon)
+    shutil.rmtree(f"{daemon.kill().socket}.state")
+    daemon.start()
     publish({"table.weight": torch.ones(2, 1), "calls": torch.zeros(1)})
     with pytest.raises(WorkerError, match="net@1 was lost while this process slept"):
         worker("ask()")
     publish(transposed(3))
-    if holds_a_view:
-        with pytest.raises(WorkerError, match=r"net@1 was lost .* and views"):
-            worker("ask()")
-    assert worker("del view; ask(), model.version, model.rebuilds") == (3, 3, 1)
+    assert worker("ask(), model.version, model.rebuilds") == (3, 3, 1)
     worker("weighthost.sleep()")
+    let_go(daemon)
     assert worker("held_segments()") == 0 and asleep(daemon) == ["net"]
     publish(transposed(4))
     assert worker("ask(), model.rebuilds, type(net.table.weight).__name__") == (4, 1, "Parameter")
@@ -280,7 +315,8 @@ def test_a_follower_whose_version_was_lost_wakes_on_another_layout(
 def test_a_follower_whose_package_was_lost_wakes_on_new_code(daemon, new_worker, package, tmp_path):
     daemon.client.load(first := shutil.copy(package("relu", "cpu"), tmp_path), "net")
     (worker := new_worker())("import stock; model = weighthost.attach('net', follow=True)")
-    worker("weighthost.sleep()")
+    worker(f"{LEAVING}; weighthost.sleep()")
+    let_go(daemon)
     os.remove(first)
     daemon.kill().start().client.load(second := package("tanh", "cpu"), "net")
     assert worker("stock.answers(model, 'tanh', 'cpu')") == stock.expected(second, "tanh", "cpu")
@@ -293,7 +329,8 @@ def test_what_was_loaded_on_demand_is_read_again_for_a_sleeper(daemon, new_worke
     """)
     before = worker("total()")
     eventually(lambda: daemon.client.history(worker("model.name"))[0].digest)
-    worker("weighthost.sleep()")
+    worker(f"{LEAVING}; weighthost.sleep()")
+    let_go(daemon, worker("model.name"))
     daemon.stop()
     daemon.start()
     assert worker("total()") == before
@@ -307,8 +344,9 @@ def test_a_sleeper_that_knows_no_digest_wakes_on_weights_that_were_read_again(
     (worker := new_worker(daemon.socket))(SERVICE)
     worker("model, net, ask = serve('net')")
     for _ in range(2):
-        worker("weighthost.sleep(); model._attached.lease.digest = None")
+        worker("weighthost.sleep()")
         daemon.client.park("net")
+        worker("model._attached.lease.digest = None")
         assert worker("ask()") == 1
     assert daemon.log.count("read net@1 on cpu again") == 2
 
@@ -317,6 +355,7 @@ def test_a_sleeper_does_not_wake_on_other_weights_with_its_number(daemon, load, 
     (worker := new_worker())(SERVICE)
     load(1)
     worker("model, net, ask = serve('net'); weighthost.sleep()")
+    let_go(daemon)
     worker("model._attached.lease.digest = None")  # As if it slept before the digest was taken.
     os.kill(worker.pid, signal.SIGSTOP)
     shutil.rmtree(f"{daemon.kill().socket}.state")
@@ -349,21 +388,30 @@ def test_a_sleeper_s_forked_child_keeps_its_own_version(daemon, new_worker):
     assert worker("os.close(writing); os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])") == 1
 
 
-def test_a_process_that_holds_views_of_what_it_shared_stays_awake(daemon, new_worker, device):
-    (worker := new_worker())(f"""
-        import torch, warnings
+def test_without_a_gate_weights_stay_for_what_could_read_them_unseen(daemon, new_worker, device):
+    (worker := new_worker(environment={}))(f"""
+        import gc, torch, warnings
+        {LEAVING}
         warnings.showwarning = lambda message, *_: said.append(str(message))
-        said, net = [], weighthost.share(torch.nn.Linear(512, 512, device={device!r}))
-        state = net.state_dict()
-        weighthost.sleep_when_idle(0.1)
+        layers = (torch.nn.Linear(512, 512, device={device!r}) for _ in range(2))
+        said, net = [], weighthost.share(torch.nn.Sequential(*layers))
+        total = float(net[1].weight.detach().sum())
+
+        def has_left():
+            weighthost.wake(), gc.collect(), weighthost.sleep()
+            return mapping.in_use()[0].asleep
     """)
-    assert "stays awake while it reaches Linear.weight" in eventually(lambda: worker("said"))[0]
-    assert asleep(daemon) == []
-    worker("del state")
-    eventually(lambda: asleep(daemon))
+    assert not worker("state = net.state_dict(); has_left()")
+    assert worker("float(state['1.weight'].sum()) == total")
+    assert "stays mapped for the program's views" in worker("said")[0]
+    assert worker("del state; has_left()")
+    assert device == "cpu" or "since it has no gate" in str(daemon.client.ps()[0].reasons)
+    for keep_a_part in ("head, net[1] = net[1], torch.nn.Identity()", "del net"):
+        assert not worker(f"{keep_a_part}; has_left()")
+        assert worker("float(head.weight.detach().sum()) == total")
 
 
-def test_a_graph_outlasts_sleep_and_a_helper_killed_at_any_step(daemon, new_worker, cuda):
+def test_a_graph_outlasts_sleep_and_a_supervisor_killed_at_any_step(daemon, new_worker, cuda):
     weighthost.publish("net", weights(3), device="cuda", socket=daemon.socket)
     (worker := new_worker())(SERVICE)
     worker("""
@@ -375,8 +423,8 @@ def test_a_graph_outlasts_sleep_and_a_helper_killed_at_any_step(daemon, new_work
     assert worker("weighthost.sleep(); replay()") == 6
     for delay in (0.02, 0.2):
         for step in ("weighthost.sleep()", "replay()"):
-            (helper,) = psutil.Process(worker.pid).children()
-            worker(f"threading.Timer({delay}, os.kill, ({helper.pid}, {signal.SIGKILL:d})).start()")
+            pid = eventually(lambda: gates.supervisor_of(worker.pid))
+            worker(f"threading.Timer({delay}, os.kill, ({pid}, {signal.SIGKILL:d})).start()")
             assert worker(step) in (None, 6)
             assert (gpu_bytes(worker.pid) <= 16 * MIB) == (step != "replay()")
 
@@ -389,51 +437,19 @@ def test_any_cuda_call_wakes_the_process(daemon, new_worker, cuda):
         faulthandler.dump_traceback_later(90, exit=True)  # Only ends a hang.
         model, net, ask = serve('net')
         x, event, stream = torch.ones(8, device='cuda'), torch.cuda.Event(), torch.cuda.Stream()
+        view = net.table.weight.detach()
         event.record(); ask(); weighthost.sleep(); time.sleep(1)
     """)
     assert asleep(daemon) == ["net"]
     for call in (
         *("torch.manual_seed(1)", "event.synchronize()", "stream.synchronize()"),
         *("x += 1", "torch.cuda.mem_get_info()", "pynvml.nvmlInit()"),
+        *("torch.cuda.Stream()", "assert view.sum() == 3 << 20"),
     ):
-        worker(f"weighthost.sleep(); {call}; pass")
-        eventually(lambda: not asleep(daemon))
+        worker("weighthost.sleep()")
+        assert gpu_bytes(worker.pid) <= 16 * MIB
+        worker(f"{call}; pass")
     assert worker("ask(), int(x.sum())") == (3, 16)
-
-
-@pytest.mark.parametrize(
-    ("take", "wait", "release"),
-    [
-        ("mutex_lock", "mutex_lock", "mutex_unlock"),
-        ("rwlock_wrlock", "rwlock_wrlock", "rwlock_unlock"),
-        ("rwlock_wrlock", "rwlock_rdlock", "rwlock_unlock"),
-    ],
-)
-def test_a_wait_for_a_certain_thread_s_lock_is_seen(take, wait, release):
-    libc, lock = ctypes.CDLL(None), (ctypes.c_uint64 * 8)()
-    taken, done = threading.Event(), threading.Event()
-
-    def locked(how, name):
-        with open("/proc/thread-self/comm", "w") as file:
-            file.write(name)
-        getattr(libc, f"pthread_{how}")(lock)
-        taken.set()
-        done.wait()
-        getattr(libc, f"pthread_{release}")(lock)
-
-    threads = [threading.Thread(target=locked, args=a) for a in ((take, "holder"), (wait, "other"))]
-    try:
-        threads[0].start()
-        taken.wait()
-        time.sleep(0.05)
-        assert not blocked.is_waiting_for("holder")
-        threads[1].start()
-        eventually(lambda: blocked.is_waiting_for("holder"))
-        assert not blocked.is_waiting_for("nobody")
-    finally:
-        done.set()
-    for thread in threads:
-        thread.join()
 
 
 @pytest.mark.alone
@@ -465,28 +481,14 @@ def test_ipc_weights_stay_and_show_says_why(daemon, checkpoint, new_worker, cuda
     daemon.client.load(checkpoint("b", weights(2)), handles="vmm")
     (worker := new_worker())(SERVICE)
     worker("a, b = serve('a'), serve('b'); weighthost.sleep()")
-    assert asleep(daemon) == ["b"] and "a is on ipc handles" in daemon.ctl("show", "b").stdout
+    assert "a is on ipc handles" in daemon.ctl("show", "a").stdout
+    eventually(lambda: "its CUDA context stays on the GPU" in daemon.ctl("ps").stdout)
+    assert daemon.client.park("b").state == "parked"
     assert worker("a[2](), b[2]()") == (1, 2)
 
 
-def test_tripwires_catch_the_ways_to_a_gpu_and_leave_torch_as_it_was():
-    def trip():
-        raise InterruptedError
-
-    before, x = (dict(vars(torch.Tensor)), torch.tensor, torch.cuda.synchronize), torch.ones(2)
-    tripwires.install(trip)
-    try:
-        assert torch.tensor([1.0, 1.0]).to("cpu").tolist() == x.tolist()
-        ways = [x.cuda, lambda: x.to("cuda:0"), torch.cuda.synchronize, torch.cuda.current_device]
-        for way in (*ways, lambda: torch.tensor([1], device=torch.device("cuda"))):
-            with pytest.raises(InterruptedError):
-                way()
-    finally:
-        tripwires.remove()
-    assert (dict(vars(torch.Tensor)), torch.tensor, torch.cuda.synchronize) == before
-
-
 def test_the_trial_says_whether_contexts_can_sleep(device):
+    gates.build_real()
     code = "import weighthost._sleep as s; print(s.why_contexts_cannot_sleep())"
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     said = subprocess.check_output([sys.executable, "-c", code], env=os.environ | hidden, text=True)
@@ -515,10 +517,3 @@ def test_many_cycles_leave_memory_and_descriptors_flat(daemon, load, new_worker,
 
     (before, first), (later, last) = after(3), after(int(os.environ.get("CYCLES", 200)))
     assert later == before and last - first < 16 * MIB
-
-
-def test_the_helper_process_asks_nvml():
-    with contextlib.closing(Helper()) as helper:
-        assert helper.ask("used_bytes", "GPU-unknown") is None
-        with pytest.raises(weighthost.DeviceError, match="NVML does not tell the free memory"):
-            helper.ask("free_bytes", "GPU-unknown")

@@ -49,6 +49,8 @@ def test_a_version_that_awaits_its_sleeper_can_be_parked(new_daemon, checkpoint)
         sleeper.request(messages.Sleep("net", 1, None), messages.Reserved)
         daemon.client.load(files[1], "net")
         daemon.kill().start()
+    with pytest.raises(weighthost.ModelInUseError):
+        daemon.client.unload("net")
     with daemon.attach("net"):
         daemon.client.load(files[2], "other")
     assert daemon.attach("net@1").state_dict()["w"].sum() == 0

@@ -113,7 +113,8 @@ def test_an_unchanged_service_sleeps_and_wakes(daemon, device, tmp_path):
     def sleeps():
         assert server.poll() is None, "the service has exited"
         clients = [client for each in daemon.client.list() for client in each.clients]
-        return clients and all(client.asleep and not client.sleep_note for client in clients)
+        is_whole = device == "cpu" or "stays" not in str(daemon.client.ps())
+        return clients and all(client.asleep for client in clients) and is_whole
 
     with subprocess.Popen(command, cwd=EXAMPLES, env=os.environ | settings) as server:
         try:

@@ -19,7 +19,15 @@ from weighthostd.config.settings import Size
 from weighthostd.core import jobs
 from weighthostd.core.history import Version
 from weighthostd.core.pool import PARKED
-from weighthostd.core.replicas import Lease, ProcessId, ReloadSpec, Replica, Residency, Source
+from weighthostd.core.replicas import (
+    Lease,
+    ProcessId,
+    Program,
+    ReloadSpec,
+    Replica,
+    Residency,
+    Source,
+)
 from weighthostd.lifecycle.daemon import Daemon
 from weighthostd.lifecycle.unparking import unpark
 from weighthostd.loader.daemon_channel import DaemonChannel
@@ -225,6 +233,34 @@ async def test_a_waking_client_s_room_is_kept_from_the_next(host):
         await host.evictor.reserve_context("second", messages.MakeRoom(GPU, SIZE, SIZE))
     host.evictor.end("first")
     await host.evictor.reserve_context("second", messages.MakeRoom(GPU, SIZE, SIZE))
+
+
+@on_a_host()
+async def test_programs_and_models_give_way_in_one_order(host):
+    def start(pid):
+        def sleep(_):
+            asked.append(waiter.waits_for)
+            program.asleep, program.contexts = True, {}
+
+        client, use = ClientInfo(0, pid, f"p{pid}"), host.state.catalog.next_use()
+        ids = ProcessId(0, pid), ProcessId(0, -pid)
+        program = Program(*ids, client, sleep, contexts={GPU: SIZE}, last_used=use)
+        return host.evictor.programs.setdefault(pid, program)
+
+    async def make_room(size):
+        request = messages.MakeRoom(GPU, size, 0)
+        await host.evictor.reserve_context("waker", request, waiter.supervisor)
+
+    asked, waiter, old = [], start(7), start(8)
+    lease = host.attach(model := await host.load("a"), may_sleep=True)
+    host.state.catalog.touch(model)
+    new = start(9)
+    with pytest.raises(OutOfMemoryError):  # Nobody is asked in vain.
+        await make_room(4 * SIZE)
+    await make_room(2 * SIZE)
+    assert [each.asleep for each in (waiter, old, lease.client, new)] == [False, True, True, False]
+    assert asked == ["room on the GPU, until p8 (pid 8, uid 0) sleeps"] and not waiter.waits_for
+    host.state.catalog.release(lease)
 
 
 @on_a_host()

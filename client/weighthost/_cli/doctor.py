@@ -151,7 +151,7 @@ def mode_finding(mode: int, gpu: str, *, under_mps: bool) -> Finding:
 def _sleep() -> Finding:
     if why := why_contexts_cannot_sleep():
         return Finding("note", "sleep", f"only the weights can sleep here: {why}")
-    return Finding("ok", "sleep", "a CUDA context outside MPS was suspended and restored")
+    return Finding("ok", "sleep", "a CUDA context behind the gate was suspended and restored")
 
 
 def _mps(gpu: cuda.Gpu, pipes: Path, *, outside: bool) -> Finding:
@@ -201,7 +201,9 @@ def _gpu(gpu: cuda.Gpu, *, under_mps: bool) -> Iterator[Finding]:
     if gpu.has_vmm:
         yield _segment(Vmm(gpu), "free some of its memory, or load with --handles ipc")
     else:
-        yield Finding("note", "vmm", f"{gpu} has none, so ipc is used; a newer driver may have it")
+        yield Finding(
+            "note", "vmm", f"{gpu} has none; upgrade the driver, or load with --handles ipc"
+        )
     try:
         gpu.release("cuMemFree_v2", ipc.allocate(gpu, ipc.BLOCK_BYTES)[0])
     except WeightHostError as error:

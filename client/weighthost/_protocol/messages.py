@@ -168,12 +168,13 @@ class Sleep(_Named):
 class MakeRoom(Tagged):
     """Set `size` bytes of a GPU that has `free` aside for a CUDA context, until the session ends.
 
-    Idle models are parked, and idle clients asked to sleep, for what is lacking.
+    Idle models are parked, and other processes asked to sleep, for what is lacking.
     """
 
     gpu_uuid: str
     size: int
     free: int
+    process: Process | None = None
 
 
 class Build(_Named):
@@ -459,6 +460,36 @@ class MaySleep(Tagged):
     """From a client that sleeps when asked. It is sent again to say that the model was used."""
 
 
+class Rests(Tagged):
+    """From a client that has fallen asleep, or woken, and has kept its lease.
+
+    With `lets_go`, it sends a `Sleep` when it is asked. `note` says what could not sleep, and why.
+    """
+
+    asleep: bool
+    lets_go: bool = False
+    note: str = ""
+
+
+@record
+class Context:
+    """What a program's CUDA context and its private memory take of a GPU."""
+
+    gpu_uuid: str
+    size: int
+
+
+@record
+class Program:
+    """A supervised process. It gives `contexts` up when asked. `uses` grows whenever it is used."""
+
+    process: Process
+    asleep: bool = False
+    note: str = ""
+    contexts: tuple[Context, ...] = ()
+    uses: int = 0
+
+
 class Woke(Tagged):
     """From a client: how long it took to wake."""
 
@@ -472,13 +503,15 @@ class Present(Tagged):
     label: str = ""
     role: str = ""
     models: tuple[ModelUse, ...] = ()
+    # From a supervisor, which registers in this program's name.
+    program: Program | None = None
 
 
 class TryAgain(Tagged):
     """To a registered process that has reported a model: room or a version may have come."""
 
 
-Notice = Behind | Usage | MaySleep | Woke | Present
+Notice = Behind | Usage | MaySleep | Rests | Woke | Present
 Frame = Hello | Descriptors | Attached | Replaced | PleaseSleep | TryAgain | Notice | Failure
 
 HEADER: Codec[Header] = Codec(Header)

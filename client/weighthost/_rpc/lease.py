@@ -29,6 +29,9 @@ from weighthost.errors import AccessDeniedError, ModelNotFoundError, WeightHostE
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.25
 
+# Called once a lease's `asked_to_sleep_at` has changed. They must not wait.
+on_asked_to_sleep: list[Callable[[], None]] = []
+
 
 class Target(NamedTuple):
     """A version on a device. Version 0 asks for the current one, if that is there now."""
@@ -222,6 +225,8 @@ class Lease(Closing):
             self._note_replaced()
         elif isinstance(frame, messages.PleaseSleep):
             self.asked_to_sleep_at = time.monotonic()
+            for listener in on_asked_to_sleep:
+                listener()
 
     def _note_replaced(self) -> None:
         if self.follow:

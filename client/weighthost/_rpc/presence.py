@@ -7,9 +7,11 @@ away. A forked child keeps the reports, and is registered once it calls `registe
 
 import _socket
 import contextlib
+import math
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -30,6 +32,10 @@ _FAMILY = os.urandom(8)
 # Grows whenever sharing may succeed where it failed: the daemon has come, or room may have.
 # Read it before an attempt, and try again once it differs.
 chances = 0
+
+# When the daemon last asked for the room of the program that this process speaks for.
+asked_to_sleep_at = -math.inf
+_program: messages.Program | None = None
 
 _listeners: list[Callable[[], None]] = []
 _reports: dict[Hashable, ModelUse] = {}
@@ -76,6 +82,16 @@ def report(
         _registration.refresh()
     elif _contact and use:
         register(_contact)
+
+
+def speak_for(contact: Contact, program: messages.Program) -> None:
+    """Register in the name of the program that this process supervises."""
+    global _program
+    if program != _program:
+        _program = program
+        register(contact)
+        assert _registration is not None
+        _registration.refresh()
 
 
 def on_chance(listener: Callable[[], None]) -> None:
@@ -144,20 +160,24 @@ class _Registration:
 
     def _read(self) -> bool:
         """Whether a frame has brought a chance."""
+        global asked_to_sleep_at
         has_chance = False
         with contextlib.suppress(BlockingIOError):
             while self._channel:
                 frame, _ = self._channel.receive()
                 if isinstance(frame, messages.Failure):
                     raise frame.error()
-                has_chance = True
+                if isinstance(frame, messages.PleaseSleep):
+                    asked_to_sleep_at = time.monotonic()
+                else:
+                    has_chance = True
         return has_chance
 
     def _write(self) -> None:
         channel = self._channel or self._connect()
         label = self._contact.label or default_label()
         models = within_limits(list(_reports.copy().values()))
-        present = messages.Present(identity(), label[:200], self._role, models)
+        present = messages.Present(identity(), label[:200], self._role, models, _program)
         if present != self._sent:
             channel.send(present)
             self._sent = present

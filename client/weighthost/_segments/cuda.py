@@ -9,7 +9,7 @@ import ctypes
 import functools
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
@@ -147,6 +147,21 @@ _QUICK = "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuMemcpyHtoDAsync_v2"
 
 _started_in: int | None = None
 
+# How often this library has made the calls that would otherwise keep a context from sleeping.
+sharing_calls = {"cuMemExportToShareableHandle": 0, "cuMemImportFromShareableHandle": 0}
+
+_elsewhere: Callable[..., int] | None = None
+
+
+def call_through(caller: Callable[..., int]) -> None:
+    """Have `caller(name, *arguments)` make all calls from now on, as in another process."""
+    global _elsewhere
+    _elsewhere = caller
+
+
+def any_function() -> Any:
+    return _function("cuInit")
+
 
 @functools.cache
 def _driver(*, quick: bool) -> ctypes.CDLL:
@@ -155,6 +170,8 @@ def _driver(*, quick: bool) -> ctypes.CDLL:
 
 @functools.cache
 def _function(name: str) -> Any:
+    if _elsewhere and name != "cuGetErrorString":  # That gives an address, to be read here.
+        return functools.partial(_elsewhere, name)
     try:
         function = getattr(_driver(quick=name in _QUICK), name)
     except (OSError, AttributeError) as error:
@@ -164,7 +181,13 @@ def _function(name: str) -> Any:
 
 
 def call(name: str, *arguments: object) -> None:
-    if status := _function(name)(*arguments):
+    if name in sharing_calls:
+        sharing_calls[name] += 1
+    check(name, _function(name)(*arguments))
+
+
+def check(name: str, status: int) -> None:
+    if status:
         text = c_char_p()
         _function("cuGetErrorString")(status, text)
         kind = OutOfMemoryError if status == ERROR_OUT_OF_MEMORY else DeviceError

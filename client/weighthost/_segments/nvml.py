@@ -17,9 +17,11 @@ def handle_of(gpu_uuid: str) -> Any:
         return pynvml.nvmlDeviceGetHandleByUUID(gpu_uuid.replace("GPU-", "MIG-"))
 
 
-def free_bytes(gpu_uuid: str) -> int:
+def memory(gpu_uuid: str) -> tuple[int, int]:
+    """A GPU's free and total bytes."""
     try:
-        return int(pynvml.nvmlDeviceGetMemoryInfo(handle_of(gpu_uuid)).free)
+        found = pynvml.nvmlDeviceGetMemoryInfo(handle_of(gpu_uuid))
+        return int(found.free), int(found.total)
     except pynvml.NVMLError as error:
         raise DeviceError(f"NVML does not tell the free memory of {gpu_uuid} ({error})") from None
 

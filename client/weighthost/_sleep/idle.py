@@ -1,42 +1,40 @@
 """The thread that puts an idle process to sleep, after a time or when the daemon asks."""
 
 import atexit
+import math
 import numbers
 import os
-import sys
 import threading
 import time
 
-from weighthost._eager import hooks
+from weighthost._gate import rules
 from weighthost._model import attached_model
 from weighthost._protocol import messages
-from weighthost._share import aliased
-from weighthost._sleep import process
-from weighthost._sleep.context import open_gpus
+from weighthost._sleep import process, ungated
 from weighthost._weights import awake, mapping
 from weighthost.errors import UsageError, WeightHostError
 
-# How often the thread looks. The daemon's request is met after one such period without use.
-_TICK_SECONDS = 0.1
-
-# With weights on the CPU, a process whose threads compute for this much of a tick may be reading
-# them, as in a backward pass.
-_BUSY_SHARE = 0.2
+# For running calls to end, when a busy process's turn is over.
+_DRAIN_SECONDS = 1.0
 
 
 class Watch:
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
-        self._activity: object = None
-        self._used_at = time.monotonic()
-        self._not_before = self._computed = 0.0
+        # None while the process sleeps.
+        self._turn: rules.Turn | None = None
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="weighthost-sleep", daemon=True)
         self._thread.start()
 
     def _run(self) -> None:
-        while not self._stopped.wait(_TICK_SECONDS):
-            self._tick()
+        while not self._stopped.wait(rules.TICK_SECONDS):
+            try:
+                self._tick()
+            except (WeightHostError, RuntimeError) as error:  # Or a module changed meanwhile.
+                if self._turn:
+                    self._turn.note_failure(time.monotonic())
+                process.warn_once(str(error))
 
     def stop(self) -> None:
         self._stopped.set()
@@ -44,39 +42,33 @@ class Watch:
 
     def _tick(self) -> None:
         attached_model.adopt_inherited()
-        now = time.monotonic()
-        before, self._computed = self._computed, time.process_time() - time.thread_time()
-        sleepers = [each for each in mapping.in_use() if each.keeps_addresses]
-        leases = [each.lease for each in sleepers]
-        if awake.wake is not None or not leases:
-            self._activity = None
+        was_asleep = awake.wake is not None
+        report, mappings = process.look(), mapping.in_use()
+        if was_asleep and report and report.has_woken:  # A call has met the gate.
+            process.wake(0)
+        if was_asleep or not (report or mappings):
+            self._turn = None
             return
-        activity = _activity()
-        is_busy = self._computed - before > _BUSY_SHARE * _TICK_SECONDS
-        may_read = is_busy and any(each.gpu is None for each in sleepers)
-        used = activity != self._activity or awake.lock.running() or may_read
+
+        def activity() -> object:
+            return awake.entries, None if report else ungated.activity()
+
+        now, seen, calls = time.monotonic(), activity(), report.calls if report else None
+        turn = self._turn = self._turn or rules.Turn(now, min(process.wake_seconds, 1.0))
+        is_running = bool(awake.lock.running() or (report and report.is_running))
+        is_used = turn.note(now, (seen, calls), is_running=is_running)
+        leases = [each.lease for each in mappings if not process.why_stays(each)]
         for lease in leases:
-            if used or not lease.has_sent(messages.MaySleep):
+            if is_used or not lease.has_sent(messages.MaySleep):
                 lease.notify(messages.MaySleep())
-        if used:
-            self._activity, self._used_at = activity, now
-            return
-        # The daemon waits about 10 s for a client that it has asked.
-        asked = any(now - lease.asked_to_sleep_at < 10 for lease in leases)
-        if now >= self._not_before and (asked or now - self._used_at >= self.seconds):
-            try:
-                aliased.check_no_views()
-                process.fall_asleep(0, lambda: _activity() == activity)
-            except (WeightHostError, RuntimeError) as error:  # Or a module changed meanwhile.
-                self._not_before = now + 5
-                process.warn_once(str(error))
-
-
-def _activity() -> object:
-    """Changes with each call, and with nearly all other work of torch's on a GPU."""
-    torch = sys.modules.get("torch")
-    statistics = (torch.cuda.memory_stats_as_nested_dict(g.index) for g in open_gpus() if torch)
-    return awake.entries, [each["allocation"]["all"]["allocated"] for each in statistics]
+        asked = [each.asked_to_sleep_at for each in leases]
+        asked_at = max([*asked, report.asked_at if report else -math.inf])
+        if turn.is_idle(now, self.seconds, asked_at):
+            has_slept = process.fall_asleep(0, lambda: activity() == seen, calls)
+        else:
+            has_slept = turn.is_over(now, asked_at) and process.fall_asleep(_DRAIN_SECONDS)
+        if has_slept:
+            self._turn = None  # It may be awake again before the next tick.
 
 
 _watch: Watch | None = None
@@ -90,7 +82,6 @@ def sleep_when_idle(seconds: float) -> None:
     global _watch
     if isinstance(seconds, bool) or not (isinstance(seconds, numbers.Real) and seconds >= 0):
         raise UsageError(f"sleep_when_idle takes 0 seconds or more, not {seconds!r}")
-    hooks.watch_all_submodules()
     _watch = _watch or Watch(seconds)
     _watch.seconds = seconds
 

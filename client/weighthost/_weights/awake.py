@@ -15,8 +15,8 @@ entries = 0
 # Set for as long as any part of the process sleeps. Returns once all of it is awake.
 wake: Callable[[], None] | None = None
 
-# Whether the CUDA context is out of reach, so that a CUDA call would block.
-context_is_suspended = False
+# Whether weights or the CUDA context have left the GPU. A sleeper on the CPU gives nothing back.
+has_given_back = False
 
 
 def enter(entry: Entry) -> None:

@@ -7,8 +7,8 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +25,9 @@ from weighthost._weights import release
 lock = threading.RLock()
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
+# The kinds of segment that a sleeping process unmaps. Nothing can notice a read of host memory.
+LEAVING_KINDS = {"vmm"}
+
 
 class Anchor:
     """Every view refers to an anchor, by way of its storage. The mapping goes with the anchor."""
@@ -36,7 +39,9 @@ class Region:
 
     segment: int
     address: int
-    # While the process sleeps: the pages of a host segment that it had written.
+    # While the mapping sleeps: the version that is mapped here all the same, or else 0.
+    shows: int = 0
+    # While the mapping sleeps: the pages of a host segment that it had written.
     written: pages.Pages = field(default_factory=list)
     # Once a copy of a GPU's segment lies here: the addresses of the storages that were written.
     own: set[int] = field(default_factory=set)
@@ -59,7 +64,7 @@ class Mapping:
         self.borrowers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.before_sleep: Callable[[Mapping], None] = lambda mapping: None
         self._further: weakref.WeakSet[Region] = weakref.WeakSet()
-        self._is_open_to_peers = False
+        self.is_open_to_peers = False
         self._pid = os.getpid()
         self._kinds: dict[tuple[Kind, str | None], SegmentKind] = {}
         self._owned = ExitStack()
@@ -106,8 +111,8 @@ class Mapping:
 
     def open_to_peers(self) -> None:
         """For tensors that the program may copy to another GPU. A package's attach skips this."""
-        if not self._is_open_to_peers:
-            self._is_open_to_peers = True
+        if not self.is_open_to_peers:
+            self.is_open_to_peers = True
             for region, segment in zip(self.regions, self.lease.manifest.segments, strict=False):
                 self.kind(segment).open_to_peers(region.address, segment.size)
 
@@ -158,8 +163,13 @@ class Mapping:
                 is_other = old.parts[before.descriptor] != new.parts[after.descriptor]
                 if region.own:
                     if not is_same_version:  # It stays a copy, since a graph may write it.
-                        undo.callback(_show_copy, kind, region.address, _handle(old, before))
+                        if not old.asleep:
+                            undo.callback(_show_copy, kind, region.address, _handle(old, before))
                         _show_copy(kind, region.address, theirs)
+                elif self.asleep and region.shows:
+                    if region.shows != new.model.version:
+                        kind.remap(region.address, theirs, theirs)
+                        region.shows = new.model.version
                 elif self.asleep:
                     kind.map_at(region.address, theirs)
                     undo.callback(kind.unmap, region.address, after.size)
@@ -178,15 +188,17 @@ class Mapping:
         for region in regions:
             region.written = []
 
-    def sleep(self) -> None:
-        """Give the memory back, and keep the addresses. Nothing may be using the weights."""
-        if self.asleep:
-            return
+    def leaving(self) -> list[Region]:
+        """The regions that a sleeping process unmaps. Its own copies go with its context."""
+        segments = self.lease.manifest.segments
+        regions = (each for each in (*self.regions, *self._further) if not each.own)
+        return [each for each in regions if segments[each.segment].kind in LEAVING_KINDS]
+
+    def unmap(self, regions: list[Region]) -> None:
+        """Keep these regions' addresses, and the lease. Nothing may be using the weights."""
         with lock, ExitStack() as undo:
             self.before_sleep(self)
-            for region in (*self.regions, *self._further):
-                if region.own:  # It goes to the host with the rest of the context.
-                    continue
+            for region in regions:
                 segment = self.lease.manifest.segments[region.segment]
                 kind = self.kind(segment)
                 if segment.kind == "memfd":
@@ -195,8 +207,18 @@ class Mapping:
                 undo.callback(pages.restore, region.written)
                 undo.callback(kind.map_at, region.address, _handle(self.lease, segment))
             undo.pop_all()
-            self.asleep = True
-        self.lease.sleep()
+            self.note_unmapped(regions)
+
+    def note_unmapped(self, regions: list[Region]) -> None:
+        for region in (*self.regions, *self._further):
+            region.shows = 0 if region in regions else self.lease.model.version
+        self.asleep = True
+
+    def sleep(self) -> None:
+        """Give all the memory back, on any device, for an owner that sees every use itself."""
+        if not self.asleep:
+            self.unmap([each for each in (*self.regions, *self._further) if not each.own])
+            self.lease.sleep()
 
     def wake(self, new: Lease) -> None:
         """Map the weights again, from a new lease on them, which takes the old one's place."""
@@ -232,9 +254,17 @@ def _handle(lease: Lease, segment: Segment) -> Handle:
 _all: weakref.WeakKeyDictionary[Anchor, Mapping] = weakref.WeakKeyDictionary()
 
 
-def in_use() -> list[Mapping]:
-    """The mappings that this process can still read. A forked child cannot read a GPU's."""
+@contextmanager
+def held() -> Iterator[list[Mapping]]:
+    """The mappings that this process can still read, none of which is closed during the block."""
     # Unlike the dictionary's own iterators, `keyrefs` allows another thread to attach meanwhile.
-    anchors = filter(None, (reference() for reference in _all.keyrefs()))
+    anchors = list(filter(None, (reference() for reference in _all.keyrefs())))
     mappings = (_all[anchor] for anchor in anchors)
-    return [each for each in mappings if each.gpu is None or each._pid == os.getpid()]
+    # A forked child cannot read a GPU's.
+    yield [each for each in mappings if each.gpu is None or each._pid == os.getpid()]
+
+
+def in_use() -> list[Mapping]:
+    """As `held`, for a caller that does not mind if one of them is closed meanwhile."""
+    with held() as mappings:
+        return mappings

@@ -32,8 +32,8 @@ def when_unreachable(owner: object, gpu: Gpu | None, release: Callable[[], None]
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(release))
         else:
             with lock:
-                # Synchronising would block, or spoil the graph that is being captured.
-                if awake.context_is_suspended or torch.cuda.is_current_stream_capturing():
+                # Synchronising would wake the process, or spoil the graph that is being captured.
+                if awake.has_given_back or torch.cuda.is_current_stream_capturing():
                     _postponed.append(finalize)
                 else:
                     gpu.release("cuCtxSynchronize")

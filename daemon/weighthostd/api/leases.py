@@ -110,6 +110,10 @@ class Leases:
                     _describe(lease, shared_bytes=shared_bytes, unshared=unshared)
                 case messages.Woke(seconds) if 0 <= seconds < math.inf:
                     _describe(lease, wake_seconds=round(seconds, 6))
+                case messages.Rests(asleep, lets_go, note) if lease in lease.replica.leases:
+                    note = render.plain(note[:_MAX_REASON_LENGTH])
+                    _describe(lease, asleep=asleep, sleep_note=note or None)
+                    lease.lets_go = lets_go
                 case messages.MaySleep():
                     lease.may_sleep = True
                     self._catalog.touch(lease.replica)
@@ -121,7 +125,7 @@ class Leases:
         for lease in leases:
             log.info("%s left %s", lease.client, lease.replica)
             self._by_user[session.peer.uid] -= 1
-            if lease.client.asleep:
+            if lease in lease.replica.sleepers:
                 self._daemon.write_soon(lease.replica.name)
             else:
                 lease.replica.used_at = time.time()

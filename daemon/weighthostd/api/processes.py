@@ -7,7 +7,7 @@ from weighthost._common import render
 from weighthost._protocol.reports import ClientInfo, ModelUse, ProcessInfo
 from weighthostd.config.access import Peer, user_name
 from weighthostd.core.catalog import Visible
-from weighthostd.core.replicas import Lease, ProcessId, Replica, State
+from weighthostd.core.replicas import Lease, ProcessId, Program, Replica, State
 from weighthostd.lifecycle.daemon import Daemon, Registration
 
 
@@ -18,10 +18,20 @@ def processes(daemon: Daemon, visible: Visible, asker: Peer | None) -> tuple[Pro
         if visible(replica.name):
             for lease in (*replica.leases, *replica.sleepers):
                 leases[lease.process].append(lease)
-    registered = {each.process: each for each in _registered(daemon, asker)}
+    programs = {each.process: each for each in daemon.evictor.programs.values()}
+    registered: dict[ProcessId, Registration] = {}
+    supervisors = {id(daemon.registrations.get(session)) for session in daemon.evictor.programs}
+    for each in _registered(daemon, asker):
+        # A process knows more of itself than its supervisor does.
+        if id(each) not in supervisors or each.process not in registered:
+            registered[each.process] = each
     ids = {*leases, *registered}
-    users = {uid: user_name(uid) for uid in {id.uid for id in ids}}
-    found = [_info(daemon, id, users[id.uid], leases[id], registered.get(id)) for id in ids]
+    users = {uid: user_name(uid) for uid in {each.uid for each in ids}}
+    found = []
+    for process in ids:
+        own = registered.get(process)
+        program = programs.get(process) if own else None
+        found.append(_info(daemon, process, users[process.uid], leases[process], own, program))
     return tuple(sorted(found, key=lambda each: (each.label, each.pid or each.own_pid or 0)))
 
 
@@ -51,9 +61,16 @@ def _info(
     user: str,
     leases: Sequence[Lease],
     registered: Registration | None,
+    program: Program | None,
 ) -> ProcessInfo:
     uses = (*(_use(daemon, lease) for lease in leases), *(registered.models if registered else ()))
     notes = [lease.client.sleep_note for lease in leases if lease.client.sleep_note]
+    is_asleep = bool(leases) and all(lease.client.asleep for lease in leases)
+    if program:
+        is_asleep |= program.asleep
+        notes += filter(
+            None, [program.note, program.waits_for and f"waits for {program.waits_for}"]
+        )
     return ProcessInfo(
         pid=id.pid,
         own_pid=id.own_pid,
@@ -61,7 +78,7 @@ def _info(
         user=user,
         label=(registered or leases[0]).client.label,
         role=registered.role if registered else None,
-        asleep=bool(leases) and all(lease.client.asleep for lease in leases),
+        asleep=is_asleep,
         shared_bytes=sum(use.shared_bytes for use in uses),
         private_bytes=sum(part.bytes for use in uses for part in use.unshared),
         reasons=tuple(dict.fromkeys([*_reasons(uses), *notes])),

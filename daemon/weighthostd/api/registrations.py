@@ -1,15 +1,19 @@
 """The processes that have registered, and telling them when sharing is worth another try."""
 
 import asyncio
+import dataclasses
 
 from weighthost._common import render
 from weighthost._protocol import messages
-from weighthost._protocol.reports import within_limits
+from weighthost._protocol.reports import ClientInfo, within_limits
 from weighthostd.api.session import Session
+from weighthostd.core.replicas import ProcessId, Program
 from weighthostd.lifecycle.daemon import Daemon, Registration
 
 # A try may cost a process a pass over its weights, so changes that come together count as one.
 _GATHER_SECONDS = 1.0
+
+_MAX_NOTE_LENGTH = 1000
 
 
 class Registrations:
@@ -24,11 +28,29 @@ class Registrations:
         role = render.plain(present.role[:40]) or None
         client = session.client(present.label)
         process, models = session.process(present.process), within_limits(present.models)
+        if present.program:
+            process = _supervised(process, present)
+            client = dataclasses.replace(client, pid=process.pid)
+            self._note_program(session, present, process, client)
         self._daemon.registrations[session] = Registration(
             session.peer, process, client, role, models
         )
         self._is_owed.setdefault(session, False)
         self._tell_if_owed(session)
+
+    def _note_program(
+        self, session: Session, present: messages.Present, process: ProcessId, client: ClientInfo
+    ) -> None:
+        said, supervisor = present.program, session.process(present.process)
+        assert said is not None
+        new = Program(process, supervisor, client, session.tell)
+        program = self._daemon.evictor.programs.setdefault(session, new)
+        program.process, program.asleep = process, said.asleep
+        program.note = render.plain(said.note[:_MAX_NOTE_LENGTH])
+        program.contexts = {each.gpu_uuid: each.size for each in said.contexts if each.size > 0}
+        if said.uses != program.uses:
+            program.uses, program.last_used = said.uses, self._daemon.catalog.next_use()
+        self._daemon.notify_change()
 
     def end(self, session: Session) -> None:
         self._daemon.registrations.pop(session, None)
@@ -55,3 +77,12 @@ class Registrations:
         if self._is_owed[session] and self._daemon.registrations[session].models:
             self._is_owed[session] = False
             session.tell(messages.TryAgain())
+
+
+def _supervised(supervisor: ProcessId, present: messages.Present) -> ProcessId:
+    """A supervisor counts processes as its program does, and perhaps as the daemon does too."""
+    assert present.program is not None
+    program = present.program.process
+    if supervisor.pid == present.process.pid:
+        return ProcessId(supervisor.uid, program.pid)
+    return ProcessId(supervisor.uid, None, program.family[:16], program.pid)

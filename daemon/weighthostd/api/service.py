@@ -148,7 +148,7 @@ class Service:
                 self._leases.put_to_sleep(session, body)
                 return messages.Reserved()
             case messages.MakeRoom():
-                await daemon.evictor.reserve_context(session, body)
+                await daemon.evictor.reserve_context(session, body, session.process(body.process))
                 return messages.Reserved()
             case messages.Find():
                 return await queries.find(daemon, body, visible, report)

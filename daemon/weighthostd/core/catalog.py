@@ -267,8 +267,11 @@ class Catalog:
             )
         raise ModelNotFoundError(f"that version of {name} is not on {gpu_uuid or 'the CPU'}")
 
+    def next_use(self) -> int:
+        return next(self._uses)
+
     def touch(self, replica: Replica) -> None:
-        use = next(self._uses)
+        use = self.next_use()
         for each in replica.shards:
             each.last_used = use
 
@@ -281,7 +284,7 @@ class Catalog:
             lease.replica.leases[lease] = None
 
     def release(self, lease: Lease) -> None:
-        if lease.client.asleep:
+        if lease in lease.replica.sleepers:
             del lease.replica.sleepers[lease]
         else:
             del lease.replica.leases[lease]
@@ -301,7 +304,7 @@ class Catalog:
             self._let_go(replica.name, replica.shards, urgent=False)
 
     def unload(self, replicas: Sequence[Replica], what: object, *, force: bool) -> None:
-        if any(r.busy or r.sleepers for r in replicas) and not force:
+        if any(r.wanted for r in replicas) and not force:
             raise ModelInUseError(
                 f"{what} is in use by {clients_of(replicas)}; stop them, or pass --force to take "
                 "it out of the catalog now and free it when the last has gone"

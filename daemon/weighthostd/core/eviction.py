@@ -1,16 +1,18 @@
 """What may leave a memory tier to make room, and in which order. No I/O."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import TypeGuard
+from collections.abc import Iterable, Sequence
+from typing import TypeGuard, TypeVar
 
 from weighthostd.core.pool import Pool, PoolEntry
-from weighthostd.core.replicas import Lease, Replica, State
+from weighthostd.core.replicas import Lease, Program, Replica, State
+
+Holder = TypeVar("Holder", bound=Replica | Program)
 
 
-def in_order(replicas: Iterable[Replica]) -> list[Replica]:
-    """The order in which replicas give way: the least recently used first."""
-    return sorted(replicas, key=lambda replica: replica.last_used)
+def in_order(holders: Iterable[Holder]) -> list[Holder]:
+    """The order in which replicas and programs give way: the least recently used first."""
+    return sorted(holders, key=lambda each: each.last_used)
 
 
 def is_idle(user: object) -> TypeGuard[Replica]:
@@ -48,17 +50,24 @@ def leases_to_ask(replica: Replica) -> list[Lease]:
     if replica.pinned or any(each.awaited for each in replica.shards):
         return []
     leases = [lease for each in replica.shards for lease in each.leases]
-    return leases if all(lease.may_sleep for lease in leases) else []
+    return leases if all(lease.may_sleep or lease.lets_go for lease in leases) else []
 
 
 def sleep_candidates(
-    replicas: Iterable[Replica], pool: Pool, tier: str, lacking: int
-) -> list[Replica]:
-    """The replicas whose clients may be asked to sleep, in order. None if all are too little."""
-    sizes = {
-        replica: size_of(entry for entry in pool.of(replica) if entry.tier == tier)
-        for replica in filter(leases_to_ask, replicas)
+    replicas: Iterable[Replica], pool: Pool, tier: str, lacking: int, programs: Sequence[Program]
+) -> list[Replica | Program]:
+    """The programs, and the replicas whose clients, may be asked to sleep, in order.
+
+    None if all are too little. A program that waits for room itself could not fall asleep.
+    """
+    waiting = {each.process for each in programs if each.waits_for}
+    sizes: dict[Replica | Program, int] = {
+        each: each.contexts.get(tier, 0) for each in programs if not each.waits_for
     }
+    for replica in replicas:
+        leases = leases_to_ask(replica)
+        if leases and waiting.isdisjoint(lease.process for lease in leases):
+            sizes[replica] = size_of(entry for entry in pool.of(replica) if entry.tier == tier)
     if sum(sizes.values()) < lacking:
         return []
-    return in_order(replica for replica, size in sizes.items() if size)
+    return in_order(each for each, size in sizes.items() if size)

@@ -136,6 +136,26 @@ class Lease:
     # The last version that a follower was told of.
     told: int = 0
     may_sleep: bool = False
+    # Whether the client sleeps already, and gives the memory up as soon as it is asked.
+    lets_go: bool = False
+
+
+@dataclass(eq=False)
+class Program:
+    """A process behind a gate, as its supervisor reports it. `tell` reaches the supervisor."""
+
+    process: ProcessId
+    supervisor: ProcessId
+    client: ClientInfo
+    tell: Callable[[Frame], None]
+    asleep: bool = False
+    note: str = ""
+    # By GPU: the memory that its sleep would free, besides hosted weights.
+    contexts: dict[str, int] = field(default_factory=dict)
+    uses: int = -1
+    last_used: int = 0
+    # While it waits for room: for what.
+    waits_for: str = ""
 
 
 @dataclass(eq=False)

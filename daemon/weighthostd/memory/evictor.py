@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from typing import TypeVar
 
 from weighthost._common import render
@@ -15,7 +15,7 @@ from weighthostd.core import eviction
 from weighthostd.core.catalog import clients_of
 from weighthostd.core.eviction import size_of
 from weighthostd.core.pool import PARKED, PoolEntry
-from weighthostd.core.replicas import Lease, Replica, Residency, State
+from weighthostd.core.replicas import Lease, ProcessId, Program, Replica, Residency, State
 from weighthostd.memory.budgets import Budgets
 from weighthostd.memory.builds import BuildCache
 from weighthostd.memory.parking import Departures, Mover, update_residency
@@ -50,6 +50,8 @@ class Evictor:
         self._moving = asyncio.Lock()
         # By client: the room that is set aside for its CUDA context while it wakes.
         self._contexts: dict[object, messages.MakeRoom] = {}
+        # By their supervisors' sessions.
+        self.programs: dict[object, Program] = {}
 
     async def reserve(self, name: str, tier: str, size: int, free: int | None = None) -> None:
         """Add `size` to what is reserved there, after making room for it. The device has `free`."""
@@ -82,33 +84,59 @@ class Evictor:
 
     async def park(self, name: str) -> list[Replica]:
         """Park a model on request. Segments that other models on the device use stay there."""
+        for replica in self._catalog.ready(name):
+            if (leases := eviction.leases_to_ask(replica)) and all(x.lets_go for x in leases):
+                await self._ask_clients(replica)
         return await self._despite_touches(lambda: self._park(name))
 
-    async def reserve_context(self, client: object, request: messages.MakeRoom) -> None:
-        """Free enough of a GPU for a waking client, whatever the budget, until `end(client)`."""
+    async def reserve_context(
+        self, client: object, request: messages.MakeRoom, asker: ProcessId | None = None
+    ) -> None:
+        """Free enough of a GPU for a context or an allocation, until `end(client)`.
+
+        The GPU's own size is the budget for this. `asker` is the waiting program's supervisor.
+        """
+        waiter = next((each for each in self.programs.values() if each.supervisor == asker), None)
+        try:
+            if waiter:
+                waiter.waits_for = "room on the GPU"
+            await self._reserve_context(client, request, waiter)
+        finally:
+            if waiter:
+                waiter.waits_for = ""
+
+    async def _reserve_context(
+        self, client: object, request: messages.MakeRoom, waiter: Program | None
+    ) -> None:
         tier, usage, loaders = request.gpu_uuid, self._pool.usage, self._loaders
         self._contexts[client] = request
         needed = sum(each.size for each in self._contexts.values() if each.gpu_uuid == tier)
         if needed <= request.free:
             return
         departures = self._departures(tier)
-        goal = departures.goal = usage[tier] + loaders.context_bytes(tier) + request.free - needed
+        at_first = usage[tier] + loaders.context_bytes(tier) + request.free - needed
+        sizes = {each: each.contexts.get(tier, 0) for each in self.programs.values()}
+        goal = departures.goal = at_first
         while departures.excess():
             async with self._turn():
                 lacking = await departures.make_room()
-            if lacking and not await self._free_more(tier, lacking):
+            if lacking and not await self._free_more(tier, lacking, [*sizes], waiter):
                 break
+            goal = departures.goal = at_first + sum(n for each, n in sizes.items() if each.asleep)
         while usage[tier] + loaders.context_bytes(tier) > goal:
             if not loaders.dismiss_one(tier):
                 self.end(client)
                 raise OutOfMemoryError(
                     f"waking needs {render.size(needed - request.free)} more than is free on the "
-                    "GPU, and no idle model can be parked for that; stop what else is using the GPU"
+                    "GPU, and no model or program can give that up; stop what else is using the GPU"
                 )
             await loaders.settle()
 
     def end(self, client: object) -> None:
         self._contexts.pop(client, None)
+        if program := self.programs.pop(client, None):
+            program.asleep, program.contexts = True, {}
+            self._state.notify_change()
 
     async def watch_loaders(self) -> None:
         """Only an idle loader says what its contexts take, which may pass a budget."""
@@ -226,26 +254,41 @@ class Evictor:
                 if not self._loaders.dismiss_one(tier):
                     break
 
-    async def _free_more(self, tier: str, lacking: int) -> bool:
+    async def _free_more(
+        self,
+        tier: str,
+        lacking: int,
+        programs: Sequence[Program] = (),
+        waiter: Program | None = None,
+    ) -> bool:
         """For when parking is not enough. Returns whether another try may succeed."""
         if await self._saver.await_room(tier):
             await self.mover.settle()
             return True
-        return await self._ask_to_sleep(tier, lacking)
-
-    async def _ask_to_sleep(self, tier: str, lacking: int) -> bool:
-        """Whether all clients of one replica, the first that can, fell asleep."""
-        for replica in eviction.sleep_candidates(self._catalog, self._pool, tier, lacking):
-            # Its clients may have changed while another replica's were being asked.
-            if asked := eviction.leases_to_ask(replica):
-                log.info("asking the clients of %s to sleep", replica)
-                for lease in asked:
-                    lease.tell(messages.PleaseSleep())
-                if await self._state.until(
-                    functools.partial(_gone, asked), replica.name, _ASK_SECONDS
-                ):
-                    return True
+        for each in eviction.sleep_candidates(self._catalog, self._pool, tier, lacking, programs):
+            if waiter:
+                waiter.waits_for = f"room on the GPU, until {_sleeper(each, waiter)} sleeps"
+            if isinstance(each, Replica):
+                has_slept = await self._ask_clients(each)
+            else:
+                has_slept = await self._ask_program(each)
+            if has_slept:
+                return True
         return False
+
+    async def _ask_program(self, program: Program) -> bool:
+        log.info("asking %s to sleep", program.client)
+        program.tell(messages.PleaseSleep())
+        return await self._state.until(lambda: not program.contexts, None, _ASK_SECONDS)
+
+    async def _ask_clients(self, replica: Replica) -> bool:
+        # Its clients may have changed while others were being asked.
+        if not (asked := eviction.leases_to_ask(replica)):
+            return False
+        log.info("asking the clients of %s to sleep", replica)
+        for lease in asked:
+            lease.tell(messages.PleaseSleep())
+        return await self._state.until(functools.partial(_gone, asked), replica.name, _ASK_SECONDS)
 
     def _check_fits_alone(self, name: str, tier: str, size: int) -> None:
         """No parking, and no waiting, helps a model that is larger than the whole budget."""
@@ -285,6 +328,13 @@ class Evictor:
     def _needs(self, name: str, tier: str, size: int) -> str:
         device, limit = self._budgets.names.get(tier, tier), self._budgets.limit(tier) or 0
         return f"{name} needs {render.size(size)} on {device}, whose budget is {render.size(limit)}"
+
+
+def _sleeper(asked: Replica | Program, waiter: Program) -> str:
+    """Whom a program waits for, as far as its user may know."""
+    clients = asked.clients if isinstance(asked, Replica) else [asked.client]
+    own = [str(each) for each in clients if each.uid == waiter.process.uid]
+    return render.some(own, 3) or "another user's process"
 
 
 def _gone(leases: Iterable[Lease]) -> bool:

@@ -1,0 +1,145 @@
+"""Unedited CUDA programs sleep behind the real gate. Run these side by side, with `-n 8`."""
+
+import contextlib
+import random
+import shutil
+import sys
+import time
+
+import psutil
+import pytest
+
+import gates
+import sleepers
+from gates import GIB, gpu_bytes
+from processes import eventually
+
+pytestmark = pytest.mark.slow
+
+MIB = 1 << 20
+
+
+@pytest.fixture
+def command(cuda, tmp_path):
+    def command(name, ballast=1):
+        if name != "native":
+            pytest.importorskip(sleepers.PYTHON[name][0])
+        elif not shutil.which("nvcc"):
+            pytest.skip("needs nvcc")
+        return sleepers.command(name, tmp_path, ballast)
+
+    gates.build_real()
+    return command
+
+
+def stock_answers(command):
+    with sleepers.running(command) as stock:
+        return [stock.ask(n) for n in range(4)]
+
+
+def listed(daemon, program):
+    return next((each for each in daemon.client.ps() if each.pid == program.pid), None)
+
+
+def await_sleep(daemon, program):
+    with contextlib.suppress(AssertionError):
+        eventually(lambda: gpu_bytes(program.pid) <= 16 * MIB, seconds=20)
+    assert gpu_bytes(program.pid) <= 16 * MIB, listed(daemon, program)
+
+
+@pytest.mark.parametrize("name", [*sleepers.PYTHON, "native"])
+def test_a_program_sleeps_and_wakes_with_its_stock_answers(command, daemon, name):
+    expected = stock_answers(command(name))
+    with sleepers.running(command(name), daemon.socket, 0.5) as program:
+        assert program.ask(0) == expected[0] and gpu_bytes(program.pid) > 16 * MIB
+        for cycle in range(20):
+            await_sleep(daemon, program)
+            if cycle % 5 == 4:  # These wakes need the daemon, if the program shares weights.
+                for model in daemon.client.list():
+                    daemon.client.park(model.name)
+            assert program.ask(cycle % 4) == expected[cycle % 4]
+        assert name != "eager" or listed(daemon, program).shared_bytes
+        await_sleep(daemon, program)
+        program.stdin.close()
+        assert program.wait(30) == 0
+
+
+@pytest.mark.parametrize("name", ["eager", "streams", "threads", "graph", "native"])
+def test_calls_race_the_gate_while_the_daemon_dies(command, daemon, name):
+    """Forty cycles for each program. A request comes about when the idle time ends."""
+    expected, rng = stock_answers(command(name)), random.Random(name)
+    with sleepers.running(command(name), daemon.socket, 0.01) as program:
+        for cycle in range(40):
+            assert program.ask(cycle % 4) == expected[cycle % 4]
+            time.sleep(rng.uniform(0.08, 0.4))
+            if cycle % 10 == 5:
+                daemon.kill()
+            elif cycle % 10 == 7:
+                daemon.start()
+        await_sleep(daemon, program)
+
+
+def test_a_context_with_managed_memory_stays_and_ps_says_why(command, daemon):
+    with sleepers.running(command("native"), daemon.socket, 0.1, MANAGED="1") as program:
+        assert program.ask(2) == 14
+        eventually(lambda: "it uses managed memory" in str(listed(daemon, program)))
+        assert gpu_bytes(program.pid) > 16 * MIB and program.ask(3) == 21
+
+
+@contextlib.contextmanager
+def gpu_of(size, command):
+    """Leaves only `size` bytes free, so that twice the GPU fits in host memory and in minutes."""
+    import pynvml
+
+    pynvml.nvmlInit()
+    free = pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).free
+    with sleepers.running(command("native", free - size - GIB // 2)) as filler:
+        filler.ask(0)
+        yield
+
+
+@pytest.mark.alone
+def test_four_programs_that_need_twice_the_gpu_all_answer(command, daemon):
+    names, rng = ["eager", "graph", "native", "native"], random.Random(0)
+    expected = {name: stock_answers(command(name)) for name in set(names)}
+    assert psutil.virtual_memory().available > 16 * GIB
+    with gpu_of(6 * GIB, command), contextlib.ExitStack() as owned:
+        programs = []
+        for name in names:
+            started = sleepers.running(command(name, 5 * GIB // 2), daemon.socket, 3600)
+            programs.append(program := owned.enter_context(started))
+            assert program.ask(0) == expected[name][0]
+        for _ in range(16):
+            at, n = rng.randrange(4), rng.randrange(4)
+            assert programs[at].ask(n) == expected[names[at]][n]
+        assert sum(listed(daemon, each).asleep for each in programs) >= 2
+
+
+@pytest.mark.alone
+def test_a_sleeper_without_room_gets_an_error_and_keeps_its_exit_status(command, daemon):
+    with sleepers.running(command("native", 2 * GIB), daemon.socket, 0.1) as program:
+        assert program.ask(1) == 7
+        await_sleep(daemon, program)
+        with gpu_of(GIB, command):
+            program.stdin.close()
+            assert program.wait(60) == 0
+
+
+@pytest.mark.alone
+def test_the_gate_costs_a_call_nothing(command, daemon):
+    code = """if True:
+        import sys, timeit, torch
+        x = torch.ones(64, device='cuda')
+        for _ in sys.stdin:
+            print(min(timeit.repeat(lambda: x.add(1), number=200, repeat=20)), flush=True)
+    """
+    launches = [sys.executable, "-c", code]
+    with contextlib.ExitStack() as owned:  # Several of each, since processes differ in speed.
+        sides = [
+            [owned.enter_context(sleepers.running(launches, daemon.socket, s)) for _ in range(3)]
+            for s in (None, 3600)
+        ]
+        rounds = [[min(each.ask(0) for each in side) for side in sides] for _ in range(10)]
+    stock, gated = map(min, zip(*rounds, strict=True))
+    print(f"a launch takes {stock / 200e-6:.2f} us, and {gated / 200e-6:.2f} us behind the gate")
+    assert gated <= 1.01 * stock
