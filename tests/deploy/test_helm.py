@@ -128,6 +128,7 @@ def test_values_become_the_daemon_s_file():
     }
     expected = {
         "socket": "/run/weighthost/weighthost.sock",
+        "state": "/var/lib/weighthost",
         "device": "auto",
         "log_format": "json",
         "metrics": "0.0.0.0:9000",

@@ -25,7 +25,7 @@ from weighthost._rpc.connection import Connection
 from weighthost._rpc.current import current_replicas
 from weighthost._rpc.lease import default_label
 from weighthost._segments import cuda
-from weighthost._transport.address import StrPath
+from weighthost._transport.address import Address, StrPath, candidates
 from weighthost._weights.awake import stay_awake
 from weighthost._weights.devices import gpu_named
 from weighthost.errors import DeviceError, NameConflictError, UpdateWarning, UsageError
@@ -34,7 +34,7 @@ from weighthost.errors import DeviceError, NameConflictError, UpdateWarning, Usa
 _ATTEMPTS = 4
 
 # By socket, name and shard: the version that this process last published, and its failures since.
-_steps: dict[tuple[object, str, Shard], tuple[int, int]] = {}
+_steps: dict[tuple[Address, str, Shard], tuple[int, int]] = {}
 
 
 @stay_awake()
@@ -70,7 +70,8 @@ def publish(
     arguments.check(pin=pin, stage=stage, rank=rank, world_size=world_size, timeout=timeout)
     source = module_or_state_dict
     shard = _shard(source, rank, world_size)
-    after, missed = _steps.get((socket, name, shard), (0, 0))
+    key = candidates(socket)[0], name, shard
+    after, missed = _steps.get(key, (0, 0))
     named = tensors.tensors_of(source)
     request = messages.Publish(
         name,
@@ -84,7 +85,7 @@ def publish(
         after=after,
         missed=missed,
     )
-    _steps[socket, name, shard] = after, missed + 1
+    _steps[key] = after, missed + 1
     contents = Contents(named, tensors.configuration_of(source), source)
     on_gpu = next((tensor.device for _, tensor in named if not tensor.is_cpu), None)
     own = gpu_named(name, (on_gpu or "cpu") if device is None else device)
@@ -120,7 +121,7 @@ def publish(
             break
     else:
         published = attempt()
-    _steps[socket, name, shard] = published.version, 0
+    _steps[key] = published.version, 0
     return published
 
 
