@@ -239,6 +239,7 @@ def test_the_program_that_was_used_longest_ago_makes_room(start, sleeps, daemon)
     assert third("allocate(5 << 30)") == 2 and not sleeps(first)
     assert second("plain.plainWork(0)") == 0
     assert list(map(sleeps, (first, second, third))) == [True, False, False]
+    assert second("plain.plainLoad(), plain.plainLoad()") == (0, 0) and sleeps(third)
 
 
 @pytest.mark.slow

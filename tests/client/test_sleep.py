@@ -141,7 +141,7 @@ def test_any_use_of_a_module_s_tensors_wakes_the_process(daemon, load, new_worke
         "scripted(index)",
         "traced(index)",
     ):
-        assert worker(f"weighthost.sleep(); int({use})") == 3
+        assert worker(f"weighthost.sleep(); mapping.in_use()[0].asleep, int({use})") == (True, 3)
     assert worker("type(table.weight) is torch.nn.Parameter and type(net.calls) is torch.Tensor")
 
 

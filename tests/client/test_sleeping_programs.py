@@ -42,22 +42,28 @@ def listed(daemon, program):
 
 
 def await_sleep(daemon, program):
+    def sleeps():
+        found = listed(daemon, program)
+        is_whole = found and found.asleep and "stays" not in str(found.reasons)
+        return is_whole and gpu_bytes(program.pid) <= 16 * MIB
+
     with contextlib.suppress(AssertionError):
-        eventually(lambda: gpu_bytes(program.pid) <= 16 * MIB, seconds=20)
-    assert gpu_bytes(program.pid) <= 16 * MIB, listed(daemon, program)
+        eventually(sleeps, seconds=20)
+    assert sleeps(), (listed(daemon, program), gpu_bytes(program.pid))
 
 
 @pytest.mark.parametrize("name", [*sleepers.PYTHON, "native"])
 def test_a_program_sleeps_and_wakes_with_its_stock_answers(command, daemon, name):
     expected = stock_answers(command(name))
     with sleepers.running(command(name), daemon.socket, 0.5) as program:
-        assert program.ask(0) == expected[0] and gpu_bytes(program.pid) > 16 * MIB
+        assert program.ask(0) == expected[0]
         for cycle in range(20):
             await_sleep(daemon, program)
             if cycle % 5 == 4:  # These wakes need the daemon, if the program shares weights.
                 for model in daemon.client.list():
-                    daemon.client.park(model.name)
+                    gates.park(daemon, model.name)
             assert program.ask(cycle % 4) == expected[cycle % 4]
+            time.sleep(0.2)  # For `ps` to hear of the wake.
         assert name != "eager" or listed(daemon, program).shared_bytes
         await_sleep(daemon, program)
         program.stdin.close()
@@ -83,7 +89,7 @@ def test_a_context_with_managed_memory_stays_and_ps_says_why(command, daemon):
     with sleepers.running(command("native"), daemon.socket, 0.1, MANAGED="1") as program:
         assert program.ask(2) == 14
         eventually(lambda: "it uses managed memory" in str(listed(daemon, program)))
-        assert gpu_bytes(program.pid) > 16 * MIB and program.ask(3) == 21
+        assert not listed(daemon, program).asleep and program.ask(3) == 21
 
 
 @contextlib.contextmanager

@@ -47,12 +47,12 @@ enum {
     EXIT_SECONDS = 5,      // For the exit handlers of a process that could not wake.
     ALLOCATION_TRIES = 3,
     SUPERVISOR_TRIES = 5,
-    CONTEXT_BYTES = 1 << 30,
+    UNKNOWN_BYTES = 1 << 30,  // Asked for where a call names no size. A context fits in it.
 };
 
 // ---- The driver's functions ----
 
-enum role { PLAIN, UNGATED, LOOKS_UP, STARTS, OPENS, ALLOCATES };
+enum role { PLAIN, UNGATED, MONITORS, LOOKS_UP, STARTS, ALLOCATES };
 
 // By the start of a function's name. The first match counts.
 static const struct { const char *start; enum role role; } ROLES[] = {
@@ -61,14 +61,14 @@ static const struct { const char *start; enum role role; } ROLES[] = {
     {PREFIX "dbg", UNGATED},
     {PREFIX "GetProcAddress", LOOKS_UP},
     {PREFIX "Init", STARTS},
-    {PREFIX "DevicePrimaryCtxRetain", OPENS},
-    {PREFIX "CtxCreate", OPENS},
+    {PREFIX "DevicePrimaryCtxRetain", STARTS},
+    {PREFIX "CtxCreate", STARTS},
     {PREFIX "MemAllocHost", PLAIN},
     {PREFIX "MemAllocPitch", PLAIN},
     {PREFIX "MemAlloc", ALLOCATES},
     {PREFIX "MemCreate", ALLOCATES},
     {PREFIX, PLAIN},
-    {"nvml", PLAIN},
+    {"nvml", MONITORS},
     {"", UNGATED},
 };
 
@@ -188,9 +188,10 @@ __attribute__((used)) static word pass(word a, word b, word c, word d, word e, w
         if (!enter()) return DEVICE_UNAVAILABLE;
         result = entry->target(a, b, c, d, e, f, x0, x1, x2, x3, x4, x5, x6, 0, stack);
         left++;
-        bool lacks_room = entry->role >= OPENS && (int)result == OUT_OF_MEMORY;
+        // Any call may need memory: a launch loads its kernel, for one. NVML's results differ.
+        bool lacks_room = entry->role != MONITORS && (int)result == OUT_OF_MEMORY;
         if (!lacks_room || !is_started || tries == ALLOCATION_TRIES) break;
-        if (!ask_for_room(entry->role == ALLOCATES ? b : CONTEXT_BYTES)) break;
+        if (!ask_for_room(entry->role == ALLOCATES ? b : UNKNOWN_BYTES)) break;
     }
     if (entry->role == PLAIN || (int)result != 0) return result;
     if (entry->role == ALLOCATES) allocated += b;

@@ -42,8 +42,9 @@ def described(mapping: Mapping, *, keeps_memory: bool) -> Weights:
         gpu, peers = mapping.kind(segment).gpu, mapping.is_open_to_peers
         uuid = gpu.uuid if gpu else ""
         places.append(Place(region.segment, uuid, region.address, segment.size, peers))
-        fds.append(mapping.lease.fds[segment.descriptor])
-    return Weights(Claim.of(mapping.lease), places, fds if keeps_memory else [])
+        if keeps_memory and not mapping.lease.asleep:  # vLLM's own sleep may have come first.
+            fds.append(mapping.lease.fds[segment.descriptor])
+    return Weights(Claim.of(mapping.lease), places, fds)
 
 
 def why_contexts_cannot_sleep() -> str | None:

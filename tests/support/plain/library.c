@@ -61,6 +61,9 @@ int plainMemAlloc(void *unused, long size) {
     return running(truncate(path, held += size));
 }
 
+// Needs room without naming a size.
+int plainLoad(void) { return plainMemAlloc(NULL, 1L << 30); }
+
 // As a library's own clean-up may, this waits for as long as the library is off.
 __attribute__((destructor)) static void clean_up(void) {
     while (is_off) usleep(1000);
