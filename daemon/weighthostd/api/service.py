@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import time
 from collections.abc import AsyncIterator
 
 from weighthost._protocol import messages
@@ -209,7 +210,7 @@ class Service:
         infos = tuple(queries.info(daemon, r, gone=replicas[:at]) for at, r in enumerate(replicas))
         version = self._catalog.version(replicas[0])
         self._catalog.unload(replicas, what, force=request.force)
-        version.note("unloaded", session.peer.user)
+        version.note("unloaded", time.time(), session.peer.user)
         daemon.write_soon(name)
         if request.version is None and name in daemon.fell_back:
             del daemon.fell_back[name]

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -49,8 +48,8 @@ class Version:
     nan: str | None = None
     changes: tuple[Change, ...] = ()
 
-    def note(self, action: str, user: str, replaced: int = 0) -> None:
-        change = Change(action, time.time(), user, replaced)
+    def note(self, action: str, time: float, user: str, replaced: int = 0) -> None:
+        change = Change(action, time, user, replaced)
         self.changes = (*self.changes, change)[-MAX_REMEMBERED:]
 
     @property

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 
 from weighthost.errors import NameConflictError, WeightHostError
 from weighthostd.common.async_io import cancel_all
@@ -123,7 +124,9 @@ class _Keeper:
             left = catalog.previous(name, earlier[0].version)
             for replica in left:
                 replica.displaced = replica.residency == Residency.DROPPED
-            catalog.version(left[0]).note("rolled back to", CONFIGURATION, lost.version)
+            catalog.version(left[0]).note(
+                "rolled back to", time.time(), CONFIGURATION, lost.version
+            )
             catalog.roll_back(left)
 
     def _say_fell_back(self, why: str) -> None:

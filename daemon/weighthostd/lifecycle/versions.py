@@ -165,10 +165,10 @@ async def _make_current(daemon: Daemon, replicas: Sequence[Replica], user: str) 
         daemon.fell_back.pop(name, None)
         version, replaced = catalog.version(replicas[0]), old[0].version if old else 0
         if replicas[0].state == State.STAGED:
-            version.note("promoted", user, replaced)
+            version.note("promoted", time.time(), user, replaced)
             catalog.promote(replicas)
         else:
-            version.note("rolled back to", user, replaced)
+            version.note("rolled back to", time.time(), user, replaced)
             catalog.roll_back(replicas)
 
 
