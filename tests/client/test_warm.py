@@ -14,6 +14,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
 import urllib.request
 from pathlib import Path
@@ -49,7 +50,7 @@ logger.warning("heavy logs")
 atexit.register(print, "heavy says goodbye", file=sys.stderr)
 
 def note():
-    with open("starts", "a") as starts:
+    with open(os.path.join(os.path.dirname(__file__), "../program/starts"), "a") as starts:
         print("cold" if importer == os.readlink("/proc/self") else "warm", file=starts)
 """
 
@@ -92,8 +93,12 @@ class Place:
         return process.returncode, *output
 
     @property
+    def starts(self):
+        return (self.folder / "starts").read_text().split()
+
+    @property
     def last(self):
-        return (self.folder / "starts").read_text().split()[-1]
+        return self.starts[-1]
 
     def compare(self, *arguments, then="warm", **more):
         """Check that the next start under --warm is as `then` says, and equals one without."""
@@ -128,6 +133,20 @@ class Place:
 
 
 @pytest.fixture
+def cgroup():
+    """A new cgroup within this process's own."""
+    own = Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip()
+    made = Path("/sys/fs/cgroup", own, f"weighthost-test-{os.getpid()}")
+    if not os.access(made.parent / "cgroup.procs", os.W_OK):
+        pytest.skip("needs the right to make a cgroup")
+    made.mkdir()
+    yield made
+    (made / "cgroup.kill").write_text("1")
+    eventually(lambda: not (made / "cgroup.procs").read_text())
+    made.rmdir()
+
+
+@pytest.fixture
 def place(tmp_path):
     with contextlib.closing(Place(tmp_path)) as made:
         yield made
@@ -141,10 +160,6 @@ def has_ended(pid):
 
 
 def test_a_warm_program_has_all_that_the_command_was_given(place, tmp_path):
-    before = """
-        import sys
-        print("heavy" in sys.modules, "before", file=sys.stderr)
-    """
     code = """
         import atexit, resource, threading, traceback, warnings
         atexit.register(print, "at exit, and not flushed", end="")
@@ -168,7 +183,7 @@ def test_a_warm_program_has_all_that_the_command_was_given(place, tmp_path):
         except ChildProcessError:
             import no_such_module
     """
-    place.write(code, before)
+    place.write(code)
     place.compare(then="cold", input="first", env={"TOKEN": "first"})
 
     def prepare():
@@ -181,7 +196,7 @@ def test_a_warm_program_has_all_that_the_command_was_given(place, tmp_path):
             "a b", str(file.fileno()), **given, preexec_fn=prepare
         )
     assert status == 1 and output.endswith("not flushed") and "b'one' True" in output
-    assert errors.startswith("False before\nheavy says hello") and "heavy is old" in errors
+    assert errors.startswith("heavy says hello") and "heavy is old" in errors
 
     (parent,) = eventually(lambda: len(place.parents()) == 1 and place.parents())
     assert not parent.environ()
@@ -200,15 +215,68 @@ def test_a_warm_program_has_all_that_the_command_was_given(place, tmp_path):
     ids=["limit", "nice", "ignored signal", "folder"],
 )
 def test_a_command_in_other_surroundings_gets_another_parent(place, prepare):
-    before = f"import os; first = os.getcwd(); os.chdir({str(place.folder)!r})"
     code = """
         import resource
-        print(resource.getrlimit(resource.RLIMIT_NOFILE), os.nice(0), signal.getsignal(1), first)
+        print(resource.getrlimit(resource.RLIMIT_NOFILE), os.nice(0), signal.getsignal(1))
+        print(os.getcwd())
     """
-    place.write(code, before)
+    place.write(code)
     place.command = [sys.executable, str(place.folder / "app.py")]
     place.environment["WEIGHTHOST_WARM_IDLE"] = "10"
     assert place.run() != place.goes_cold_once(preexec_fn=prepare)
+
+
+@pytest.mark.slow
+def test_a_command_in_another_namespace_gets_another_parent(place):
+    if subprocess.run(["unshare", "--uts", "true"], capture_output=True).returncode:
+        pytest.skip("needs the right to make a namespace")
+    place.write("print(os.uname().nodename)")
+    place.goes_cold_once()
+    inside = ["sh", "-c", 'hostname elsewhere; "$@"; "$@"', "sh"]
+    place.command = ["unshare", "--uts", *inside, *place.command]
+    assert place.run()[1] == "elsewhere\n" * 2
+    assert place.starts[-2:] == ["cold", "warm"]
+
+
+def test_a_command_in_another_cgroup_gets_another_parent(place, cgroup):
+    place.write("print(open('/proc/self/cgroup').read())")
+    place.goes_cold_once()
+    _, output, _ = place.goes_cold_once(
+        preexec_fn=lambda: (cgroup / "cgroup.procs").write_text("0")
+    )
+    assert cgroup.name in output
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs another user")
+@pytest.mark.slow
+def test_each_user_has_a_parent_of_their_own():
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Place(Path(folder))) as place:
+        place.write("print(os.getuid(), os.getgroups(), open('/proc/self/cmdline').read())")
+        place.goes_cold_once()
+        os.chmod(folder, 0o755)
+        (place.folder / "starts").chmod(0o666)
+        nobody = {"user": 65534, "group": 65534, "extra_groups": []}
+        assert place.goes_cold_once(**nobody)[1].startswith("65534 []")
+
+
+def test_a_program_has_no_secret_of_an_earlier_command_in_its_memory(place):
+    code = """
+        import ctypes, re
+        for start, end in re.findall(r"(?m)^(\\w+)-(\\w+) rw", open("/proc/self/maps").read()):
+            memory = (ctypes.c_char * (int(end, 16) - int(start, 16))).from_address(int(start, 16))
+            print(*set(re.findall(rb"(?<=secret)-\\d-", memory)))
+    """
+    place.write(code)
+    for number, start in enumerate(("cold", "warm", "warm")):
+        secret = f"{'x' * 40}secret-{number}-"
+        output = place.run(secret, env={"TOKEN": secret})[1]
+        assert (set(output.split()), place.last) == ({f"b'-{number}-'"}, start)
+
+
+@pytest.mark.slow
+def test_a_hash_seed_is_honoured(place):
+    place.write("print(hash('text'))")
+    assert len({place.goes_cold_once(env={"PYTHONHASHSEED": seed}) for seed in "12"}) == 2
 
 
 @pytest.mark.slow
@@ -225,6 +293,7 @@ def test_modules_code_and_commands_start_warm_too(place):
     ):
         place.run()
         assert place.compare("--warm", "x")[0] == 7
+    assert place.compare("x" * 120_000, "y" * 120_000, then="cold")[0] == 7
     place.command = [sys.executable, "-"]
     assert place.stays_cold(input=code)[0] == 7
     place.command = ["no-such-command"]
@@ -267,56 +336,40 @@ def test_the_program_runs_as_it_is_now(place):
     assert "not the standard" in place.stays_cold()[1]
 
 
-def test_what_a_program_does_before_its_import_counts(place):
-    code = "print(heavy.setting, heavy.extra, heavy.sleep.__name__, heavy.logger.disabled)"
-    place.write(code)
-    place.goes_cold_once()
-    place.write(code, "import os; os.environ['HEAVY_SETTING'] = 'constant'")
-    assert "constant" in place.goes_cold_once()[1]
-    place.compare("another argument")
-    quiet = """
-        import logging.config, warnings
-        warnings.simplefilter("ignore")
-        logging.config.dictConfig({"version": 1})
-        logging.basicConfig(format="the program's format: %(message)s")
-    """
-    place.write(code, quiet)
-    assert "heavy is old" not in place.goes_cold_once()[2]
-    place.write(code, "import os, sys\nif sys.argv[1:]: os.environ['HEAVY_SETTING'] = 'asked'")
-    place.goes_cold_once()
-    assert "asked" in place.goes_cold_once("ask")[1]
+def test_the_opening_goes_through_own_modules_and_constants(place):
+    (place.folder / "mine" / "inner").mkdir(parents=True)
+    (place.folder / "mine" / "__init__.py").write_text("from .inner import settings")
+    settings = "import os\nPORT = int(os.getenv('PORT', '1'))\nos.environ['HEAVY_SETTING'] = '{}'"
+    place.write("print(heavy.setting, mine.settings.PORT)", "'Docstring.'\nimport mine")
+    for value in ("one", "other"):
+        (place.folder / "mine" / "inner" / "settings.py").write_text(settings.format(value))
+        assert place.goes_cold_once()[1] == f"{value} 1\n"
+    assert place.compare(env={"PORT": "2"})[1] == "other 2\n"
 
 
 @pytest.mark.parametrize(
-    ("before", "why"),
+    "before",
     [
-        ("import os, sys; os.environ['HEAVY_SETTING'] = sys.argv[0]", "reads HEAVY_SETTING"),
-        ("import time; time.sleep = abs", "patched time"),
-        ("import sys; sys.modules['extra'] = None", "blocked"),
+        "import os\nif os.path.exists('flag'): getattr(os, 'environ').update(HEAVY_SETTING='1')",
+        "import os; was = os.getenv('HEAVY_IS_THERE')",
+        pytest.param("import time; time.sleep = abs", marks=pytest.mark.slow),
+        pytest.param("import warnings; warnings.simplefilter('ignore')", marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.slow
-def test_an_import_that_the_program_prepares_freely_is_left_to_it(place, daemon, before, why):
-    place.environment["WEIGHTHOST_SOCKET"] = str(daemon.socket)
-    (place.libraries / "extra.py").write_text("")
-    place.write("print(heavy.setting, heavy.extra, heavy.sleep.__name__)", before)
-    place.stays_cold()
-    eventually(lambda: any(why in str(each.reasons) for each in daemon.client.ps()))
-
-
-def test_a_change_that_nothing_foretold_is_an_error_and_no_wrong_result(place):
-    before = """
-        import os
-        if os.path.exists("flag"):
-            getattr(os, "environ").__setitem__("HEAVY_SETTING", "1")
-    """
-    place.write("print(heavy.setting)", before)
+def test_an_import_that_the_program_may_prepare_is_left_to_it(place, before):
+    place.write("print(heavy.setting, heavy.sleep.__name__, globals().get('was'))", before)
     place.run()
-    place.compare()
     (place.folder / "flag").touch()
-    status, output, errors = place.run()
-    assert (status, output) == (1, "") and "run it again" in errors
     place.compare(then="cold")
+
+
+@pytest.mark.slow
+def test_ps_says_why_an_import_is_left_to_the_program(place, daemon):
+    place.environment["WEIGHTHOST_SOCKET"] = str(daemon.socket)
+    place.write("", "print()")
+    place.stays_cold()
+    why = f"each start imports heavy, which comes after line 1 of {place.folder}/app.py"
+    eventually(lambda: any(why in str(each.reasons) for each in daemon.client.ps()))
 
 
 @pytest.mark.parametrize(
@@ -325,27 +378,46 @@ def test_a_change_that_nothing_foretold_is_an_error_and_no_wrong_result(place):
         "import threading, time; threading.Thread(target=time.sleep, args=[9], daemon=1).start()",
         "file = open(__file__)",
         "import random; random.seed(0)",
-        "import random; random.random()",
+        "import sys; given = sys.argv[1:]",
     ],
 )
 def test_an_import_that_a_fork_would_spoil_is_left_to_the_program(place, does):
     (place.libraries / "busy.py").write_text(f"import os; by = os.readlink('/proc/self')\n{does}")
-    place.write("import random; random.seed(1); import busy; print(busy.by == str(os.getpid()))")
+    place.write("print(busy.by == str(os.getpid()))", "import heavy, busy")
     assert place.goes_cold_once()[1] == "True\n"
 
 
-def test_a_parent_learns_from_warm_starts_and_shows_only_what_is_imported(place):
-    (place.libraries / "late.py").write_text("import os; by = os.readlink('/proc/self')")
-    code = """
-        print("late" in sys.modules)
-        if sys.argv[1:]:
-            import late
-            print(late.by == str(os.getpid()))
-    """
-    place.write(code, "import sys\nif sys.argv[1:] == ['--help']: sys.exit()")
-    outputs = [place.run(*given)[1].split() for given in ([], ["x"], ["x"], [])]
-    assert outputs == [["False"], ["False", "True"], ["False", "False"], ["False"]]
-    assert place.compare("--help") == (0, "", "")
+LAZY = """
+import os, random
+from time import sleep
+by, setting = os.readlink("/proc/self"), os.environ.get("LAZY_SETTING")
+"""
+
+
+@pytest.mark.parametrize(
+    ("between", "lazy", "is_early"),
+    [
+        ("os.environ['UNREAD'] = str(sys.argv)", "", True),
+        ("if sys.argv[1:]: os.environ['LAZY_SETTING'] = '1'", "", False),
+        ("if sys.argv[1:]: import patches", "", False),
+        pytest.param("import kit.lazy", "", False, marks=pytest.mark.slow),
+        pytest.param("kit.prepare()", "", False, marks=pytest.mark.slow),
+        pytest.param("", "random.random()", False, marks=pytest.mark.slow),
+    ],
+)
+def test_a_lazy_import_is_done_early_only_if_nothing_bears_on_it(place, between, lazy, is_early):
+    (place.libraries / "kit").mkdir()
+    (place.libraries / "kit" / "__init__.py").write_text(
+        "import time\ndef prepare(): time.sleep = abs\ndef use(): from . import lazy; return lazy"
+    )
+    (place.libraries / "kit" / "lazy.py").write_text(LAZY + lazy)
+    (place.folder / "patches.py").write_text("import time; time.sleep = abs")
+    code = "print(kit.use().by != str(os.getpid()), kit.use().setting, kit.use().sleep.__name__)"
+    place.write(f"{between}\n{code}", "import kit")
+    place.run()
+    found, expected = (place.run("x", warm=warm)[1].split() for warm in (True, False))
+    assert found == [str(is_early), *expected[1:]]
+    assert place.starts[-2] == "warm"
 
 
 def test_signals_reach_the_program_once_and_it_ends_with_the_command(place):
@@ -470,7 +542,7 @@ def test_many_starts_at_once_make_one_parent_which_ends_when_idle(place):
         commands = [place.start(str(number)) for number in range(6)]
         numbers, randoms = zip(*(each.communicate()[0].split() for each in commands), strict=True)
         assert numbers == tuple("012345") and len(set(randoms)) == 6
-    assert (place.folder / "starts").read_text().split()[6:] == ["warm"] * 6
+    assert place.starts[6:] == ["warm"] * 6 and "warm" in place.starts[:6]
     eventually(lambda: len(place.parents()) == 1)
     eventually(lambda: not place.parents())
 
@@ -546,8 +618,7 @@ def served(place, daemon):
 
 def test_a_warm_torch_program_shares_sleeps_and_has_fresh_seeds(served, daemon, device):
     code = """
-        import numpy.random, random, torch
-        import asks, net
+        import net
         assert (asks.importer, asks.answers) == (heavy.importer, asks.ask())
         model = net.load(sys.argv[1])
         x = torch.tensor([1], device=sys.argv[1])
@@ -557,7 +628,7 @@ def test_a_warm_torch_program_shares_sleeps_and_has_fresh_seeds(served, daemon, 
         randoms = random.random(), numpy.random.rand(), torch.rand(1, device=sys.argv[1]).item()
         print(json.dumps([first, model(x).sum().item(), *randoms]))
     """
-    served.write(code)
+    served.write(code, "import numpy.random, random, torch, asks")
     (served.libraries / "asks.py").write_text(ASKS_CUDA)
     answers = []
     for start in ("cold", "warm", "warm"):
@@ -578,16 +649,14 @@ def test_a_warm_transformers_program_follows(served, daemon, device):
         programs.llama().save_pretrained(served.folder / version)
     daemon.client.load(served.folder / "one", "llama", device=device)
     code = """
-        import torch
-        from transformers import AutoModelForCausalLM
         model = AutoModelForCausalLM.from_pretrained("one", device_map=sys.argv[1])
         # The parent has come all the way, though torchao asks CUDA questions.
         module = sys.modules[type(model).__module__]
-        print(any(each is vars(module) for each in __import__("gc").get_objects()), flush=True)
+        print(any(each is vars(module) for each in gc.get_objects()), flush=True)
         while sys.stdin.readline():
             print(model(torch.tensor([[5]], device=sys.argv[1])).logits.sum().item(), flush=True)
     """
-    served.write(code)
+    served.write(code, "import gc, torch\nfrom transformers import AutoModelForCausalLM")
     options = ["--strict", "--follow"]
     was_imported, expected = served.run(device, options=options, input="\n")[1].split()
     command = served.start(device, options=options)
@@ -605,14 +674,14 @@ def test_a_warm_transformers_program_follows(served, daemon, device):
 @pytest.mark.slow
 def test_a_warm_program_forks_and_spawns(served):
     code = """
-        import multiprocessing, net, torch
+        import multiprocessing, net
         if __name__ == "__main__":
             print(torch.ones(999, 999).matmul(torch.ones(999, 999)).sum().item(), net.answer())
             for method in ("fork", "spawn", "forkserver"):
                 with multiprocessing.get_context(method).Pool(1) as pool:
                     print(pool.apply(net.answer))
     """
-    served.write(code)
+    served.write(code, "import torch")
     outputs = [served.run(options=["--strict"])[:2] for _ in range(2)]
     assert outputs[0] == outputs[1] and len(set(outputs[0][1].split())) == 2
     assert "warm" in (served.folder / "starts").read_text()
@@ -641,6 +710,31 @@ def test_gunicorn_starts_warm(served, flags, second):
             command.terminate()
             assert command.wait() == 0
     assert len(answers) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "settings", "second"),
+    [
+        ([], "workers = 2", "warm"),
+        (["-e", "HEAVY_SETTING=1"], "workers = 2", "cold"),
+        ([], "workers = 2; raw_env = ['HEAVY_SETTING=1']", "cold"),
+    ],
+)
+def test_gunicorn_is_cold_if_it_prepares_imports(place, flags, settings, second):
+    (place.folder / "gunicorn.conf.py").write_text(settings)
+    (place.folder / "app.py").write_text(
+        "import heavy, os\nheavy.note()\napp = print\n"
+        "os.write(1, f'{heavy.setting} {heavy.generator.random()}\\n'.encode())"
+    )
+    place.command = [str(Path(sys.executable).with_name("gunicorn")), "--no-control-socket", *flags]
+    for start in ("cold", second):
+        command = place.start("-b", f"unix:{start}.sock", "app:app")
+        values, randoms = zip(*(command.stdout.readline().split() for _ in range(2)), strict=True)
+        assert (place.last, len(set(randoms))) == (start, 2)
+        assert set(values) == {"None" if second == "warm" else "1"}
+        command.terminate()
+        command.wait()
 
 
 @pytest.mark.slow

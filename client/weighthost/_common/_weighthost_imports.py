@@ -41,12 +41,6 @@ class _Finder:
             spec.loader.exec_module = exec_module
         return spec  # type: ignore[no-any-return]
 
-    def catch_up(self) -> None:
-        """Act on the modules that a warm start has put into sys.modules without an import."""
-        for name in [name for name in self.waiting if sys.modules.get(name) is not None]:
-            for action in self.waiting.pop(name, ()):
-                action(sys.modules[name])
-
 
 _finder = _Finder()
 

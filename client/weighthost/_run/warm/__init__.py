@@ -5,10 +5,11 @@ a `parent` in the same `surroundings`. If one fits, the parent forks a `child`, 
 sitecustomize, so that Python itself runs the program as it is now. The command stays, and passes on
 signals and the exit status. If none fits, the command makes a parent, and runs the program itself.
 
-Either way `imports` watches the program, and tells the parent each library that it imports. The
-parent does the same import in `learning`, and notes in `reads` what the import depended on. From
-that and from the program's `own_code` it decides whether a later start fits. A child finds the
-libraries `hidden` until its program imports them.
+The parent reads the `program`'s source, or that of the application that one of the `servers` is to
+load, and does the imports at its top. In `learning` it notes what each import `reads`, which a
+later start must find equal. Running programs report their libraries' lazy `imports`, which the
+parent does as well if nothing in the program could bear on them. So all is decided before the fork,
+and a child checks nothing.
 
 Importing the weighthost package takes longer than a warm start, and would show in the program.
 So sitecustomize imports this folder alone, and its modules import each other by relative names.

@@ -18,7 +18,7 @@ import weakref
 from typing import Any, NoReturn
 
 from . import libraries, surroundings, wire
-from .learning import Learner, set_environment
+from .learning import Learner
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_MM, _PR_SET_MM_MAP = 1, 15, 35, 14
 _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
@@ -28,7 +28,7 @@ _libc.prctl.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 4]
 _libc.sbrk.restype = _libc.malloc.restype = ctypes.c_size_t
 
 
-def take_over(connection: wire.Socket, command: int, request: dict[str, Any]) -> None:
+def take_over(connection: wire.Socket, command: int) -> None:
     """Returns in the child, with the command's arguments, environment and descriptors."""
     title = [
         surroundings.read(f"/proc/{command}/{name}") for name in ("comm", "cmdline", "environ")
@@ -59,11 +59,28 @@ def take_over(connection: wire.Socket, command: int, request: dict[str, Any]) ->
     for stream in (sys.__stdin__, sys.__stdout__, sys.__stderr__):
         _reopen(stream)
     os.umask(part["umask"])
-    set_environment(request["environ"])
-    sys.argv[1:], sys.orig_argv[:] = request["arguments"], part["orig_argv"]
+    os.environ.update(part["environ"])
+    sys.argv[1:], sys.orig_argv[:] = part["arguments"], part["orig_argv"]
     retitle(title[0].rstrip(b"\n"), *title[1:])
     signal.signal(signal.SIGCHLD, on_child)
     signal.pthread_sigmask(signal.SIG_SETMASK, part["blocked"])
+
+
+def wipe_environment(block: tuple[int, int], copies: list[str]) -> None:
+    """Overwrite the first command's variables, which are no business of this program.
+
+    They are in the `block` that the kernel made, in os.environ, and in these `copies`.
+    """
+    values: list[bytes | str] = [*os.environb.values(), *copies]
+    copies.clear()
+    os.environ.clear()
+    _libc.clearenv()
+    ctypes.memset(block[0], 0, block[1] - block[0])
+    while values:
+        value = values.pop()
+        # Unless a library has kept it. The characters are the object's last part, before a zero.
+        if sys.getrefcount(value) == 2 and (isinstance(value, bytes) or value.isascii()):
+            ctypes.memset(id(value) + sys.getsizeof(value) - len(value) - 1, 0, len(value))
 
 
 def _place(fds: dict[int, int]) -> None:
@@ -117,6 +134,17 @@ def refresh(learner: Learner) -> None:
     # Such as the removal of a temporary folder, which the other children still need.
     for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
         finalizer.atexit = False
+
+
+def replay(learner: Learner) -> None:
+    """Repeat what the imports have done to the environment and the streams."""
+    for name, value in learner.environ.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+    for stream, text in learner.output:
+        getattr(sys, stream).write(text)
 
 
 class Keeper:

@@ -9,14 +9,14 @@ import sys
 import termios
 import zlib
 
-from . import imports, surroundings, wire
+from . import imports, servers, surroundings, wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
-# A parent answers once it has done the import that it is at, which the program needs as well.
-_ANSWER_SECONDS = 30
+# A new parent answers once it has done its imports, which the program needs as well.
+_ANSWER_SECONDS = 60
 
 _SIGNALS = _signal.valid_signals() - {_signal.SIGCHLD, _signal.SIGCONT}
 _STOPPING = (_signal.SIGTSTP, _signal.SIGTTIN, _signal.SIGTTOU)
@@ -38,6 +38,8 @@ def _may_be_warm() -> bool:
     fds = surroundings.descriptors()
     return (
         (sys.argv[0] in ("-c", "-m") or os.path.isfile(sys.argv[0]))
+        and not sys.flags.safe_path
+        and len(ascii([sys.orig_argv, sys.argv, os.environ])) < wire.MAX_BYTES
         and {0, 1, 2} <= set(fds)
         and len(fds) < wire.MAX_DESCRIPTORS
         # Otherwise a .pth file has started something, which the child would lack.
@@ -49,8 +51,8 @@ def _may_be_warm() -> bool:
 
 
 def _find_parent() -> None:
-    key = surroundings.of_command()
-    request = {"key": key, "environ": dict(os.environ), "arguments": sys.argv[1:]}
+    key = "\n".join([*servers.application(), surroundings.of_command()])
+    request = {"key": key, "environ": surroundings.digests()}
     daemon = zlib.crc32(os.environb.get(b"WEIGHTHOST_SOCKET", b""))
     program, vacant = zlib.crc32(key.encode()), []
     # These parents differ in what their imports have read, such as CUDA_VISIBLE_DEVICES.
@@ -62,9 +64,8 @@ def _find_parent() -> None:
         if answer != "unfit":
             vacant.append(address)
     if vacant:
-        token = os.urandom(8).hex()
-        _make_parent(vacant[0], token, key)
-        imports.Watch(vacant[0], token, imports.Functions()).begin()
+        _make_parent(vacant[0], key)
+        imports.Watch(vacant[0], imports.Functions()).begin()
 
 
 def _ask(address: str, request: object) -> str:
@@ -87,7 +88,7 @@ def _ask(address: str, request: object) -> str:
         connection.close()
 
 
-def _make_parent(address: str, token: str, key: str) -> None:
+def _make_parent(address: str, key: str) -> None:
     listener = wire.new_socket()
     try:
         # Of the commands that start together, one gets the address.
@@ -99,7 +100,7 @@ def _make_parent(address: str, token: str, key: str) -> None:
             try:
                 detach()
                 if os.fork() == 0:  # Twice, since the program must not find it among its children.
-                    _become_parent(listener.fileno(), f"parent {token} {key}")
+                    _become_parent(listener.fileno(), f"parent {key}")
             finally:
                 os._exit(0)
         if _signal.getsignal(_signal.SIGCHLD) != _signal.SIG_IGN:
@@ -125,7 +126,9 @@ def _stand_in(connection: wire.Socket) -> "NoReturn":
         "fds": list(fds),
         "umask": os.umask(0),
         "blocked": [*_signal.pthread_sigmask(_signal.SIG_BLOCK, _SIGNALS)],
+        "arguments": sys.argv[1:],
         "orig_argv": sys.orig_argv,
+        "environ": dict(os.environ),
     }
     try:
         if surroundings.leads_session() and surroundings.has_terminal():

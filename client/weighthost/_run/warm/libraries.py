@@ -20,11 +20,9 @@ _QUESTIONS = {
 
 def prepare() -> None:
     """Do, after an import, what each child would do soon."""
-    with contextlib.suppress(ImportError):  # The child says that it cannot share.
-        importlib.import_module("weighthost._rpc.presence")
-        if "torch" in sys.modules:
-            importlib.import_module("weighthost._run.install")
-            importlib.import_module("weighthost._common.fork").protect_openmp()
+    if "torch" in sys.modules:
+        importlib.import_module("weighthost._run.install")
+        importlib.import_module("weighthost._common.fork").protect_openmp()
     # The first call builds a table, which takes over half of a small model's `from_pretrained`.
     conversions = sys.modules.get("transformers.conversion_mapping")
     if conversions:

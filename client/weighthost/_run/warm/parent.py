@@ -2,17 +2,19 @@
 
 import contextlib
 import gc
+import importlib
 import os
 import re
 import signal
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from typing import Any
 
-from . import child, hidden, imports, libraries, reads, surroundings, wire
-from .learning import Learner, UnfitError, set_environment
-from .own_code import OwnCode
+from . import child, imports, reads, surroundings, wire
+from .learning import Learner, UnfitError
+from .program import Program, Step
 
 # Without a start for so long, a parent ends. WEIGHTHOST_WARM_IDLE gives another time.
 IDLE_SECONDS = 900.0
@@ -21,51 +23,52 @@ _IMPORT_SECONDS = 300
 _TICK_SECONDS = 1.0
 
 
-def serve(role: str, at_start: set[str]) -> None:
+def serve(key: str, at_start: set[str]) -> None:
     """Returns in each child. `at_start` are the modules that Python has in any program."""
     try:
-        Parent(role, at_start).serve()
+        Parent(key, at_start).serve()
     except BaseException:
         traceback.print_exc()  # Which is seen only if a child has the command's streams by now.
         os._exit(1)  # This process must never go on to run the program.
 
 
 class Parent:
-    def __init__(self, role: str, at_start: set[str]) -> None:
-        self._token, _, self._key = role.partition(" ")
+    def __init__(self, key: str, at_start: set[str]) -> None:
+        self._key = key
+        self._app, self._settings, _ = key.split("\n")
         self._listener = wire.Socket(fileno=os.dup(0))
         null = os.open(os.devnull, os.O_RDONLY)
         os.dup2(null, 0)
         os.close(null)
         self._address = self._listener.getsockname().decode()
-        self._surroundings = surroundings.of_process(os.getpid())
         self._idle = float(os.environ.get("WEIGHTHOST_WARM_IDLE", IDLE_SECONDS))
-        self._used_at = time.monotonic()
-        self._socket = os.environ.get("WEIGHTHOST_SOCKET")
-        self._runtime = os.environ.get("XDG_RUNTIME_DIR")
-        self._learner, self._is_learning = Learner(), True
-        self._why = ""  # The program has to do some imports itself.
-        self._learner.terminals = [each == "1" for each in self._key[-3:]]
-        self._functions = imports.Functions()
-        self._functions.note_new()
-        # What a start must match.
-        self._variables = reads.Variables()
-        self._variables.native = reads.native_names(reads.mapped_files())
-        self._values = {k: v for k, v in os.environ.items() if k in self._variables}
-        self._own_code = OwnCode(sys.orig_argv[-1] if sys.argv[0] == "-c" else "")
-        self._pinned: dict[str, Any] | None = None
-        self._needed = {name.partition(".")[0] for name in sys.modules.keys() - at_start}
-        self._sought: set[str] = set()
-        self._path, self._entries = list(sys.path), set[str]()
-        self._folders = set(hidden.own_folders([_first_folder(), *sys.path], self._path))
-        self._installed = {each: reads.listing(each) for each in set(sys.path) - self._folders}
-        set_environment({})
+        stat = surroundings.stat_fields(os.getpid())
+        self._environment_block = int(stat[50]), int(stat[51])
         child.retitle(b"weighthost-warm", b"weighthost: a warm parent\0", b"")
+        self._learner = Learner([each == "1" for each in key[-3:]])
+        self._functions = imports.Functions()
+        self._is_learning, self._has_imported = True, False
+        self._why = ""  # The program has to do some imports itself.
+        # What a start must match.
+        self._surroundings = surroundings.of_process(os.getpid())
+        self._environ = surroundings.digests()
+        self._learner.learn(Step("import weighthost._rpc.presence"), is_lazy=False)
+        self._needed = {name.partition(".")[0] for name in sys.modules.keys() - at_start}
+        self._needed.remove("weighthost")  # Which may be an editable install.
+        self._first = os.getcwd() if self._app else _first_folder()
+        sys.path.insert(0, self._first)
+        self._folders = {each for each in sys.path if imports.kind_of(each) == imports.OWN}
+        self._installed = {each: reads.listing(each) for each in set(sys.path) - self._folders}
+        self._program = Program(self._app, self._settings)
+        self._learner.sought |= self._program.sought
+        self._entries = reads.entries(self._folders, self._learner.sought)
 
     def serve(self) -> None:
         _make_room(self._address[1:].partition("/")[0])
+        self._do_opening()
         self._listener.settimeout(min(_TICK_SECONDS, self._idle))
-        while time.monotonic() - self._used_at < self._idle:
+        used_at = time.monotonic()
+        while time.monotonic() - used_at < self._idle:
             self._look_around()
             try:
                 connection, pid, message = self._accept()
@@ -75,11 +78,10 @@ class Parent:
                 case "end":
                     break
                 case "last use":
-                    _reply(connection, self._used_at)
-                case {"token": token}:
+                    _reply(connection, used_at)
+                case {"name": _}:
                     connection.close()
-                    if token == self._token:
-                        self._learn(message)
+                    self._do_lazy(message)
                 case _:
                     answer = self._judge(message, pid)
                     if answer == "stale":
@@ -87,9 +89,9 @@ class Parent:
                     if answer != "ready":
                         _reply(connection, answer)
                     elif os.fork() == 0:
-                        return self._become_child(connection, pid, message)
+                        return self._become_child(connection, pid)
                     else:
-                        self._used_at = time.monotonic()
+                        used_at = time.monotonic()
             connection.close()
         self._listener.close()  # Before the command hears of it, since it wants the address.
         os._exit(0)
@@ -98,19 +100,11 @@ class Parent:
         with contextlib.suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
-        if self._why and not self._learner.groups:
-            # No child will find these imports, which otherwise come with the first library.
-            self._is_learning = False
-            libraries.prepare()
-        presence = sys.modules.get("weighthost._rpc.presence")
-        if presence:
-            set_environment({"XDG_RUNTIME_DIR": self._runtime or ""})
-            label = "-c" if sys.argv[0] == "-c" else os.path.basename(surroundings.program()[-1])
-            presence.register(
-                presence.Contact(self._socket, label), "warm parent", background=False
-            )
-            if self._why:
-                presence.report("warm", "imports", [presence.Unshared(self._why, 0, ())])
+        label = "-c" if sys.argv[0] == "-c" else os.path.basename(surroundings.program()[-1])
+        presence = sys.modules["weighthost._rpc.presence"]
+        presence.register(presence.Contact(None, label), "warm parent", background=False)
+        if self._why:
+            presence.report("warm", "imports", [presence.Unshared(self._why, 0, ())])
 
     def _accept(self) -> tuple[wire.Socket, int, Any]:
         connection = wire.Socket(fileno=self._listener._accept()[0])  # type: ignore[attr-defined]
@@ -130,104 +124,117 @@ class Parent:
             return "unfit"
         if self._has_other_libraries() or self._is_edited():
             return "stale"
-        own = [each for each in reads.entries(self._folders, self._needed) if "." in each]
-        if own:
-            self._why = f"the program has its own {own[0]}, and a parent needs Python's"
-        if own or not (self._is_learning or self._learner.groups):
+        if not self._has_imported or self._shadowed():
             return "never"
-        has_same_entries = reads.entries(self._folders, self._sought) == self._entries
-        return "ready" if has_same_entries and self._has_same_inputs(request) else "unfit"
+        differing = imports.differing(request["environ"], self._environ)
+        return "unfit" if any(name in self._learner.variables for name in differing) else "ready"
 
     def _has_other_libraries(self) -> bool:
-        if any(reads.listing(folder) != was for folder, was in self._installed.items()):
-            return True
-        return any(reads.stamp(path) != was for path, was in self._learner.stamps.items())
+        return (
+            any(reads.listing(folder) != was for folder, was in self._installed.items())
+            or any(reads.stamp(path) != was for path, was in self._learner.stamps.items())
+            or reads.entries(self._folders, self._learner.sought) != self._entries
+        )
 
     def _is_edited(self) -> bool:
-        return self._own_code.has_changed(at_all=self._pinned is not None)
-
-    def _has_same_inputs(self, start: dict[str, Any]) -> bool:
-        environ, pinned = start["environ"], self._pinned
-        if any(name in self._variables for name in imports.differing(environ, self._values)):
+        """Only an edit that bears on the imports counts."""
+        old = self._program
+        if all(reads.stamp(path) == was for path, was in old.stamps.items()):
             return False
-        if pinned is None:
-            return True
-        mentioned = filter(self._own_code.mentions, imports.differing(environ, pinned["environ"]))
-        return start["arguments"] == pinned["arguments"] and not any(mentioned)
+        importlib.invalidate_caches()
+        new = self._program = Program(self._app, self._settings)
+        if self._learner.output and new.steps != old.steps:
+            return True  # A warning may name a line.
+        texts = [[step.text for step in each.steps] for each in (old, new)]
+        return texts[0] != texts[1] or new.later != old.later
 
-    def _learn(self, step: dict[str, Any]) -> None:
+    def _shadowed(self) -> bool:
+        own = [each for each in reads.entries(self._folders, self._needed) if "." in each]
+        if own:
+            self._why = f"starts are cold: the program has its own {own[0]}"
+        return bool(own)
+
+    def _do_opening(self) -> None:
+        used: set[str] = set()
+        for step in self._program.steps:
+            if step.variable:
+                used.add(step.variable)
+                exec(step.text, {"os": os})
+            elif self._is_learning and not self._shadowed():
+                # A child runs its opening with the variables that the last import has left.
+                self._do(step, lambda _: used & self._learner.environ.keys(), is_lazy=False)
+
+    def _do_lazy(self, report: dict[str, Any]) -> None:
+        """Do an import that a program has done after its opening, if no program could tell."""
+        name, later = report["name"], self._program.later
+        if not self._is_learning or name in sys.modules:
+            return
+        # The program may want a module in some runs only, for what importing it does.
+        is_lazy = not report["is_own"] and name.partition(".")[0] in sys.modules
+        patched = report["patched before" if is_lazy else "patched"]
+        if report["is_own"] and not self._why:
+            self._why = f"each start imports {name}, which comes after {self._program.end}"
+        if not (self._has_imported and (is_lazy or patched)):
+            return
+        if patched:
+            self._stop(f"import {name}", f"{patched[0]} has been patched")
+        elif "*" in later:
+            self._stop(f"import {name}", "the program may change modules or variables before")
+        else:
+            changed = later | imports.differing(report["environ"], surroundings.digests())
+            step = Step(f"import {name}")
+            self._do(step, lambda read: {each for each in changed if each in read}, is_lazy=True)
+
+    def _do(
+        self, step: Step, clashes: Callable[[reads.Variables], set[str]], *, is_lazy: bool
+    ) -> None:
         """Do an import. If that spoils this process, a copy from before takes over."""
-        if not self._is_learning or step["name"] in sys.modules:
-            return
-        if not self._has_same_inputs(step) or self._is_edited():
-            return
-        stamps = map(reads.stamp, step["own_files"])
-        if any(stamp and stamp[-1] > step["began"] for stamp in stamps):
-            return  # The file no longer says what the program has done.
-        self._own_code.add(step["own_files"])
-        # A library's command, such as gunicorn, may patch or set anything that its arguments say.
-        main = step["main"] or "-c"
-        if imports.kind_of(main) != imports.OWN or os.path.dirname(main).endswith("/bin"):
-            self._pin(step)
-        self._used_at = time.monotonic()
-        if step["patched"]:
-            self._stop_learning(step, f"the program has patched {step['patched'][0]} before")
-            return
         reader, writer = os.pipe()
         spare = os.fork()
         if spare == 0:
             os.close(writer)
-            self._stop_learning(step, os.fsdecode(os.read(reader, 500)) or "it did not come back")
+            self._stop(step.text, os.fsdecode(os.read(reader, 500)) or "it did not come back")
             os.close(reader)
             return
         self._learner.spare = writer
         try:
             signal.alarm(_IMPORT_SECONDS)
-            self._note(step, self._learner.learn(step))
+            names = clashes(self._learner.learn(step, is_lazy=is_lazy))
             signal.alarm(0)
-        except Exception as error:
+            if names:
+                raise UnfitError(f"it uses {min(names)}, which the program uses as well")
+        except BaseException as error:
             self._learner.give_up(str(error))
         os.kill(spare, signal.SIGKILL)
         os.waitpid(spare, 0)
         os.close(reader)
         os.close(writer)
+        self._has_imported = True
+        self._entries = reads.entries(self._folders, self._learner.sought)
         self._functions.note(self._functions.patched())
-        self._functions.note_new()
         gc.freeze()  # Or a child's first collection would copy every page.
-        self._used_at = time.monotonic()
 
-    def _stop_learning(self, step: dict[str, Any], why: str) -> None:
+    def _stop(self, statement: str, why: str) -> None:
         """Later imports may build on the one that cannot be done."""
         self._is_learning = False
-        self._why = f"starts are cold from the import of {step['name']} on: {why}"
+        self._why = self._why or f"each start does `{statement}` and the later imports: {why}"
 
-    def _pin(self, step: dict[str, Any]) -> None:
-        """From now on, take only the starts that have this one's inputs."""
-        mentioned = {k: v for k, v in step["environ"].items() if self._own_code.mentions(k)}
-        self._pinned = {"arguments": step["arguments"], "environ": mentioned}
-
-    def _note(self, step: dict[str, Any], read: reads.Variables) -> None:
-        for name in step["changed"]:
-            if name in read and not self._own_code.sets_constant(name):
-                raise UnfitError(f"it reads {name}, which the program may set otherwise next time")
-        if self._learner.has_drawn and self._own_code.seeds():
-            raise UnfitError("it draws from `random`, which the program may have seeded")
-        self._variables.update(read)
-        self._values = {k: v for k, v in step["environ"].items() if k in self._variables}
-        group = self._learner.groups[-1]
-        self._sought |= group.sought
-        self._folders.update(hidden.own_folders(step["path"], self._path))
-        self._entries = reads.entries(self._folders, self._sought)
-        if self._learner.arguments.is_read or self._own_code.may_vary(self._variables):
-            self._pin(step)
-
-    def _become_child(self, connection: wire.Socket, command: int, request: dict[str, Any]) -> None:
+    def _become_child(self, connection: wire.Socket, command: int) -> None:
         self._listener.close()
-        child.take_over(connection, command, request)
+        sys.path.remove(self._first)  # Python, or the server, puts it back.
+        child.wipe_environment(self._environment_block, self._learner.copies)
+        child.take_over(connection, command)
         child.refresh(self._learner)
-        unseen = hidden.Hidden(self._learner.groups, self._functions)
-        token = self._token if self._is_learning else None
-        imports.Watch(self._address, token, self._functions, unseen).begin()
+        child.replay(self._learner)
+        if self._app:
+            os.register_at_fork(after_in_child=self._refresh_worker)
+        if self._is_learning:
+            imports.Watch(self._address, self._functions).begin()
+
+    def _refresh_worker(self) -> None:
+        """A server's worker that loads the application itself would have had its own seeds."""
+        if self._app not in sys.modules:
+            child.refresh(self._learner)
 
 
 def _reply(connection: wire.Socket, answer: object) -> None:

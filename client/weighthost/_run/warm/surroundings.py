@@ -1,5 +1,6 @@
 """What a child inherits from its parent and cannot change. A command must have just the same."""
 
+import _blake2
 import os
 import sys
 
@@ -58,6 +59,13 @@ def of_command() -> str:
     folder = os.getcwd(), os.stat(".").st_ino
     terminals = "".join(str(int(os.isatty(fd))) for fd in range(3))  # The parent reads these.
     return ascii([of_process(os.getpid()), program(), folder, session, variables]) + terminals
+
+
+def digests() -> dict[str, bytes]:
+    """The environment in a form that can be compared, and leaves no secret in a parent's memory."""
+    variables = {os.fsdecode(name): value for name, value in os.environb.items()}
+    variables.pop("WEIGHTHOST_RUN", None)  # It is for each child, and a parent lacks it.
+    return {name: _blake2.blake2s(value).digest() for name, value in variables.items()}
 
 
 def descriptors() -> list[int]:

@@ -9,7 +9,7 @@ Socket = _socket.socket
 
 MAX_PARENTS = 8  # Of one user and daemon. Each holds some hundred MiB.
 MAX_DESCRIPTORS = 250  # Linux passes at most 253 in one message.
-_MAX_BYTES = 1 << 20
+MAX_BYTES = 100_000  # Of the arguments and variables. A message may have twice as many.
 
 
 def new_socket() -> Socket:
@@ -46,7 +46,7 @@ def send(connection: Socket, message: Any, fds: tuple[int, ...] = ()) -> None:
 
 
 def receive(connection: Socket) -> tuple[Any, list[int]]:
-    data, control, _, _ = connection.recvmsg(_MAX_BYTES, _socket.CMSG_SPACE(4 * MAX_DESCRIPTORS))
+    data, control, _, _ = connection.recvmsg(1 << 20, _socket.CMSG_SPACE(4 * MAX_DESCRIPTORS))
     if not data:
         raise ConnectionResetError
     fds = [fd for _, _, numbers in control for fd in memoryview(numbers).cast("i")]
