@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import threading
 import urllib.request
 from pathlib import Path
 
@@ -69,6 +70,9 @@ class Place:
         self.environment.pop("PYTHONUNBUFFERED", None)
         self.command = [sys.executable, "app.py"]
         self._started = []
+        # So that no wait for a command, or for its output, lasts for ever.
+        self._limit = threading.Timer(240, lambda: [each.kill() for each in self._started])
+        self._limit.start()
 
     def write(self, code, before=""):
         parts = before, "import heavy, json, os, signal, sys, time\nheavy.note()", code
@@ -123,6 +127,7 @@ class Place:
         return [p for p in everyone if wanted <= p.info.items() and p.info["status"] != "zombie"]
 
     def close(self):
+        self._limit.cancel()
         for process in self._started:
             with process:
                 process.kill()
@@ -130,6 +135,16 @@ class Place:
             for parent in parents:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     parent.kill()
+
+
+@pytest.fixture(autouse=True)
+def heeded_signals():
+    """A shell's background job ignores these, and its commands would inherit that."""
+    numbers = signal.SIGINT, signal.SIGQUIT
+    before = [signal.signal(each, signal.default_int_handler) for each in numbers]
+    yield
+    for number, handler in zip(numbers, before, strict=True):
+        signal.signal(number, handler)
 
 
 @pytest.fixture
@@ -531,7 +546,7 @@ def test_a_warm_program_takes_over_a_terminal_of_its_own(place):
             subprocess.run(["stty", "cols", "50"], stdin=terminal._master, check=True)
             terminal.type("", "resized")
             terminal.type("\x03", "goodbye")
-            assert terminal.process.wait() == 5
+            assert terminal.process.wait(60) == 5
 
 
 @pytest.mark.slow
