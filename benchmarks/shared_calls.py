@@ -57,6 +57,8 @@ def seconds(call: Callable[[torch.Tensor], object], given: torch.Tensor) -> floa
 def compare(name: str, device: str, mode: str, socket: str, repeats: int) -> str:
     stock, given = build(name, device)
     shared = weighthost.share(copy.deepcopy(stock), socket=socket)
+    for layer in stock.modules():  # The guard changes how the commonest layers are called.
+        vars(layer)["_compiled_call_impl"] = None
     calls: list[Any] = [stock, shared]
     if mode == "compiled":
         calls = [torch.compile(each) for each in calls]

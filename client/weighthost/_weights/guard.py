@@ -353,7 +353,7 @@ def _spare_plain_layers() -> None:
     `output.add_(bias)`. `Module.__call__` prefers `_compiled_call_impl`, which no compiler reads.
     """
     nn, keys = torch.nn, _keys()
-    is_tracing = torch._C._get_tracing_state
+    linear, is_tracing = nn.Linear, torch._C._get_tracing_state
     is_compiling = torch.compiler.is_dynamo_compiling
     has_global_hooks: Callable[[], object] = nn.modules.module._has_any_global_hook
     norms = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
@@ -387,6 +387,9 @@ def _spare_plain_layers() -> None:
             or is_tracing()
         ):
             return layer._call_impl(*args, **kwargs)
+        # Without a bias nothing is written, and turning the keys off would cost more than it saves.
+        if kind is linear and state["_parameters"].get("bias") is None:
+            return forward(layer, *args, **kwargs)
         with thread.without_keys:
             return forward(layer, *args, **kwargs)
 
