@@ -66,17 +66,28 @@ def test_every_way_of_calling_a_module_follows(model, publish, x):
         each.compile(backend="eager", fullgraph=True)
     ways = [module, module.forward, module.decoder, compiled(module), model.bind(before), after]
     ways += [compiled(torch.nn.Sequential(module)), compiled(module.encoder)]
+    ways += [compiled(module.forward), compiled(lambda x: x * module.encoder.weight[0])]
     for value, call in enumerate(ways, 2):
         assert values(call(x)) == {value - 1}
         publish(value)
         assert values(call(x)) == {value}
 
 
-def test_compiled_code_that_the_library_cannot_see_gives_a_warning(model, publish, x):
+def test_a_compiled_function_is_one_call(model, publish, x):
     module = model.bind(Twice())
-    publish(2)
-    with pytest.warns(weighthost.UpdateWarning, match="cannot update inside this compiled code"):
-        assert values(compiled(lambda x: module(x))(x)) == {1}
+
+    @torch.compile(backend="eager")
+    def twice(between):
+        first = module(x)
+        between()
+        return torch.cat([first, module(x)])
+
+    @torch.compiler.disable
+    def update():
+        publish(model.version + 1)
+        module(x)
+
+    assert [values(twice(update)) for _ in range(2)] == [{1}, {2}]
 
 
 def test_one_generate_sees_one_version(model, publish, x):

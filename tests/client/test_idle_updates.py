@@ -67,9 +67,11 @@ def test_what_may_be_using_the_weights_keeps_an_idle_follower_behind(
     torch.compile(module, backend="eager")(x)
     publish(7)
     catches_up()
-    torch.compile(lambda x: x * module.encoder.weight, backend="eager")(x)
-    stays("compiled code")
-    assert values(module(x)) == {8}
+    scale = torch.compile(lambda x: x * module.encoder.weight, backend="eager")
+    assert values(scale(x)) == {7}
+    publish(8)
+    catches_up()
+    assert values(scale(x)) == {8}
 
 
 def test_direct_use_of_a_parameter_puts_an_idle_update_off(daemon, model, publish, monkeypatch):

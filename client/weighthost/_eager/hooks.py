@@ -22,8 +22,8 @@ from weighthost._eager.outermost import Callee
 # A hook adds a few microseconds to each call of its submodule, so only the top ones get a hook.
 MAX_WATCHED_SUBMODULES = 64
 
-# `module.compile()` sets this attribute, and each call of the module then goes to it.
-_COMPILED_CALL = "_compiled_call_impl"
+# Each call of compiled code passes its compiler to this function, from a frame that lasts as long.
+_BEGINS_COMPILED_CALL = "torch._dynamo.eval_frame", "_callback_from_stance"
 
 # These hear of each deep or frozen copy of a watched module, and get a part of that copy.
 copy_listeners: list[Callable[[Callee, object], None]] = []
@@ -48,8 +48,8 @@ class Watch:
         self.module, self.attached = weakref.ref(module), attached
         self.binding: Binding | None = None
         self.state = State(module) if may_update else None
-        # Whether compiled code has the module in it, and whether any runs outside the calls seen.
-        self.is_compiled = self.has_unseen_code = False
+        # Whether compiled code has the module in it.
+        self.is_compiled = False
         self._is_traced = is_dynamo_compiling
         self._while_tracing = _note_compiled_in(weakref.ref(self))
         self._outermost = outermost.Outermost(module, attached, holders=may_update)
@@ -119,11 +119,9 @@ class Watch:
         table.__deepcopy__ = functools.partial(_copy_table, weakref.ref(table))
         # A TorchScript module runs its hooks, but its own method refuses to add one.
         self._handles.append(torch.nn.Module.register_forward_pre_hook(module, self, prepend=True))
-        _watch_compiled_call(module)
 
     def _take_over(self, earlier: Watch) -> None:
         self.is_compiled |= earlier.is_compiled
-        self.has_unseen_code |= earlier.has_unseen_code
         for wrapper in list(earlier._wrappers):
             self.watch_wrapper(wrapper)
 
@@ -146,10 +144,6 @@ class Watch:
             self._handles.pop().remove()
 
 
-def _watches_in(table: Any) -> list[Watch]:
-    return [hook for hook in table.values() if isinstance(hook, Watch)]
-
-
 def _reduce_table(table: Callable[[], Any], protocol: int) -> tuple[Any, ...]:
     others = [item for item in table().items() if not isinstance(item[1], Watch)]
     return collections.OrderedDict, (), None, None, iter(others)
@@ -158,32 +152,11 @@ def _reduce_table(table: Callable[[], Any], protocol: int) -> tuple[Any, ...]:
 def _copy_table(table: Callable[[], Any], memo: dict[Any, Any]) -> Any:
     *_, others = _reduce_table(table, 0)
     copied = collections.OrderedDict((key, copy.deepcopy(hook, memo)) for key, hook in others)
-    for watch in _watches_in(table()):
-        if memo.setdefault(watch, copied) is copied:  # The layers' tables follow the module's.
-            watch.note_copy(copied)
+    for hook in table().values():
+        # The listeners hear only of the first table of each copy.
+        if isinstance(hook, Watch) and memo.setdefault(hook, copied) is copied:
+            hook.note_copy(copied)
     return copied
-
-
-def _compile_in_place(
-    compile: Callable[..., None], module: Any, /, *args: Any, **kwargs: Any
-) -> None:
-    compile(module, *args, **kwargs)
-    _watch_compiled_call(module)
-
-
-def _watch_compiled_call(module: torch.nn.Module) -> None:
-    """`module.compile()` compiles the hooks too, so the watches have to run before that code."""
-    table = torch_private.forward_pre_hooks(module)
-    compiled = vars(module).get(_COMPILED_CALL)
-    if compiled is None or not _watches_in(table):
-        return
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        for watch in _watches_in(table):
-            watch()
-        return compiled(*args, **kwargs)
-
-    setattr(module, _COMPILED_CALL, call)
 
 
 def _note_compiled_in(reference: weakref.ref[Watch]) -> Callable[[], None]:
@@ -192,7 +165,6 @@ def _note_compiled_in(reference: weakref.ref[Watch]) -> Callable[[], None]:
     def while_tracing() -> None:
         if watch := reference():
             watch.is_compiled = True
-            watch.attached.note_compiled()
 
     # `torch.compiler.assume_constant_result` would import the whole compiler.
     setattr(while_tracing, torch_private.RUN_WHILE_TRACING, True)
@@ -269,7 +241,6 @@ def _watch_derived_modules() -> None:
             watch_derived(parent, child)
 
     torch.nn.modules.module.register_module_module_registration_hook(on_registration)
-    patch(torch.nn.Module, "compile", _compile_in_place)
     for module, function in torch_private.SCRIPT_MAKERS:
         patch(sys.modules[module], function, _derive)
 
@@ -315,13 +286,15 @@ def _freeze_graph(freeze: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
     return freeze(*args, **kwargs)
 
 
-def _begin_compiling(begin: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Compiled code reads weights with no hook and no tripwire, unless it runs within a call."""
-    for watch in _watches:
-        if not watch.attached.lock.entered:
-            watch.has_unseen_code = True
-            watch.attached.before_use()
-    return begin(*args, **kwargs)
+def _begin_compiled_call(choose: Callable[[Any], Any], compiler: Any) -> Any:
+    """Compiled code reads weights past any hook, so it counts as a call of each bound module."""
+    if compiler is not None and not torch_private.is_in_bad_fork():
+        for watch in _watches:
+            if watch.state:
+                # The search for an outer call is slow in a stack of unrelated modules.
+                is_near = watch.is_compiled and not watch._wrappers
+                watch._outermost.begin(sys._getframe(2), look_outwards=is_near)
+    return choose(compiler)
 
 
 @functools.cache
@@ -329,6 +302,6 @@ def _watch_compilers() -> None:
     for (module, function), wrapper in (
         (torch_private.FREEZES_SCRIPT, _freeze_script),
         (torch_private.FREEZES_GRAPH, _freeze_graph),
-        (torch_private.BEGINS_COMPILING, _begin_compiling),
+        (_BEGINS_COMPILED_CALL, _begin_compiled_call),
     ):
         adapt(Adapter(torch_private.TORCH, module, {function: wrapper}))

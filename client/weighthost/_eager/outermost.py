@@ -43,18 +43,12 @@ class Callee:
     async def let_holds_end(self) -> None:
         """Before a coroutine enters: wait for other coroutines that keep an update out."""
 
-    def before_use(self) -> None:
-        """The weights are about to be used outside any call."""
-
-    def note_compiled(self) -> None:
-        """torch.compile is tracing one of the modules, so no hook will see these calls."""
-
     def begin_call(self, frame: FrameType, may_update: bool) -> Entry:
         """Enter for as long as `frame` runs. A generator or a coroutine runs until it is over."""
         entry, variables = Entry(), frame.f_locals
         if frame.f_globals is globals() and "method" in variables:
             entry.name = f"a call of {variables['method'].__qualname__}"
-        elif not _is_torch_s(frame):
+        elif not frame.f_globals.get("__name__", "").startswith("torch."):
             entry.name = f"a call of {frame.f_code.co_qualname}"
         if not frame.f_code.co_flags & _MAY_PAUSE:
             entry.frame = id(frame)
@@ -100,7 +94,7 @@ class Outermost:
                 if not name.startswith("_"):
                     _wrap(self._kind, name)
 
-    def begin(self, call: FrameType) -> None:
+    def begin(self, call: FrameType, *, look_outwards: bool = True) -> None:
         """`call` is about to use the module. Begin its outermost call, unless that has begun."""
         seen = self.callee.calls
         frame: FrameType | None = call
@@ -109,7 +103,7 @@ class Outermost:
                 return
             frame = frame.f_back
         outermost, is_late = call, False
-        frame = call.f_back
+        frame = call.f_back if look_outwards else None
         while frame is not None:
             receiver = self._receiver(frame)
             if receiver is not None and self._is_handed(receiver):

@@ -126,14 +126,6 @@ class AttachedModel(Subject):
         hooks.guard(module, self, binding, may_update=binding.is_on_hosted or not self._pinned)
         binding.report()
 
-    def note_compiled(self) -> None:
-        if self.follows and not self.lock.entered:
-            self._unsaid.append(
-                f"{self.lease.model.name} cannot update inside this compiled code; compile the "
-                "bound module itself with torch.compile(module), or call inside model.hold()"
-            )
-            self.give_warnings()
-
     def give_warnings(self) -> None:
         with contextlib.suppress(IndexError):  # Another thread may take the last one.
             while self._unsaid:

@@ -42,9 +42,6 @@ class Subject(Callee):
     def watches(self) -> list[hooks.Watch]:
         return hooks.watches_of(self)
 
-    def before_use(self) -> None:
-        self.idle.interrupt()
-
     def after_fork(self) -> None:
         self.updating = threading.RLock()
         self.lock.after_fork()
@@ -160,8 +157,8 @@ class IdleUpdates:
             return f"{running[0].name} is still running"
         if self._was_used:
             return f"the program uses the weights outside any call{_NEXT_CALL}"
-        is_compiled = any(watch.has_unseen_code or watch.is_frozen for watch in subject.watches())
-        users = "compiled code" if is_compiled else subject.unseen_users()
+        is_frozen = any(watch.is_frozen for watch in subject.watches())
+        users = "frozen code" if is_frozen else subject.unseen_users()
         if users:
             return f"{users} may be using the weights unseen{_NEXT_CALL}"
         if subject.watches() and _is_computing():

@@ -272,7 +272,7 @@ class Joiner(Latecomer, Subject):
         viewed = derived.viewed(slot.tensor for slot in slots.values())
         if any(storage not in self._assigned for storage in viewed):
             raise WeightHostError("the program's views of the weights would keep the old ones")
-        if any(graphs.may_read(slot.tensor.device) for slot in slots.values()):
+        if any(graphs.may_have_address(slot.tensor.untyped_storage()) for slot in slots.values()):
             raise WeightHostError("the program's CUDA graphs may read the weights that it loaded")
         return slots
 
