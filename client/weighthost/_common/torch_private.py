@@ -44,8 +44,8 @@ SCRIPT = "_c"
 FREEZES_SCRIPT = "torch._C", "_freeze_module"
 # Inductor looks this function up each time that it folds weights into constants.
 FREEZES_GRAPH = "torch._inductor.freezing", "freeze"
-# The compiler calls this on the program's thread, before it traces a function.
-BEGINS_COMPILING = "torch._dynamo.callback", "CompilationCallbackHandler.run_start_callbacks"
+# Each call of compiled code passes its compiler to this function, from a frame that lasts as long.
+BEGINS_COMPILED_CALL = "torch._dynamo.eval_frame", "_callback_from_stance"
 # A tensor's version counter, which grows with each write that autograd sees.
 VERSION = "_version"
 

@@ -22,9 +22,6 @@ from weighthost._eager.outermost import Callee
 # A hook adds a few microseconds to each call of its submodule, so only the top ones get a hook.
 MAX_WATCHED_SUBMODULES = 64
 
-# Each call of compiled code passes its compiler to this function, from a frame that lasts as long.
-_BEGINS_COMPILED_CALL = "torch._dynamo.eval_frame", "_callback_from_stance"
-
 # These hear of each deep or frozen copy of a watched module, and get a part of that copy.
 copy_listeners: list[Callable[[Callee, object], None]] = []
 
@@ -302,6 +299,6 @@ def _watch_compilers() -> None:
     for (module, function), wrapper in (
         (torch_private.FREEZES_SCRIPT, _freeze_script),
         (torch_private.FREEZES_GRAPH, _freeze_graph),
-        (_BEGINS_COMPILED_CALL, _begin_compiled_call),
+        (torch_private.BEGINS_COMPILED_CALL, _begin_compiled_call),
     ):
         adapt(Adapter(torch_private.TORCH, module, {function: wrapper}))
