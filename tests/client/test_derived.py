@@ -14,8 +14,14 @@ import transformers
 import programs
 import weighthost
 from followers import Twice, shows_as_behind, values
+from weighthost._model import idle
 
 AUTO = transformers.AutoModelForCausalLM
+
+
+@pytest.fixture(autouse=True)
+def only_calls_update(monkeypatch):
+    monkeypatch.setattr(idle, "QUIET_SECONDS", 600)
 
 
 @pytest.fixture

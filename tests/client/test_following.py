@@ -18,10 +18,15 @@ import torch
 import weighthost
 from followers import Twice, behind, values
 from processes import eventually
-from weighthost._model import fetch, follower
+from weighthost._model import fetch, follower, idle
 from weighthost._protocol import messages
 from weighthost._rpc import connection
 from weighthost._rpc.deadline import Deadline
+
+
+@pytest.fixture(autouse=True)
+def only_calls_update(monkeypatch):
+    monkeypatch.setattr(idle, "QUIET_SECONDS", 600)
 
 
 @pytest.fixture
@@ -440,6 +445,15 @@ def test_closing_ends_a_lease_that_is_being_renewed(daemon, publish, monkeypatch
         assert daemon.pids("net") == []
     finally:
         go_on.set()
+
+
+def test_closing_ends_a_lease_whose_socket_is_still_polled(daemon, model):
+    polled = os.dup(model._attached.lease._connection.fileno())
+    try:
+        model.close()
+        eventually(lambda: daemon.pids("net") == [])
+    finally:
+        os.close(polled)
 
 
 def test_a_timeout_covers_the_wait_for_room(new_daemon, checkpoint):

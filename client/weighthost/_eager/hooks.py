@@ -52,7 +52,6 @@ class Watch:
         self._outermost = outermost.Outermost(module, attached, holders=may_update)
         self._handles: list[Any] = []
         self._wrappers: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
-        self._watches_submodules = False
         # What torch has folded the weights into. The watch stands for code that lasts for good.
         self._frozen: weakref.WeakSet[object] = weakref.WeakSet()
         for earlier in _watches:
@@ -64,8 +63,9 @@ class Watch:
         # A hook takes this class off its fused path.
         if may_update or not isinstance(module, torch.nn.TransformerEncoderLayer):
             self._watch(module)
-        if attached.follows or _watch_all:
-            self.watch_submodules()
+        if attached.follows:
+            for submodule in _top_submodules(module):
+                self._watch(submodule)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Hook, ()
@@ -127,13 +127,6 @@ class Watch:
             self._wrappers.add(wrapper)
             self._watch(wrapper)
 
-    def watch_submodules(self) -> None:
-        module = self.module()
-        if module is not None and not self._watches_submodules:
-            self._watches_submodules = True
-            for submodule in top_submodules(module):
-                self._watch(submodule)
-
     def remove(self) -> None:
         _watches.discard(self)
         self._outermost.stop()
@@ -175,7 +168,7 @@ def watches_of(attached: Callee) -> list[Watch]:
     return [each for each in _watches if each.attached is attached]
 
 
-def top_submodules(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+def _top_submodules(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
     """Breadth first, leaving out what a hook would break or take off its fused path."""
     unhookable = torch.nn.TransformerEncoderLayer, torch.jit.ScriptModule
     found, pending = set[int](), collections.deque(module.children())
@@ -188,7 +181,6 @@ def top_submodules(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
 
 
 _guarded: weakref.WeakKeyDictionary[torch.nn.Module, Watch] = weakref.WeakKeyDictionary()
-_watch_all = False
 
 
 def guard(module: Any, attached: Callee, binding: Binding, *, may_update: bool) -> None:
@@ -204,14 +196,6 @@ def unguard(module: Any, binding: Binding) -> None:
     """Remove the module's hooks, if they are still those that were made for `binding`."""
     if (watch := _guarded.get(module)) and watch.binding is binding:
         _guarded.pop(module).remove()
-
-
-def watch_all_submodules() -> None:
-    """From now on, see the submodules' calls of every bound module, and not only a follower's."""
-    global _watch_all
-    _watch_all = True
-    for watch in list(_guarded.values()):
-        watch.watch_submodules()
 
 
 def is_called(layer: torch.nn.Module) -> bool:

@@ -82,6 +82,7 @@ class AttachedModel(Subject):
             self.idle.interrupt()
             if may_update and self.follower.is_behind:
                 self._follow(most_seconds)
+                self.idle.interrupt()  # An idle update may have begun during that wait.
             if self._unsaid:
                 self.give_warnings()
         self.lock.enter(entry)

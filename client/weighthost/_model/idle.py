@@ -138,7 +138,7 @@ class IdleUpdates:
             return
         with Entry() as entry:
             awake.lock.enter(entry)  # This neither wakes the process nor counts as its activity.
-            if awake.wake or not subject.is_behind():
+            if awake.has_given_back or not subject.is_behind():
                 return
             if reason := self._obstacle(subject):
                 self.interrupt()

@@ -243,6 +243,7 @@ class Lease(Closing):
     def _hang_up(self) -> None:
         if self.connected:
             lease_monitor.forget(self._connection.fileno())
+            self._connection.abort()  # The monitor's poll keeps a closed socket open for a while.
             self._connection.close()
 
     def renew(self) -> None:
