@@ -114,6 +114,22 @@ def test_a_use_that_begins_during_an_idle_update_waits_for_it(
         assert values(eventually(lambda: answers)[0].result()) == {2}
 
 
+def test_a_call_waits_for_an_idle_update_that_overtakes_it(model, publish, monkeypatch, device):
+    module, begun = model.bind(Twice()), threading.Event()
+    attached = attached_model.AttachedModel
+    follow, try_update = attached._follow, attached._try_update
+
+    def update_slowly(self, fetch):
+        begun.set()
+        threading.Event().wait(0.1)
+        return try_update(self, fetch)
+
+    monkeypatch.setattr(attached, "_try_update", update_slowly)
+    monkeypatch.setattr(attached, "_follow", lambda *args: begun.wait(60) and follow(*args))
+    publish(2)
+    assert values(module(torch.ones(1, device=device))) == {2}
+
+
 def test_a_process_that_computes_is_not_idle(daemon, model, publish):
     _module, done = model.bind(Twice()), threading.Event()
 
