@@ -202,8 +202,11 @@ def test_a_module_in_training_and_a_tiny_one_are_left_alone(program, daemon):
         ps = lambda: [each.reasons for each in weighthost.Client(socket).ps() if each.reasons]
         builds(), [*processes.eventually(ps)[0]]
     """
-    count, (reason,) = program(code)
+    count, (reason,) = program(code, strict=False)
     assert count == 0 and "being trained" in reason
+    # The tiny module has been loaded, which is enough for strict.
+    count, (reason,) = program(code)
+    assert count == 1 and "being trained" in reason
 
 
 @pytest.mark.slow

@@ -64,13 +64,13 @@ def install(
         checkpoints.watch_safetensors()
 
 
-def _running(module: torch.nn.Module) -> program.Program | None:
+def _running(module: torch.nn.Module, *, is_load: bool = False) -> program.Program | None:
     running = None if torch.compiler.is_compiling() else program.current()
-    return running if running and running.cares_for(module) else None
+    return running if running and running.cares_for(module, is_load=is_load) else None
 
 
 def _load_state_dict(load: Wrapper, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (running := _running(module)) is None:
+    if (running := _running(module, is_load=True)) is None:
         return load(module, *args, **kwargs)
     with busy():
         result = load(module, *args, **kwargs)

@@ -113,7 +113,8 @@ class Look:
             if is_called and not was_settled:
                 history.opaque = weights.opaque(module)
             total = weights.size(slots) + sum(history.opaque.values())
-            self._least = total if total < weights.TINY_BYTES else loads.NOTABLE * total
+            is_too_small = total < weights.TINY_BYTES and not self._options.strict
+            self._least = total if is_too_small else loads.NOTABLE * total
             if weights.size(own) > self._least:
                 self._share(own, is_called=is_called, is_fleeting=is_fleeting)
             marked = (slot.tensor for slot in slots.values() if figures.mark_of(slot.tensor))

@@ -54,10 +54,10 @@ class Program:
         presence.on_chance(calls.mark_all_unseen)
         os.register_at_fork(before=self._before_fork, after_in_child=self._look_again)
 
-    def cares_for(self, module: Module) -> bool:
-        """Whether to tell of the module's loads and conversions."""
+    def cares_for(self, module: Module, *, is_load: bool) -> bool:
+        """Whether to tell of a load or a conversion. Under `strict`, no load is too small."""
         layers = calls.layers_of(module)
-        if weights.are_tiny(layers):
+        if not (is_load and self.options.strict) and weights.are_tiny(layers):
             return False
         return all(isinstance(each, Hashable) for each in (*layers, *calls.lineage(module)))
 
@@ -120,7 +120,8 @@ class Program:
         model = calls.model_of(module)
         layers = calls.unseen_in(model)
         try:
-            if not weights.are_tiny(layers):
+            is_known = isinstance(model, Hashable) and model in self._histories
+            if is_known or not weights.are_tiny(layers):
                 if weights.are_stand_ins(module, model):
                     return
                 self._at_call(model)
