@@ -223,9 +223,9 @@ def test_a_warm_program_has_all_that_the_command_was_given(place, tmp_path):
     "prepare",
     [
         lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200)),
-        lambda: os.nice(1),
-        lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN),
-        lambda: os.chdir(".."),
+        pytest.param(lambda: os.nice(1), marks=pytest.mark.slow),
+        pytest.param(lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN), marks=pytest.mark.slow),
+        pytest.param(lambda: os.chdir(".."), marks=pytest.mark.slow),
     ],
     ids=["limit", "nice", "ignored signal", "folder"],
 )
@@ -289,6 +289,16 @@ def test_a_program_has_no_secret_of_an_earlier_command_in_its_memory(place):
 
 
 @pytest.mark.slow
+def test_native_code_keeps_the_variables_that_it_has_read(place):
+    (place.libraries / "native.py").write_text(
+        "import ctypes\ngetenv = ctypes.CDLL(None).getenv\ngetenv.restype = ctypes.c_void_p\n"
+        "kept = getenv(b'KEPT')"
+    )
+    place.write("print(native.ctypes.string_at(native.kept))", "import native")
+    assert place.goes_cold_once(env={"KEPT": "here"})[1] == "b'here'\n"
+
+
+@pytest.mark.slow
 def test_a_hash_seed_is_honoured(place):
     place.write("print(hash('text'))")
     assert len({place.goes_cold_once(env={"PYTHONHASHSEED": seed}) for seed in "12"}) == 2
@@ -328,8 +338,14 @@ def test_a_start_is_cold_if_what_an_import_has_read_differs(place):
     place.compare()
     (place.libraries / "heavy.txt").write_text("two")
     assert "two" in place.goes_cold_once()[1]
+
+
+@pytest.mark.slow
+def test_a_start_is_cold_if_what_an_import_has_looked_for_differs(place):
+    place.write("print(heavy.text, heavy.extra and heavy.extra.whose)")
+    place.goes_cold_once()
     (place.folder / "loud").touch()
-    assert "two!" in place.goes_cold_once()[1]
+    assert "one!" in place.goes_cold_once()[1]
     (place.libraries / "heavy.py").write_text(HEAVY + "text = 'upgraded'")
     assert "upgraded" in place.goes_cold_once()[1]
     (place.libraries / "extra.py").write_text("whose = 'installed'")
@@ -391,9 +407,9 @@ def test_ps_says_why_an_import_is_left_to_the_program(place, daemon):
     "does",
     [
         "import threading, time; threading.Thread(target=time.sleep, args=[9], daemon=1).start()",
-        "file = open(__file__)",
-        "import random; random.seed(0)",
-        "import sys; given = sys.argv[1:]",
+        pytest.param("file = open(__file__)", marks=pytest.mark.slow),
+        pytest.param("import random; random.seed(0)", marks=pytest.mark.slow),
+        pytest.param("import sys; given = sys.argv[1:]", marks=pytest.mark.slow),
     ],
 )
 def test_an_import_that_a_fork_would_spoil_is_left_to_the_program(place, does):

@@ -28,7 +28,7 @@ _libc.prctl.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 4]
 _libc.sbrk.restype = _libc.malloc.restype = ctypes.c_size_t
 
 
-def take_over(connection: wire.Socket, command: int) -> None:
+def take_over(connection: wire.Socket, command: int, block: range, copies: list[str]) -> None:
     """Returns in the child, with the command's arguments, environment and descriptors."""
     title = [
         surroundings.read(f"/proc/{command}/{name}") for name in ("comm", "cmdline", "environ")
@@ -59,6 +59,7 @@ def take_over(connection: wire.Socket, command: int) -> None:
     for stream in (sys.__stdin__, sys.__stdout__, sys.__stderr__):
         _reopen(stream)
     os.umask(part["umask"])
+    _wipe_environment(block, copies, title[2].split(b"\0"))
     os.environ.update(part["environ"])
     sys.argv[1:], sys.orig_argv[:] = part["arguments"], part["orig_argv"]
     retitle(title[0].rstrip(b"\n"), *title[1:])
@@ -66,16 +67,22 @@ def take_over(connection: wire.Socket, command: int) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, part["blocked"])
 
 
-def wipe_environment(block: tuple[int, int], copies: list[str]) -> None:
+def _wipe_environment(block: range, copies: list[str], staying: list[bytes]) -> None:
     """Overwrite the first command's variables, which are no business of this program.
 
-    They are in the `block` that the kernel made, in os.environ, and in these `copies`.
+    They are in the `block` that the kernel made, in os.environ, and in these `copies`. Native code
+    may still point to the entries that it has read, which are among those `staying`.
     """
     values: list[bytes | str] = [*os.environb.values(), *copies]
     copies.clear()
     os.environ.clear()
-    _libc.clearenv()
-    ctypes.memset(block[0], 0, block[1] - block[0])
+    start = block.start
+    while start < block.stop:
+        size = _libc.strlen(ctypes.c_void_p(start))
+        values.append(ctypes.string_at(start, size))
+        if values[-1] not in staying:
+            ctypes.memset(start, 0, size)
+        start += size + 1
     while values:
         value = values.pop()
         # Unless a library has kept it. The characters are the object's last part, before a zero.

@@ -43,7 +43,7 @@ class Parent:
         self._address = self._listener.getsockname().decode()
         self._idle = float(os.environ.get("WEIGHTHOST_WARM_IDLE", IDLE_SECONDS))
         stat = surroundings.stat_fields(os.getpid())
-        self._environment_block = int(stat[50]), int(stat[51])
+        self._environment_block = range(int(stat[50]), int(stat[51]))
         child.retitle(b"weighthost-warm", b"weighthost: a warm parent\0", b"")
         self._learner = Learner([each == "1" for each in key[-3:]])
         self._functions = imports.Functions()
@@ -146,7 +146,7 @@ class Parent:
         if self._learner.output and new.steps != old.steps:
             return True  # A warning may name a line.
         texts = [[step.text for step in each.steps] for each in (old, new)]
-        return texts[0] != texts[1] or new.later != old.later
+        return texts[0] != texts[1] or new.later.keys() != old.later.keys()
 
     def _shadowed(self) -> bool:
         own = [each for each in reads.entries(self._folders, self._needed) if "." in each]
@@ -179,9 +179,9 @@ class Parent:
         if patched:
             self._stop(f"import {name}", f"{patched[0]} has been patched")
         elif "*" in later:
-            self._stop(f"import {name}", "the program may change modules or variables before")
+            self._stop(f"import {name}", f"{later['*']} may change modules or variables")
         else:
-            changed = later | imports.differing(report["environ"], surroundings.digests())
+            changed = later.keys() | imports.differing(report["environ"], surroundings.digests())
             step = Step(f"import {name}")
             self._do(step, lambda read: {each for each in changed if each in read}, is_lazy=True)
 
@@ -222,8 +222,7 @@ class Parent:
     def _become_child(self, connection: wire.Socket, command: int) -> None:
         self._listener.close()
         sys.path.remove(self._first)  # Python, or the server, puts it back.
-        child.wipe_environment(self._environment_block, self._learner.copies)
-        child.take_over(connection, command)
+        child.take_over(connection, command, self._environment_block, self._learner.copies)
         child.refresh(self._learner)
         child.replay(self._learner)
         if self._app:

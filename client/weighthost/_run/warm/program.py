@@ -49,8 +49,9 @@ class Program:
         self.steps: list[Step] = []
         self.end = "the program's imports"
         self.stamps: dict[str, reads.Stamp] = {}
-        # The variables that the program may set after its opening. "*" is for anything else.
-        self.later: set[str] = set()
+        # The variables that the program may set after its opening, each with a place that does.
+        # "*" is for any other change that could bear on an import.
+        self.later: dict[str, str] = {}
         self.sought: set[str] = set()  # The packages that the opening looks for.
         self._trees: dict[str, tuple[ast.Module, ModuleSpec]] = {}
         self._entered: set[str] = set()
@@ -85,7 +86,7 @@ class Program:
             name = surroundings.program()[-1].removeprefix("-m")
             specs = list(_specs(f"{name}.__main__"))
             if not specs or imports.kind_of_spec(specs[0]) != imports.OWN:
-                self.later.add("*")
+                self.later["*"] = name
             for spec in specs[:-1]:
                 self._import(spec.name, f"import {spec.name}", spec, 1)
             for spec in specs[-1:]:
@@ -93,7 +94,7 @@ class Program:
         else:
             file = "<string>" if sys.argv[0] == "-c" else os.path.abspath(sys.argv[0])
             if os.path.dirname(file).endswith("/bin"):
-                self.later.add("*")  # A library's command may do whatever its arguments say.
+                self.later["*"] = file  # A library's command may do whatever its arguments say.
             self._enter(ModuleSpec("__main__", None, origin=file))
 
     def _parse(self, spec: ModuleSpec) -> ast.Module:
@@ -150,7 +151,8 @@ class Program:
                         if imports.kind_of_spec(found) == imports.OWN:
                             self._parse(found)
         for node in nodes:
-            self.later |= _changes(node, names)
+            if change := _change(node, names):
+                self.later[change] = f"line {getattr(node, 'lineno', 1)} of {spec.origin}"
 
 
 def _specs(module: str) -> Iterator[ModuleSpec]:
@@ -205,27 +207,27 @@ def _is_inert(statement: ast.AST) -> bool:
     return isinstance(statement, _PLAIN)
 
 
-def _changes(node: ast.AST, imported: set[str]) -> set[str]:
+def _change(node: ast.AST, imported: set[str]) -> str:
     """The variable that this node sets, or "*" if it may change something else for an import."""
     match node:
         case ast.Subscript(owner, key, ast.Store() | ast.Del()) if _is_environ(owner):
-            return {str(key.value) if isinstance(key, ast.Constant) else "*"}
+            return str(key.value) if isinstance(key, ast.Constant) else "*"
         case ast.Call(ast.Attribute(owner, method), given) if _is_environ(owner):
             if method not in ("get", "copy", "items", "keys", "values"):
-                return {str(given[0].value) if given and type(given[0]) is ast.Constant else "*"}
+                return str(given[0].value) if given and type(given[0]) is ast.Constant else "*"
         case ast.Call(ast.Name("setattr"), [owner, *_]) if _root(owner) in imported:
-            return {"*"}
+            return "*"
         case ast.Call(function) if _MEDDLING.fullmatch(ast.unparse(function)):
-            return {"*"}
+            return "*"
         case ast.Assign([ast.Attribute()], ast.Constant()):
             pass  # A setting, such as torch.backends.cudnn.benchmark.
         case ast.Assign([ast.Subscript(owner)]) if _is_environ(owner):
             pass
         case ast.Assign([target, *_]) | ast.AugAssign(target) if _root(target) in imported:
-            return {"*"}
+            return "*"
         case ast.Assign(value=value) if _is_environ(value):
-            return {"*"}
-    return set()
+            return "*"
+    return ""
 
 
 def _is_environ(node: ast.expr) -> bool:
