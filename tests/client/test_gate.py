@@ -173,6 +173,20 @@ def test_calls_that_race_the_gate_wait_for_it_even_if_the_supervisor_dies(start,
     assert worker("going = False; [each.result() for each in callers]") == [{0}] * 3
 
 
+def test_a_sleep_is_whole_when_it_returns_even_if_the_supervisor_dies(start, sleeps, tmp_path):
+    worker = start(seconds=None)
+    (tmp_path / "dies-once").touch()
+    (tmp_path / "is-slow").touch()
+    worker("""
+        from weighthost._gate.requests import Requests
+        from weighthost._sleep import gated
+
+        gated._requests = Requests.behind(plain.plainInit)
+        weighthost.sleep()
+    """)
+    assert sleeps(worker) and not (tmp_path / "dies-once").exists()
+
+
 def test_a_sleeper_is_an_ordinary_process(start, sleeps, daemon, tmp_path):
     worker = start()
     worker("seen = []; signal.signal(signal.SIGUSR1, lambda *_: seen.append(1)); pass")

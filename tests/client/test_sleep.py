@@ -452,6 +452,20 @@ def test_any_cuda_call_wakes_the_process(daemon, new_worker, cuda):
     assert worker("ask(), int(x.sum())") == (3, 16)
 
 
+def test_a_sleeper_forks_and_ends_a_thread_that_used_cuda(new_worker, cuda):
+    """The driver's own handlers for both pass no gate."""
+    (worker := new_worker())("""
+        import faulthandler, time, torch
+        from concurrent.futures import ThreadPoolExecutor
+        faulthandler.dump_traceback_later(60, exit=True)  # Only ends a hang.
+        pool, total = ThreadPoolExecutor(), lambda: torch.ones(8, device='cuda').sum().item()
+        pool.submit(total).result(), weighthost.sleep()
+    """)
+    assert gpu_bytes(worker.pid) <= 16 * MIB
+    assert worker("os._exit(5) if not (pid := os.fork()) else os.waitpid(pid, 0)[1] >> 8") == 5
+    assert worker("pool.shutdown(); time.sleep(0.2); total()") == 8
+
+
 @pytest.mark.alone
 def test_a_context_waits_for_room(daemon, new_worker, cuda):
     weighthost.publish("net", weights(3), device="cuda", socket=daemon.socket)

@@ -136,6 +136,11 @@ class Plain:
         self._link.call("mmap", place.address, place.size, rights, flags, fd, 0)
 
     def suspend(self):
+        if (fate := self._pool / "dies-once").exists():
+            fate.unlink()
+            os._exit(1)
+        if (self._pool / "is-slow").exists():
+            time.sleep(0.2)
         self._switch_off(1)
         time.sleep(0.002)
         if not self.is_suspended():

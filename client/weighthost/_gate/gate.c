@@ -183,9 +183,9 @@ __attribute__((used)) static word pass(word a, word b, word c, word d, word e, w
     word number, result;
     memcpy(&number, &stub, sizeof number);
     struct entry *entry = &entries[number];
-    entry->calls++;
     for (int tries = 1;; tries++) {
         if (!enter()) return DEVICE_UNAVAILABLE;
+        if (tries == 1) entry->calls++;  // No sooner: a capture goes on while its end waits.
         result = entry->target(a, b, c, d, e, f, x0, x1, x2, x3, x4, x5, x6, 0, stack);
         left++;
         // Any call may need memory: a launch loads its kernel, for one. NVML's results differ.

@@ -9,6 +9,9 @@ TICK_SECONDS = 0.1
 # A busy process keeps the GPU for so long after waking, whoever else wants the room.
 TURN_SECONDS = 5.0
 
+# For running calls to end, when that turn is over.
+DRAIN_SECONDS = 1.0
+
 # How long the daemon waits for a process that it has asked to sleep.
 ASKED_SECONDS = 10.0
 

@@ -164,13 +164,12 @@ class Sleeper:
         if self.notes.why_broken:
             raise BrokenError(self.notes.why_broken)
         with contextlib.ExitStack() as undo:
-            undo.callback(self._close_leases)
             fetches = {
                 key: Background(functools.partial(_lease, each.claim, deadline))
                 for key, each in self.notes.weights.items()
                 if not each.fds
             }
-            undo.callback(self._collect, fetches)
+            undo.callback(self._close_leases, fetches)
             self._restore_beside(fetches, deadline)
             for key in list(fetches):
                 self._leases[key] = fetches.pop(key).result()
@@ -184,12 +183,10 @@ class Sleeper:
         for each in self.notes.weights.values():
             self._close(each)
 
-    def _collect(self, fetches: Mapping[int, Background[Lease]]) -> None:
-        for key, fetch in fetches.items():
+    def _close_leases(self, fetches: Mapping[int, Background[Lease]]) -> None:
+        for fetch in fetches.values():
             with contextlib.suppress(Exception):
-                self._leases[key] = fetch.result()
-
-    def _close_leases(self) -> None:
+                fetch.result().close()
         while self._leases:
             self._leases.popitem()[1].close()
 

@@ -33,8 +33,6 @@ from weighthost._rpc.contact import Contact
 from weighthost._rpc.deadline import Deadline
 from weighthost.errors import DeviceError, WeightHostError
 
-# For running calls to end, when a busy program's turn is over.
-_DRAIN_SECONDS = 1.0
 # How long a program that is exiting waits for room.
 _EXIT_SECONDS = 2.0
 # How often a program's memory is measured, at most.
@@ -92,11 +90,7 @@ class Supervisor:
     def _tick(self) -> None:
         status, now = self._link.look(), time.monotonic()
         if status.is_shut:
-            # A program that was asked for its room gives it up even if it wants it again at once.
-            is_wanted = status.waiting and not self._turn.is_asked(now, presence.asked_to_sleep_at)
-            if now >= self._suspend_at and not (is_wanted or self._sleeper.notes.is_suspended):
-                self._suspend()
-                self._tell_daemon()
+            self._suspend_if_due(status)
             if status.waiting:
                 self._wake_for_callers(status)
             return
@@ -134,13 +128,19 @@ class Supervisor:
             self._note = _STAYS + str(error)
             self._turn.note_failure(time.monotonic())
 
-    def _suspend(self) -> None:
+    def _suspend_if_due(self, status: Status) -> None:
+        now = time.monotonic()
+        # A program that was asked for its room gives it up even if it wants it again at once.
+        is_wanted = status.waiting and not self._turn.is_asked(now, presence.asked_to_sleep_at)
+        if is_wanted or now < self._suspend_at or self._sleeper.notes.is_suspended:
+            return
         try:
             self._sleeper.suspend()
             self._note = ""
         except (WeightHostError, OSError) as error:
             self._note = self._sleeper.notes.why_broken or _STAYS + str(error)
         self._suspend_at = time.monotonic() + rules.RETRY_SECONDS
+        self._tell_daemon()
 
     def _wake_for_callers(self, status: Status) -> None:
         """One try. Between two tries the program can ask for something else, if it can run."""
@@ -197,6 +197,8 @@ class Supervisor:
         self._program_decides, self._process = True, process
         self._sleeper.keep_only(asleep)
         status = self._link.look()
+        if status.is_shut:  # A killed supervisor may have left this undone.
+            self._suspend_if_due(status)
         has_woken = bool(status.waiting or not status.is_shut)
         is_running = status.entered != status.left or bool(status.waiting)
         return Report(status.entered, is_running, has_woken, presence.asked_to_sleep_at, self._note)
@@ -207,7 +209,7 @@ class Supervisor:
         """With `seen`, only if `Report.calls` is still that. The contexts go at the next tick."""
         if self._link.look().is_shut and self._sleeper.notes.sizes:
             return True
-        if not self._link.look().is_shut and not self._link.shut(seen, _DRAIN_SECONDS):
+        if not self._link.look().is_shut and not self._link.shut(seen, rules.DRAIN_SECONDS):
             return False
         self._sleeper.notes.own_calls = own_calls
         try:

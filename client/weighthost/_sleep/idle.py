@@ -14,9 +14,6 @@ from weighthost._sleep import process, ungated
 from weighthost._weights import awake, mapping
 from weighthost.errors import UsageError, WeightHostError
 
-# For running calls to end, when a busy process's turn is over.
-_DRAIN_SECONDS = 1.0
-
 
 class Watch:
     def __init__(self, seconds: float) -> None:
@@ -66,7 +63,7 @@ class Watch:
         if turn.is_idle(now, self.seconds, asked_at):
             has_slept = process.fall_asleep(0, lambda: activity() == seen, calls)
         else:
-            has_slept = turn.is_over(now, asked_at) and process.fall_asleep(_DRAIN_SECONDS)
+            has_slept = turn.is_over(now, asked_at) and process.fall_asleep(rules.DRAIN_SECONDS)
         if has_slept:
             self._turn = None  # It may be awake again before the next tick.
 
