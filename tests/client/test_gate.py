@@ -187,6 +187,18 @@ def test_a_sleep_is_whole_when_it_returns_even_if_the_supervisor_dies(start, sle
     assert sleeps(worker) and not (tmp_path / "dies-once").exists()
 
 
+def test_the_calls_of_more_threads_than_have_a_tally_are_counted(start, sleeps):
+    worker = start()
+    worker("""
+        together = threading.Barrier(300)
+        call = lambda _: (plain.plainWork(0), together.wait(), plain.plainWork(1000))[::2]
+        pool = ThreadPoolExecutor(300)
+    """)
+    assert worker("set(pool.map(call, range(300)))") == {(0, 0)}
+    eventually(lambda: sleeps(worker))
+    assert worker("ThreadPoolExecutor().submit(plain.plainWork, 500_000).result()") == 0
+
+
 def test_a_sleeper_is_an_ordinary_process(start, sleeps, daemon, tmp_path):
     worker = start()
     worker("seen = []; signal.signal(signal.SIGUSR1, lambda *_: seen.append(1)); pass")

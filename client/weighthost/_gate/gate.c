@@ -11,6 +11,7 @@
 #include <limits.h>
 #include <link.h>
 #include <linux/futex.h>
+#include <linux/membarrier.h>
 #include <pthread.h>
 #include <signal.h>
 #include <spawn.h>
@@ -52,7 +53,7 @@ enum {
 
 // ---- The driver's functions ----
 
-enum role { PLAIN, UNGATED, MONITORS, LOOKS_UP, STARTS, ALLOCATES };
+enum role { FREQUENT, PLAIN, UNGATED, MONITORS, LOOKS_UP, STARTS, ALLOCATES };
 
 // By the start of a function's name. The first match counts.
 static const struct { const char *start; enum role role; } ROLES[] = {
@@ -67,6 +68,10 @@ static const struct { const char *start; enum role role; } ROLES[] = {
     {PREFIX "MemAllocPitch", PLAIN},
     {PREFIX "MemAlloc", ALLOCATES},
     {PREFIX "MemCreate", ALLOCATES},
+    {PREFIX "Ctx", FREQUENT},  // Every launch makes several of these, which COUNT leaves out.
+    {PREFIX "Device", FREQUENT},
+    {PREFIX "Kernel", FREQUENT},
+    {PREFIX "Launch", FREQUENT},
     {PREFIX, PLAIN},
     {"nvml", MONITORS},
     {"", UNGATED},
@@ -96,7 +101,30 @@ __asm__(".pushsection .text\n.balign " TEXT(STUB_BYTES) "\nstubs:\n.set number, 
 
 // ---- The gate's state. Whatever is atomic is sequentially consistent ----
 
-static _Atomic word entered, left, waiting, allocated, wanted_bytes;
+// The calls that have begun and ended. Atomic additions would be most of the gate's cost, so each
+// of the first threads has a tally of its own. The others share tally 0.
+enum { ENTERED, LEFT, THREADS = 256 };
+static struct tally { _Atomic word counts[2]; } __attribute__((aligned(64))) tallies[THREADS];
+static _Thread_local struct tally *own __attribute__((tls_model("initial-exec")));
+
+static inline void count(int which) {
+    static _Atomic word threads;
+    if (!own) {
+        word at = ++threads;
+        bool has_fence = !syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0);
+        own = &tallies[has_fence && at < THREADS ? at : 0];
+    }
+    if (own == tallies) own->counts[which]++;
+    else __asm__ volatile("incq %0" : "+m"(own->counts[which]) : : "memory");
+}
+
+static word total(int which) {
+    word sum = 0;
+    for (int at = 0; at < THREADS; at++) sum += tallies[at].counts[which];
+    return sum;
+}
+
+static _Atomic word waiting, allocated, wanted_bytes;
 static atomic_uint answers;  // A futex, which grows with each answer to those who wait.
 static atomic_bool is_shut, is_granted, is_started, is_exiting, is_deserted, has_bypass;
 static const char *driver_path;
@@ -152,14 +180,14 @@ static bool ask(unsigned seen) {
 
 // A caller counts itself and then looks at the gate. `shut` does the two in the other order.
 // So either the caller sees the gate shut, or `shut` sees the caller.
-static bool enter(void) {
-    entered++;
+static inline bool enter(void) {
+    count(ENTERED);
     while (is_shut) {
         waiting++;
-        left++;
+        count(LEFT);
         unsigned seen = answers;
         bool may_go_on = !is_shut || ask(seen);
-        if (may_go_on) entered++;
+        if (may_go_on) count(ENTERED);
         waiting--;
         if (!may_go_on) return false;
     }
@@ -185,15 +213,16 @@ __attribute__((used)) static word pass(word a, word b, word c, word d, word e, w
     struct entry *entry = &entries[number];
     for (int tries = 1;; tries++) {
         if (!enter()) return DEVICE_UNAVAILABLE;
-        if (tries == 1) entry->calls++;  // No sooner: a capture goes on while its end waits.
+        // Not sooner: a graph's capture goes on while the call that ends it waits.
+        if (entry->role != FREQUENT && tries == 1) entry->calls++;
         result = entry->target(a, b, c, d, e, f, x0, x1, x2, x3, x4, x5, x6, 0, stack);
-        left++;
+        count(LEFT);
         // Any call may need memory: a launch loads its kernel, for one. NVML's results differ.
         bool lacks_room = entry->role != MONITORS && (int)result == OUT_OF_MEMORY;
         if (!lacks_room || !is_started || tries == ALLOCATION_TRIES) break;
         if (!ask_for_room(entry->role == ALLOCATES ? b : UNKNOWN_BYTES)) break;
     }
-    if (entry->role == PLAIN || (int)result != 0) return result;
+    if (entry->role <= PLAIN || (int)result != 0) return result;
     if (entry->role == ALLOCATES) allocated += b;
     if (entry->role == LOOKS_UP && *(word *)b) *(word *)b = stub_for(*(word *)b, (const char *)a);
     if (entry->role >= STARTS && !atomic_exchange(&is_started, true)) start();
@@ -252,8 +281,10 @@ struct order { word kind, words[10]; char data[512]; };
 static bool shut(word seen, word milliseconds) {
     if (waiting || is_exiting) return false;
     is_shut = true;
+    // This is the fence between counting and looking, which the callers' own counts lack.
+    syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0);
     for (;; milliseconds--) {
-        word ended = left, begun = entered;
+        word ended = total(LEFT), begun = total(ENTERED);
         if (seen && begun != seen) break;
         // The newest handler runs first, and the driver may have added some since the last time.
         if (begun == ended && call_on_exit(before_exit, NULL) == 0) return true;
@@ -268,8 +299,8 @@ static word obey(struct order *order, int received) {
     word *w = order->words, result = 0;
     switch (order->kind) {
     case LOOK:
-        w[1] = left, w[2] = entered, w[3] = waiting, w[4] = wanted_bytes, w[5] = allocated;
-        w[6] = is_shut, w[7] = is_exiting, w[8] = has_bypass;
+        w[1] = total(LEFT), w[2] = total(ENTERED), w[3] = waiting, w[4] = wanted_bytes;
+        w[5] = allocated, w[6] = is_shut, w[7] = is_exiting, w[8] = has_bypass;
         return (word)order->data;
     case SHUT:
         return shut(w[0], w[1]);
@@ -295,12 +326,12 @@ static word obey(struct order *order, int received) {
 static word serve(void) {
     static struct order order;
     union { struct cmsghdr header; char bytes[CMSG_SPACE(sizeof(int))]; } extra;
-    for (word count = 0;; count++) {
+    for (word orders = 0;; orders++) {
         struct iovec part = {&order, sizeof order};
         struct msghdr message = {
             .msg_iov = &part, .msg_iovlen = 1, .msg_control = &extra, .msg_controllen = sizeof extra};
         if (TEMP_FAILURE_RETRY(recvmsg(control, &message, MSG_CMSG_CLOEXEC)) != sizeof order)
-            return count;
+            return orders;
         int received = -1;
         if (message.msg_controllen >= CMSG_LEN(sizeof received))
             memcpy(&received, CMSG_DATA(&extra.header), sizeof received);
@@ -314,11 +345,11 @@ static int spawn(void *its_control) {
     int fds[] = {*(int *)its_control, supervisor_requests, notes};
     for (int at = 0; at < 3; at++) fcntl(fds[at], F_SETFD, 0);
     setsid();  // Ctrl-C and Ctrl-Z are for the program.
-    size_t count = 0, kept = 0;
+    size_t length = 0, kept = 0;
     char **variables = *environment, *python = NULL, *code = NULL;
-    while (variables && variables[count]) count++;
-    char *passed[count + 1];
-    for (size_t at = 0; at < count; at++) {
+    while (variables && variables[length]) length++;
+    char *passed[length + 1];
+    for (size_t at = 0; at < length; at++) {
         char *each = variables[at];
         if (starts_with(each, "WEIGHTHOST_GATE_PYTHON=")) python = strchr(each, '=') + 1;
         else if (starts_with(each, "WEIGHTHOST_GATE_CODE=")) code = strchr(each, '=') + 1;
