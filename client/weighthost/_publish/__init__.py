@@ -69,10 +69,10 @@ def publish(
     check_name(name)
     arguments.check(pin=pin, stage=stage, rank=rank, world_size=world_size, timeout=timeout)
     source = module_or_state_dict
+    named = tensors.tensors_of(source)
     shard = _shard(source, rank, world_size)
     key = candidates(socket)[0], name, shard
     after, missed = _steps.get(key, (0, 0))
-    named = tensors.tensors_of(source)
     request = messages.Publish(
         name,
         descriptors=0,

@@ -80,7 +80,7 @@ class Belongings:
     """Those of `modules`, by subfolder, which a library has loaded with `options` from `first`.
 
     A pipeline or a sentence transformer `is_composed`: it holds a tokenizer and other modules.
-    `follows` is the name that the modules follow, if any.
+    `follows` is the daemon's socket and the name that the modules follow, if any.
     """
 
     def __init__(
@@ -90,7 +90,7 @@ class Belongings:
         options: Mapping[str, Any],
         *,
         is_composed: bool,
-        follows: str | None,
+        follows: tuple[object, str] | None,
     ) -> None:
         self._first, self._is_composed, self.follows = first, is_composed, follows
         self._runs_code = bool(options.get("trust_remote_code"))
@@ -142,7 +142,7 @@ _all = Living[Belongings]()
 def check_fits_followers(current: Lease) -> None:
     """Refuse to hand out a tokenizer that would not fit this process's model of that name."""
     name, version, _ = current.model
-    changes = [each.changed_in(current) for each in _all if each.follows == name]
+    changes = [each.changed_in(current) for each in _all if each.follows == (current.socket, name)]
     if changes and all(changes):
         raise MismatchError(
             render.plain(

@@ -160,13 +160,13 @@ class Loader:
     def _belongings(
         self, attached: AttachedModel, files: Files, built: object, loaded: list[Loaded]
     ) -> Belongings:
-        is_model = type(built) is type(loaded[0].module)
+        is_model, lease = type(built) is type(loaded[0].module), attached.lease
         return Belongings(
             files,
             {each.subfolder: each.module for each in loaded},
             self._options,
             is_composed=self._is_part or not is_model,
-            follows=attached.lease.model.name if attached.follows else None,
+            follows=(lease.socket, lease.model.name) if attached.follows else None,
         )
 
     def _settle_options(self, weights: Weights, hosted: dict[str, int]) -> None:
