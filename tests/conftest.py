@@ -27,30 +27,27 @@ def no_other_daemon(monkeypatch):
     monkeypatch.setenv("WEIGHTHOST_SOCKET", f"/tmp/wh-nobody-{os.getpid()}.sock")
 
 
-@pytest.fixture(autouse=True)
-def skip_before_starting_a_daemon(request):
-    for name in ("kind", "gpu_kind", "device", "cuda"):
-        if name in request.fixturenames:
-            request.getfixturevalue(name)
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Skip a GPU's test before any fixture has started a daemon or imported a library."""
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    on_gpu = given.get("device") == "cuda" or given.get("kind") in ("vmm", "ipc")
+    if on_gpu or {"cuda", "gpu_kind"} & set(item.fixturenames):
+        need_gpu()
 
 
 @pytest.fixture(params=["memfd", "vmm", "ipc"])
 def kind(request):
-    if request.param != "memfd":
-        need_gpu()
     return Kind(request.param)
 
 
 @pytest.fixture(params=["vmm", "ipc"])
 def gpu_kind(request):
-    need_gpu()
     return Kind(request.param)
 
 
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
-    if request.param == "cuda":
-        need_gpu()
     return request.param
 
 
@@ -64,7 +61,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(name="cuda")
 def only_with_a_gpu():
-    need_gpu()
+    """A test that takes this is skipped without a GPU."""
 
 
 @pytest.fixture(scope="session")

@@ -69,7 +69,9 @@ class Place:
         self.environment |= {"PYTHONDONTWRITEBYTECODE": "1", "WEIGHTHOST_WARM_IDLE": "120"}
         self.environment.pop("PYTHONUNBUFFERED", None)
         self.command = [sys.executable, "app.py"]
-        self._started = []
+        # In pytest's own group, a program's end could send SIGHUP to another test's stopped daemon.
+        self._leader = subprocess.Popen(["sleep", "900"], process_group=0)
+        self._started = [self._leader]
         # So that no wait for a command, or for its output, lasts for ever.
         self._limit = threading.Timer(240, lambda: [each.kill() for each in self._started])
         self._limit.start()
@@ -83,6 +85,8 @@ class Place:
 
     def start(self, *arguments, warm=True, options=(), env=None, **more):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        if not more.get("start_new_session"):
+            more.setdefault("process_group", self._leader.pid)
         process = subprocess.Popen(
             self.line(*arguments, warm=warm, options=options),
             **{"cwd": self.folder, "text": True, **pipes, **more},

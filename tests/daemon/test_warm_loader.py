@@ -70,10 +70,10 @@ def test_a_loader_is_replaced_after_a_kill_or_a_bad_file(daemon, checkpoint, tmp
 
 def test_a_digest_is_taken_again_after_its_loader_is_killed(daemon):
     weighthost.publish("net", weights(1), device="cpu", socket=daemon.socket)
-    (loader,) = eventually(daemon.children)
-    with contextlib.suppress(psutil.NoSuchProcess):
-        loader.kill()
-    eventually(lambda: daemon.client.show("net").digest)
+    for loader in eventually(daemon.children):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            loader.kill()
+    eventually(lambda: daemon.client.show("net").digest and daemon.client.show("net").on_disk)
 
 
 def test_a_loader_keeps_no_unpacked_archive(daemon, package, tmp_path):
