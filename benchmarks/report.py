@@ -39,6 +39,7 @@ _HEADLINES = (
         "Times sooner that a further worker has its first token",
         "An unedited program's further worker: times sooner",
     ),
+    ("start", "Times sooner, warm", "From `exec` to the first token, warm: times sooner"),
     ("attach", "Time to a runner", "Time to attach a package"),
     ("attach", "Times faster than the stock loader", "Attach: times faster than the stock loader"),
     ("answer", "Times faster than the stock loader", "A new process's first answer: times faster"),
