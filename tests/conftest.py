@@ -61,7 +61,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(name="cuda")
 def only_with_a_gpu():
-    """A test that takes this is skipped without a GPU."""
+    need_gpu()
 
 
 @pytest.fixture(scope="session")
