@@ -1,5 +1,7 @@
 """Under `--follow`, a program that has loaded its own files moves to the current version."""
 
+import signal
+
 import pytest
 import safetensors.torch
 import torch
@@ -61,6 +63,19 @@ net.to({device!r})
     daemon.client.promote("net", wait=True, timeout=30)
     assert idle("net.body.decoder.weight.item()") == 3
     assert early("ask(), weight.detach().mul_(2).item(), ask()") == ([3], 6, [3, 6])
+
+
+def test_a_worker_that_starts_while_its_name_is_recovering_joins(daemon, start, tmp_path):
+    torch.save(Twice(1).state_dict(), tmp_path / "net.pt")
+    daemon.client.load(tmp_path / "net.pt", device="cpu")
+    publish(daemon, 2)
+    holder = start("model = weighthost.attach('net')")
+    holder.process.send_signal(signal.SIGSTOP)
+    daemon.kill().start()
+    assert daemon.states() == {"net@2": "recovering"}
+    worker = start("net.load_state_dict(torch.load('net.pt'))")
+    holder.process.send_signal(signal.SIGCONT)
+    eventually(lambda: worker("ask()") == [2])
 
 
 CHANGES = [

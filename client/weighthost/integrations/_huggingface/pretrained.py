@@ -178,7 +178,8 @@ def resolve(given: StrPath, contact: Contact, *, to_follow: bool = False) -> str
         usable = [each for each in listed if each.state in ("ready", "parked", "loading")]
         if name and any(each.name == split_version(name)[0] for each in usable):
             return name
-        lasting = [each for each in usable if not each.transient]
+        # A follower must not take a name that is recovering, or lost for now, for no name at all.
+        lasting = [each for each in (listed if to_follow else usable) if not each.transient]
         on_demand = [] if to_follow else [each for each in usable if _is_default(each)]
         for each in (*lasting, *on_demand):
             if each.source in sources:
