@@ -133,6 +133,8 @@ SERVERS = {
 def test_a_server(start, daemon, device, server, tmp_path, monkeypatch):
     if device == "cuda" and "preloaded" in server:
         pytest.skip("CUDA does not survive a fork")
+    if "preloaded" in server:  # On stock, a worker would wait for its parent's OpenMP threads.
+        monkeypatch.setenv("OMP_NUM_THREADS", "1")
     with start("-m", "classifier") as making:
         assert making.wait() == 0
 
