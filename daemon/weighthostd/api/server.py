@@ -12,7 +12,7 @@ from weighthost._protocol import messages
 from weighthostd.api.router import Incoming, Router
 from weighthostd.api.service import Service
 from weighthostd.api.session import Session
-from weighthostd.common import open_files
+from weighthostd.common import async_io, open_files
 from weighthostd.common.logs import Refusals
 from weighthostd.config.access import Peer
 from weighthostd.lifecycle.daemon import Daemon
@@ -55,7 +55,7 @@ class Server:
     async def _accept(self, plain: socket.socket) -> None:
         while True:
             try:
-                sock, _ = await asyncio.get_running_loop().sock_accept(plain)
+                sock = await async_io.accept(plain)
                 self._tasks.create_task(self._converse(Session(sock)))
                 await asyncio.sleep(0)  # So that a refused peer's file descriptor is free again.
             except OSError as error:

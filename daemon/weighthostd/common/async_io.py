@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import socket
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -25,6 +26,16 @@ async def receive(channel: Channel[T]) -> tuple[T, list[int]]:
         with contextlib.suppress(BlockingIOError):
             return channel.receive()
         await readable(channel.socket.fileno())
+
+
+async def accept(listener: socket.socket) -> socket.socket:
+    """asyncio's `sock_accept` raises in the loop if a peer connects just as it is cancelled."""
+    while True:
+        with contextlib.suppress(BlockingIOError):
+            sock, _ = listener.accept()
+            sock.setblocking(False)
+            return sock
+        await readable(listener.fileno())
 
 
 async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
