@@ -1,11 +1,12 @@
 """The private names of torch that we use, each with what we rely on.
 
-tests/unit/test_torch_private.py fails when torch changes one. The write guard and the sleeper's
-tripwires name for themselves what they patch. Importing this file imports no torch.
+tests/unit/test_torch_private.py fails when torch changes one. The write guard and the watch on
+first calls name for themselves what they patch. Importing this file imports no torch.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -157,3 +158,11 @@ def active_modes() -> list[object]:
     """This thread's torch function modes and dispatch modes."""
     functions: list[object] = torch.overrides._get_current_function_mode_stack()
     return [*functions, *dispatch._get_current_dispatch_mode_stack()]
+
+
+def never_compile(function: Callable[..., Any], *, nor_its_callees: bool = True) -> None:
+    """Between its graphs, torch.compile would compile the function as if it were the program's."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if nor_its_callees else usual)
+    frames.set_code_exec_strategy(function.__code__, strategy)

@@ -112,7 +112,8 @@ def watch(on_call: Listener, on_change: Listener) -> None:
             on_change(module)
 
     guard.before_layer = before_layer
-    _never_compile(before_call, before_layer, on_lookup, on_layer, on_parameter)
+    for function in (before_call, before_layer, on_lookup, on_layer, on_parameter):
+        torch_private.never_compile(function)
     compiled_call = property(before_call, set_compiled_call, delete_compiled_call)
     replace(torch.nn.Module, _COMPILED_CALL, compiled_call)
     patch(torch.nn.Module, "__setstate__", on_unpickle)
@@ -120,14 +121,6 @@ def watch(on_call: Listener, on_change: Listener) -> None:
     torch.nn.modules.module.register_module_module_registration_hook(on_layer)
     torch.nn.modules.module.register_module_parameter_registration_hook(on_parameter)
     when_imported("torch._dynamo.variables.builder", watch_compiler)
-
-
-def _never_compile(*functions: Callable[..., Any]) -> None:
-    """Between a graph's breaks, the compiler would take up these functions and all they call."""
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    for function in functions:
-        frames.set_code_exec_strategy(function.__code__, skip)
 
 
 def _is_bare(module: Module) -> bool:

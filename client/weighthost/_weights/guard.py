@@ -395,8 +395,5 @@ def _spare_plain_layers() -> None:
 
     for kind in forwards:
         replace(kind, "_compiled_call_impl", call)
-    # Between its graphs, torch.compile would compile these functions as if they were the program's.
-    frames = torch._C._dynamo.eval_frame
-    skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
-    frames.set_code_exec_strategy(call.__code__, frames._FrameExecStrategy(skip, usual))
-    frames.set_code_exec_strategy(_kernel.__code__, frames._FrameExecStrategy(skip, skip))
+    torch_private.never_compile(call, nor_its_callees=False)
+    torch_private.never_compile(_kernel)
