@@ -67,10 +67,7 @@ for method in ("spawn", "fork"):
 
 @pytest.fixture(scope="module")
 def parent():
-    options = programs.WITH_LIBRARIES | {
-        "environment": programs.OFFLINE | {"CUDA_VISIBLE_DEVICES": ""}
-    }
-    with contextlib.closing(Worker("/nonexistent", **options)) as worker:
+    with contextlib.closing(Worker("/nonexistent", **programs.WITHOUT_A_GPU)) as worker:
         worker("import programs; from transformers import AutoModelForCausalLM, LlamaForCausalLM")
         yield worker
 

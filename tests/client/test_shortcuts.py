@@ -38,10 +38,7 @@ def filled(model, value):
 
 @pytest.fixture(scope="module")
 def parent():
-    options = programs.WITH_LIBRARIES | {
-        "environment": programs.OFFLINE | {"CUDA_VISIBLE_DEVICES": ""}
-    }
-    with contextlib.closing(Worker("/nonexistent", **options)) as worker:
+    with contextlib.closing(Worker("/nonexistent", **programs.WITHOUT_A_GPU)) as worker:
         worker("import programs; from diffusers import ModelMixin")
         yield worker
 

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from load_results import load_result
+from processes import TESTS
 from weighthost import ClientInfo, OutOfMemoryError, WeightHostError
 from weighthost._protocol import messages
 from weighthost._protocol.manifest import Part
@@ -67,16 +69,7 @@ class Host:
         await self.evictor.reserve(name, GPU, SIZE)
         self.budgets.reserved[GPU] -= SIZE
         parts = tuple(Part(os.urandom(16), "vmm", SIZE // 2) for _ in range(2))
-        sizes = dict.fromkeys(["bytes", "shared_bytes", "device_bytes", "tensors", "segments"], 1)
-        loaded = jobs.LoadResult(
-            device="cuda:0",
-            gpu_uuid=GPU,
-            handles="vmm",
-            manifest=b"",
-            parts=parts,
-            used=(),
-            **sizes,
-        )
+        loaded = load_result(parts, "cuda:0", GPU)
         reload = ReloadSpec(messages.Load(name, messages.Origin(name)), ()) if readable else None
         replica = Replica(os.urandom(16), name, 1, Source(b"", name), loaded, reload, pinned=pinned)
         empty = os.open(os.devnull, os.O_RDONLY)
@@ -118,7 +111,7 @@ class Host:
 def stand_in(monkeypatch):
     start = Subprocess.__init__
     monkeypatch.setattr(Subprocess, "__init__", lambda self, *_: start(self, Path(__file__).stem))
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    monkeypatch.setenv("PYTHONPATH", f"{Path(__file__).parent}{os.pathsep}{TESTS}")
 
 
 def on_a_host(**options):

@@ -3,6 +3,7 @@
 import asyncio
 import os
 
+from load_results import load_result
 from weighthost._protocol.manifest import Part
 from weighthostd.config.parse import Flags, read_settings
 from weighthostd.core import jobs
@@ -25,16 +26,7 @@ async def record_two_fine_tunes(directory):
 
     async def host(name):
         parts = Part(b"base", "memfd", 1), Part(name.encode(), "memfd", 1)
-        sizes = dict.fromkeys(["bytes", "shared_bytes", "device_bytes", "tensors", "segments"], 1)
-        loaded = jobs.LoadResult(
-            device="cpu",
-            gpu_uuid=None,
-            handles="memfd",
-            manifest=b"",
-            parts=parts,
-            used=(),
-            **sizes,
-        )
+        loaded = load_result(parts)
         replica = Replica(name.encode(), name, 1, Source(b"", name), loaded)
         empty = os.memfd_create("empty")
         daemon.take(replica, parts, None, [empty, empty])
