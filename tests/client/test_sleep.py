@@ -282,8 +282,11 @@ def test_a_sleeper_outlasts_a_restart_or_says_what_was_lost(daemon, load, new_wo
     let_go(daemon, *set(asleep(daemon)) - {"net"})
     daemon.kill().start()
     with pytest.raises(WorkerError, match="@1 was lost while this process slept"):
-        worker("ask()")
-    assert worker("del other; ask()") == 1
+        worker("net(None)")
+    if device == "cuda":  # The input is made first, and a driver's call has only its own errors.
+        with pytest.raises(WorkerError, match="busy or unavailable"):
+            worker("ask()")
+    assert worker("del other; weighthost.wake(); ask()") == 1
 
 
 def test_a_follower_whose_version_was_lost_wakes_on_another_layout(daemon, new_worker, device):
@@ -302,13 +305,14 @@ def test_a_follower_whose_version_was_lost_wakes_on_another_layout(daemon, new_w
     daemon.start()
     publish({"table.weight": torch.ones(2, 1), "calls": torch.zeros(1)})
     with pytest.raises(WorkerError, match="net@1 was lost while this process slept"):
-        worker("ask()")
+        worker("net(None)")
     publish(transposed(3))
-    assert worker("ask(), model.version, model.rebuilds") == (3, 3, 1)
+    assert worker("weighthost.wake(); ask(), model.version, model.rebuilds") == (3, 3, 1)
     worker("weighthost.sleep()")
     let_go(daemon)
     assert worker("held_segments()") == 0 and asleep(daemon) == ["net"]
     publish(transposed(4))
+    worker("weighthost.wake()")
     assert worker("ask(), model.rebuilds, type(net.table.weight).__name__") == (4, 1, "Parameter")
 
 
@@ -365,7 +369,7 @@ def test_a_sleeper_does_not_wake_on_other_weights_with_its_number(daemon, load, 
     os.kill(worker.pid, signal.SIGCONT)
     eventually(lambda: asleep(daemon) == ["net"])
     with pytest.raises(WorkerError, match="other weights under that number"):
-        worker("ask()")
+        worker("net(None)")
 
 
 def test_a_sleeper_s_forked_child_keeps_its_own_version(daemon, new_worker):
@@ -486,7 +490,7 @@ def test_a_context_waits_for_descriptors(daemon, new_worker, cuda):
     worker("model, net, ask = serve('net'); ask(); weighthost.sleep()")
     few = short_of_descriptors(psutil.Process(worker.pid), 8)
     with few, pytest.raises(WorkerError, match=r"cannot wake: .*descriptors"):
-        worker("ask()")
+        worker("weighthost.wake(0.3)")
     assert worker("ask()") == 3
 
 

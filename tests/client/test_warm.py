@@ -630,6 +630,7 @@ def answer(device="cpu"):
 # As torchao does. A parent that let this start CUDA could not serve.
 ASKS_CUDA = """
 import os, torch, torch.utils._triton
+assert torch.utils._triton.has_triton() in (True, False)
 def ask():
     try:
         capability = torch.cuda.get_device_capability()
@@ -637,7 +638,6 @@ def ask():
         capability = type(error)
     return torch.cuda.is_available, torch.cuda.is_available(), capability
 importer, answers = os.readlink("/proc/self"), ask()
-torch.utils._triton.has_triton()
 """
 
 
@@ -669,7 +669,7 @@ def test_a_warm_torch_program_shares_sleeps_and_has_fresh_seeds(served, daemon, 
     for start in ("cold", "warm", "warm"):
         command = served.start(device, options=["--strict", "--sleep-after", "0.2"])
         pid = int(command.stdout.readline() or pytest.fail(command.stderr.read()))
-        assert served.last == start
+        assert served.last == start, daemon.ctl("ps").stdout
         eventually(lambda pid=pid: any(p.pid == pid and p.asleep for p in daemon.client.ps()))
         answers.append(json.loads(command.communicate("\n")[0]))
     assert [len(set(column)) for column in zip(*answers, strict=True)] == [1, 1, 3, 3, 3]

@@ -2,7 +2,6 @@
 
 import pytest
 
-import stock
 from processes import together, weightctl
 
 WORKERS = 8
@@ -16,7 +15,9 @@ def test_eight_independent_workers_run_on_one_copy(daemon, new_worker, package, 
     together(workers, "import stock; model = weighthost.attach('resnet')")
 
     answers = together(workers, f"stock.answers(model, 'resnet', {device!r})")
-    assert answers == [stock.expected(path, "resnet", device)] * WORKERS
+    # In a new Python too: what cuDNN chooses depends on what a process has done before.
+    ask_stock = f"import stock; stock.expected({str(path)!r}, 'resnet', {device!r})"
+    assert answers == [new_worker(imports=())(ask_stock)] * WORKERS
     shown = daemon.client.show("resnet")
     assert (len(shown.clients), shown.private_bytes) == (WORKERS, 0)
     assert daemon.client.status().resident_bytes < 1.2 * shown.bytes

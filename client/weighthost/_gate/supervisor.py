@@ -31,10 +31,12 @@ from weighthost._rpc import presence
 from weighthost._rpc.connection import explain
 from weighthost._rpc.contact import Contact
 from weighthost._rpc.deadline import Deadline
-from weighthost.errors import DeviceError, WeightHostError
+from weighthost.errors import DeviceError, ModelNotFoundError, WeightHostError
 
 # How long a program that is exiting waits for room.
 _EXIT_SECONDS = 2.0
+# How long a program has to choose a newer version, if its own is lost.
+_LOST_SECONDS = 2.0
 # How often a program's memory is measured, at most.
 _MEASURE_SECONDS = 1.0
 
@@ -61,6 +63,7 @@ class Supervisor:
         self._measured_at, self._measured_bytes = -math.inf, 0
         self._suspend_at = self._refused_at = -math.inf
         self._deadline: Deadline | None = None
+        self._has_refused = False  # Since the program last looked.
 
     def run(self) -> None:
         while True:
@@ -153,10 +156,13 @@ class Supervisor:
         try:
             self._wake(deadline)
         except (WeightHostError, OSError) as error:
-            if deadline.passed or isinstance(error, BrokenError):
+            has_had_time = deadline.seconds - deadline.left() > _LOST_SECONDS
+            is_lost = isinstance(error, ModelNotFoundError) and has_had_time
+            if deadline.passed or is_lost or isinstance(error, BrokenError):
                 if deadline.seconds:
                     print(f"weighthost: process {self._process.pid} {self._note}", file=sys.stderr)
                 self._deadline, self._refused_at = None, time.monotonic()
+                self._has_refused = True
                 self._link.refuse()
 
     def _wake(self, deadline: Deadline) -> None:
@@ -199,7 +205,9 @@ class Supervisor:
         status = self._link.look()
         if status.is_shut:  # A killed supervisor may have left this undone.
             self._suspend_if_due(status)
-        has_woken = bool(status.waiting or not status.is_shut)
+        # A caller that holds Python's lock keeps the program from waking on a newer version.
+        has_woken = bool(status.waiting or not status.is_shut or self._has_refused)
+        self._has_refused = False
         is_running = status.entered != status.left or bool(status.waiting)
         return Report(status.entered, is_running, has_woken, presence.asked_to_sleep_at, self._note)
 

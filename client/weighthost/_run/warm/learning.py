@@ -168,7 +168,7 @@ class Learner:
         self._undo.callback(restore)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        libraries.answer_in_forks(self._undo)  # torch may arrive within any import.
+        libraries.answer_in_forks(self._undo, name)  # torch may arrive within any import.
         if path is None:
             self.sought.add(name)
 

@@ -49,12 +49,15 @@ def reseed() -> None:
         sys.modules["multiprocessing.process"].current_process().authkey = os.urandom(32)
 
 
-def answer_in_forks(undo: contextlib.ExitStack) -> None:
-    """Have a fork answer each question, until `undo` is closed.
+def answer_in_forks(undo: contextlib.ExitStack, sought: str) -> None:
+    """Have a fork answer each question, until `undo` is closed. `sought` is being imported.
 
     The functions get other code and are not replaced, since torch.compile knows them by identity.
     """
     for module, names in _QUESTIONS.items():
+        # Or a library could import it and ask at once, with no further import in between.
+        if module != sought and hasattr(sys.modules.get("torch"), "compile"):
+            importlib.import_module(module)
         for name in names:
             function = getattr(sys.modules.get(module), name, None)
             function = getattr(function, "__wrapped__", function)
