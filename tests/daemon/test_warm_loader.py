@@ -115,7 +115,7 @@ def switching(new_daemon, checkpoint, cuda):
     """Two models of three segments each, under a budget for one and the loaders' contexts."""
 
     def start(configuration=""):
-        daemon = new_daemon("--budget", "4GiB").supervised().configure(configuration).start()
+        daemon = new_daemon("--budget", "3500MiB").supervised().configure(configuration).start()
         for number, name in enumerate("ab", 1):
             tensors = {key: torch.full((176 * MiB,), float(number)) for key in "uvw"}
             daemon.client.load(file := checkpoint(name, tensors))
@@ -158,6 +158,34 @@ def test_host_copies_keep_to_the_budget_for_parked_models_on_cuda(switching):
         assert serves_all(daemon, name, number)
         eventually(lambda: len(memfds(warm(daemon, 2)[1])) == 3)
     assert "to be read again" not in daemon.log
+
+
+def test_a_switch_moves_only_what_it_must_packed_on_cuda(new_daemon, cuda):
+    daemon = new_daemon("--budget", "6400MiB").supervised().start()
+    models = {
+        name: {key: torch.randn(352 * MiB, device="cuda").bfloat16() for key in "uvwxyz"}
+        for name in "ab"
+    }
+
+    def serves(name):
+        with daemon.attach(name) as model:
+            right = all(map(torch.equal, model.state_dict().values(), models[name].values()))
+        eventually(lambda: not daemon.pids(name))
+        return right
+
+    for name, tensors in models.items():
+        weighthost.publish(name, tensors, device="cuda", socket=daemon.socket)
+    # 2 GiB too many, and 1 GiB to spare: five of the six segments go. The other model's copies
+    # are made before anyone asks.
+    assert daemon.client.status().resident_bytes == 7 * 704 * MiB
+    (mover,) = warm(daemon)
+    eventually(lambda: len(memfds(mover)) == 10)
+    copies = memfds(mover)
+    assert all(map(serves, "abab")) and memfds(mover) == copies
+    maps = [each for each in mover.memory_maps() if "weighthost-parked" in each.path]
+    assert sum(each.size for each in maps) < 0.79 * 10 * 704 * MiB
+    daemon.kill().start()
+    assert all(map(serves, "ab"))
 
 
 def test_a_budget_allows_for_the_loaders_contexts_on_cuda(new_daemon, checkpoint, cuda):

@@ -8,12 +8,15 @@ from pathlib import Path
 
 import pytest
 
+import packed
 from weighthost._segments import cuda as driver
+from weighthost._segments.base import Handle
 from weighthost._segments.copier import Copier
 from weighthost._segments.memfd import Mapping, Memfd
 from weighthost._segments.spans import Mapped, read
 from weighthost._segments.vmm import Vmm
 from weighthostd.loader import parking
+from weighthostd.loader.packing import Layout, Unpacked
 from weighthostd.loader.parking import HostCopy, map_if_huge
 
 MiB = 1 << 20
@@ -48,39 +51,30 @@ def test_huge_pages_are_got_and_told_from_small_ones(huge):
     assert "memfd:test" not in Path("/proc/self/maps").read_text()
 
 
+@pytest.mark.parametrize("is_packed", [False, True])
 @pytest.mark.parametrize(
-    ("pages", "pinned", "may_wait"),
-    [
-        ("kept", 130, False),
-        ("kept", 130, True),
-        ("huge", 130, True),
-        ("small", 0, True),
-        ("refused", 64, True),
-    ],
+    ("pages", "may_wait"),
+    [("kept", False), ("kept", True), ("huge", True), ("small", True), ("refused", True)],
 )
-def test_a_segment_goes_there_and_back_on_cuda(cuda, monkeypatch, pages, pinned, may_wait):
-    data, gpu, pin = os.urandom(130 * MiB), driver.gpus()[0], HostCopy.pin
+def test_a_segment_goes_there_and_back_on_cuda(cuda, monkeypatch, pages, may_wait, is_packed):
+    data, fits = packed.mixed() if is_packed else (os.urandom(130 * MiB), b"")
+    gpu, pin = driver.gpus()[0], HostCopy.pin
 
-    def pin_a_page_first(copy, offset, size):
-        if offset == 64 * MiB:  # The driver pins no page twice.
+    def pin_a_page_first(copy, start):
+        if start == 64 * MiB:  # The driver pins no page twice.
             flags = driver.HOST_REGISTER_READ_ONLY
-            driver.call("cuMemHostRegister_v2", copy.address + offset, 2 * MiB, flags)
+            driver.call("cuMemHostRegister_v2", copy.address + start, 2 * MiB, flags)
             try:
-                return pin(copy, offset, size)
+                return pin(copy, start)
             finally:
-                driver.call("cuMemHostUnregister", copy.address + offset)
-        return pin(copy, offset, size)
+                driver.call("cuMemHostUnregister", copy.address + start)
+        return pin(copy, start)
 
     if pages == "small":
         monkeypatch.setattr(HostCopy, "allocate", lambda *_: None)
     if pages == "refused":
         monkeypatch.setattr(HostCopy, "pin", pin_a_page_first)
     with contextlib.ExitStack() as owned:
-
-        def contents(kind, handle):
-            owned.callback(os.close, handle.fd)
-            return read(Mapped(kind, kind.map(handle), len(data)))
-
         gpu.make_current()
         device, host = owned.enter_context(Vmm(gpu)), owned.enter_context(Memfd())
         copier = owned.enter_context(Copier())
@@ -89,14 +83,21 @@ def test_a_segment_goes_there_and_back_on_cuda(cuda, monkeypatch, pages, pinned,
         copier.copy([(original, 0, Mapped(host, host.map(source), len(data)))])
 
         ((away, copy),) = parking.park(gpu, [original.export()])
+        owned.callback(os.close, away)
+        layout = Layout.of(away, len(data))
+        assert layout.packed == fits
         if pages != "kept":
             copy.close()
-            copy = map_if_huge(gpu, away)
+            copy = map_if_huge(gpu, Handle(len(data), away))
         owned.callback(copy.close if copy else int)
-        (back,) = parking.unpark(device, [(away, copy)], copier, may_wait=may_wait)
-        gpu.synchronize()
-        assert (copy.pinned if copy else 0) == pinned * MiB
-        same = [contents(host, away) == data, contents(device, back.export()) == data]
+        with parking.Returns(gpu, copier) as returns:
+            returns.start([(Handle(len(data), away), copy)], may_wait=may_wait)
+            (back,) = returns.finish()
+        owned.callback(os.close, back)
+        pinned = {"small": 0, "refused": 64 * MiB}.get(pages, layout.stored_bytes)
+        assert (copy.pinned if copy else 0) == pinned
+        on_gpu = Mapped(device, device.map(Handle(len(data), back)), len(data))
+        same = [read(each) == data for each in (Unpacked(away, layout, 0, len(data)), on_gpu)]
         assert same == [True, True]  # pytest would take minutes to show how they differ.
         with pytest.raises(PermissionError):
-            os.pwrite(away.fd, b"x", 0)
+            os.pwrite(away, b"x", 0)

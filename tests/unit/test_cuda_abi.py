@@ -41,6 +41,8 @@ CONSTANTS = {
     "LIMIT_MALLOC_HEAP_SIZE": driver.CUlimit.CU_LIMIT_MALLOC_HEAP_SIZE,
     "USER_OBJECT_NO_DESTRUCTOR_SYNC": driver.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC,
     "CAPTURE_RELAXED": driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED,
+    "MEMORY_HOST": driver.CUmemorytype.CU_MEMORYTYPE_HOST,
+    "MEMORY_DEVICE": driver.CUmemorytype.CU_MEMORYTYPE_DEVICE,
     "GRAPH_USER_OBJECT_MOVE": driver.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE,
 }
 
@@ -64,6 +66,11 @@ def test_structures_are_laid_out_as_nvidia_s():
     theirs = driver.CUmemAccessDesc(ctypes.addressof(rights))
     assert (theirs.location.id, int(theirs.flags)) == (5, 3)
     assert ctypes.sizeof(cuda.IpcHandle) == driver.CU_IPC_HANDLE_SIZE
+
+    names = [name for name, _ in cuda.Copy2D._fields_]
+    copy = cuda.Copy2D(*[1 if "Type" in name else 10 + at for at, name in enumerate(names)])
+    theirs = driver.CUDA_MEMCPY2D(ctypes.addressof(copy))
+    assert [int(getattr(theirs, name)) for name in names] == [getattr(copy, n) for n in names]
 
 
 @pytest.mark.parametrize("name", cuda.SIGNATURES)

@@ -42,6 +42,10 @@ class GpuSegment:
     gpu: Gpu
     address: int
 
+    def put(self, offset: int, source: int, size: int, stream: int | None) -> None:
+        """Queue a copy from pinned memory."""
+        cuda.call("cuMemcpyHtoDAsync_v2", self.address + offset, source, size, stream)
+
 
 @record
 class HostSegment:

@@ -75,9 +75,9 @@ class Lane:
         buffer, address, stream = self.buffer, self._address, self._stream
         for batch in batches:
             for segment, offset, at, source in batch:
-                target, size = segment.address + offset, source.size
+                size = source.size
                 source.read_into(buffer[at : at + size])
-                cuda.call("cuMemcpyHtoDAsync_v2", target, address + at, size, stream)
+                segment.put(offset, address + at, size, stream)
                 sent.append(size)
             cuda.call("cuStreamSynchronize", stream)
 

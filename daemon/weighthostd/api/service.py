@@ -54,6 +54,7 @@ class Service:
             self._recovery.await_sleepers(),
             self._daemon.digests.watch(),
             self._daemon.evictor.watch_loaders(),
+            self._daemon.evictor.copy_ahead(),
             self._daemon.keep_directory(),
             self._daemon.saver.write_versions(),
             self._daemon.saver.write_records(),

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from weighthost._protocol import messages
-from weighthost._protocol.manifest import Tensor, read_manifest
+from weighthost._protocol.manifest import Part, Tensor, read_manifest
 from weighthost._segments import hashing
 from weighthost._segments.reusable import ReusableParts
 from weighthost._segments.spans import Bytes, Span, read
@@ -17,6 +17,7 @@ from weighthostd.core.history import digest_of_files
 from weighthostd.loader import dtypes
 from weighthostd.loader.contents import View
 from weighthostd.loader.daemon_channel import DaemonChannel
+from weighthostd.loader.packing import Layout, Unpacked
 from weighthostd.loader.placement import find_gpu, start_context
 
 NICENESS = 10
@@ -45,9 +46,16 @@ def readable(
     start_context(gpu)
     with ReusableParts(lent, fds, gpu) as held:
         yield [
-            held.mapped(at) if on_gpu[at] else Span(fds[at], 0, part.size)
+            held.mapped(at) if on_gpu[at] else _on_host(part, fds[at])
             for at, part in enumerate(lent.parts)
         ]
+
+
+def _on_host(part: Part, fd: int) -> Bytes:
+    """A parked segment comes as a memfd, and may be packed."""
+    if part.kind == "memfd" and (layout := Layout.of(fd, part.size)).packed:
+        return Unpacked(fd, layout, 0, part.size)
+    return Span(fd, 0, part.size)
 
 
 def digest_parts(daemon: DaemonChannel, job: jobs.Digest, fds: Sequence[int]) -> None:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 
 from weighthost._protocol import messages
-from weighthost._segments.base import GpuSegment, Handle
+from weighthost._segments.base import Handle
 from weighthost._segments.copier import Copier
 from weighthost._segments.memfd import Memfd
 from weighthost._segments.vmm import Vmm
@@ -38,7 +38,6 @@ def _copy(daemon: DaemonChannel, job: Exchange, fds: Sequence[int]) -> list[int]
     handles = [Handle(part.size, fd) for part, fd in zip(job.out + job.back, fds, strict=True)]
     waiting = collections.deque(zip(job.back, handles[len(job.out) :], strict=True))
     leaving, coming = (sum(part.size for part in parts) for parts in (job.out, job.back))
-    segments: list[GpuSegment] = []
 
     def unpark_within(room: int) -> int:
         """Unpark as many of the waiting segments as fit. Returns the room that is left."""
@@ -49,25 +48,28 @@ def _copy(daemon: DaemonChannel, job: Exchange, fds: Sequence[int]) -> list[int]
             if part.id not in _pinned and (copy := parking.map_if_huge(gpu, memfd)):
                 _pinned[part.id] = copy
             batch.append((memfd, _pinned.get(part.id)))
-        with device.explaining_no_room(job.name, coming):
-            segments.extend(parking.unpark(device, batch, copier, may_wait=not leaving))
+        returns.start(batch, may_wait=not leaving)
         close_all(memfd.fd for memfd, _ in batch)
         return room
 
-    with Vmm(gpu) as device, Copier(coming, daemon.report) as copier:
-        Memfd().check_room(job.name, leaving)
-        free = device.free_bytes()
-        if coming > free + leaving:
-            raise device.no_room(job.name, coming)
-        gpu.make_current()
+    device = Vmm(gpu)
+    Memfd().check_room(job.name, leaving)
+    free = device.free_bytes()
+    if coming > free + leaving:
+        raise device.no_room(job.name, coming)
+    gpu.make_current()
+    with (
+        device.explaining_no_room(job.name, coming),
+        Copier(coming, daemon.report) as copier,
+        parking.Returns(gpu, copier) as returns,
+        contextlib.closing(parking.park(gpu, handles[: len(job.out)])) as parked,
+    ):
         copier.advance(0)
         room = min(job.room, free)
-        with contextlib.closing(parking.park(gpu, handles[: len(job.out)])) as parked:
-            for index, (memfd, copy) in enumerate(parked):
-                _pinned[job.out[index].id] = copy
-                daemon.ask(Parked(index), messages.Reserved, [memfd.fd])
-                os.close(memfd.fd)
-                room = unpark_within(room + memfd.size)
+        for index, (memfd, copy) in enumerate(parked):
+            _pinned[job.out[index].id] = copy
+            daemon.ask(Parked(index), messages.Reserved, [memfd])
+            os.close(memfd)
+            room = unpark_within(room + job.out[index].size)
         unpark_within(coming)
-        gpu.synchronize()
-        return [segment.export().fd for segment in segments]
+        return returns.finish()

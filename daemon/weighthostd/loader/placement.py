@@ -91,7 +91,7 @@ def find_gpu(device: str) -> cuda.Gpu:
 
 
 def start_context(gpu: cuda.Gpu | None) -> None:
-    """A small context, since a loader runs no kernels. If this fails, the next call says why."""
+    """A small context, since a loader's kernels need no stack. A failure shows at the next call."""
     if gpu and gpu not in started:
         with contextlib.suppress(WeightHostError):
             gpu.shrink_context()

@@ -10,12 +10,13 @@ from typing import TypeVar
 from weighthost._common import render
 from weighthost._protocol import messages
 from weighthost._protocol.names import CPU
-from weighthost.errors import ModelInUseError, OutOfMemoryError, UsageError
+from weighthost.errors import ModelInUseError, OutOfMemoryError, UsageError, WeightHostError
 from weighthostd.core import eviction
 from weighthostd.core.catalog import clients_of
 from weighthostd.core.eviction import size_of
 from weighthostd.core.pool import PARKED, PoolEntry
 from weighthostd.core.replicas import Lease, ProcessId, Program, Replica, Residency, State
+from weighthostd.memory.ahead import next_to_copy
 from weighthostd.memory.budgets import Budgets
 from weighthostd.memory.builds import BuildCache
 from weighthostd.memory.parking import Departures, Mover, update_residency
@@ -143,6 +144,19 @@ class Evictor:
         while True:
             await self._state.wait_for_change()
             self._fit_loaders()
+
+    async def copy_ahead(self) -> None:
+        """Make the host copies that the next switch needs, a segment at a time."""
+        while True:
+            await self._state.wait_for_change()
+            while next_to_copy(self._state, self._budgets, self.mover):
+                async with self._turn():
+                    try:
+                        if entry := next_to_copy(self._state, self._budgets, self.mover):
+                            await self.mover.copy(entry)
+                    except (WeightHostError, OSError) as error:
+                        log.warning("cannot make a host copy: %s", error)
+                        break
 
     async def _despite_touches(self, attempt: Callable[[], Awaitable[T]]) -> T:
         """Try again after a lack of room, if an idle model's files have only been touched."""

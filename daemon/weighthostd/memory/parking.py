@@ -22,13 +22,16 @@ from weighthostd.memory.builds import BuildCache
 from weighthostd.state.daemon_state import DaemonState
 from weighthostd.state.sources import why_not_readable
 from weighthostd.workers.digests import Digests
-from weighthostd.workers.loaders import Loaders, Run
+from weighthostd.workers.loaders import Answer, Loaders, Run
 from weighthostd.workers.saving import Saver
 from weighthostd.workers.subprocesses import Reply
 
 log = logging.getLogger(__name__)
 
 Segments = Sequence[PoolEntry]
+
+# Parked beyond what is needed, so that the warm loaders' contexts fit as well.
+SPARE_BYTES = 1 << 30
 
 
 class Mover:
@@ -46,11 +49,24 @@ class Mover:
         # The parts whose host copies the daemon has closed, and the loader may still have mapped.
         self._closed: set[bytes] = set()
         self.unpinning: asyncio.Task[None] | None = None
+        self._copying: asyncio.Task[None] | None = None
         state.on_free.append(self._freed)
 
     @property
     def kept_bytes(self) -> int:
         return size_of(self._copies)
+
+    def has_copy(self, entry: PoolEntry) -> bool:
+        return entry in self._copies
+
+    def first_to_go(self, segments: Segments, size: int) -> list[PoolEntry]:
+        """Enough of the segments for `size` bytes. Those with a host copy go for free."""
+        chosen = []
+        for entry in sorted(segments, key=lambda each: each not in self._copies):
+            if size > 0:
+                chosen.append(entry)
+                size -= entry.part.size
+        return chosen
 
     def park_at_once(self, entry: PoolEntry) -> None:
         """Park the segment if it has a host copy."""
@@ -67,6 +83,8 @@ class Mover:
 
     async def settle(self) -> None:
         """Wait until the loaders and systemd have closed what the pool has freed."""
+        if self._copying:
+            await asyncio.wait([self._copying])
         await self._digests.settle()
         await self._saver.settle()
         await self._state.notifier.barrier()
@@ -84,22 +102,8 @@ class Mover:
                 self._unpin(entry)
             return messages.Reserved(), []
 
-        tier, loaders = [*out, *back][0].gpu_uuid, self._loaders
-        assert tier is not None
-        job = jobs.Exchange(
-            name,
-            tier,
-            tuple(dataclasses.replace(entry.part, samples=b"") for entry in out),
-            tuple(dataclasses.replace(entry.part, samples=b"") for entry in back),
-            room=size_of(back) - self._budgets.excess(tier, loaders.context_bytes(tier)),
-        )
-        with Run(job, [entry.fd for entry in (*out, *back)], name) as run:
-            async with loaders.turns[jobs.Exchange].take():
-                await loaders.settle([jobs.Exchange])
-                run.job = dataclasses.replace(job, unpin=self._take_closed())
-                loaders.release(await loaders.do(run, on_parked))
-                if not back:  # A client that gets its model back need not wait for a loader's exit.
-                    await loaders.settle([jobs.Exchange])
+        with self._prepare(name, out, back) as run:
+            await self._do(run, on_parked)
             for entry, fd in zip(back, run.received, strict=True):
                 if entry.users:
                     self._copies[entry] = os.dup(entry.fd)
@@ -107,6 +111,45 @@ class Mover:
                 else:
                     self._unpin(entry)
         return run.seconds
+
+    async def copy(self, entry: PoolEntry) -> None:
+        """Give a segment a host copy, and leave it on its GPU. No exchange may be under way."""
+
+        async def on_copied(message: jobs.Message) -> Reply:
+            if entry.users:
+                self._copies[entry] = os.dup(*run.received)
+            else:
+                self._unpin(entry)
+            return messages.Reserved(), []
+
+        with self._prepare("a host copy", [entry], []) as run:
+            self._copying = asyncio.create_task(self._do(run, on_copied))
+            try:
+                await self._copying
+            finally:
+                self._copying = None
+
+    def _prepare(self, name: str, out: Segments, back: Segments) -> Run:
+        tier = [*out, *back][0].gpu_uuid
+        assert tier is not None
+        job = jobs.Exchange(
+            name,
+            tier,
+            tuple(dataclasses.replace(entry.part, samples=b"") for entry in out),
+            tuple(dataclasses.replace(entry.part, samples=b"") for entry in back),
+            room=size_of(back) - self._budgets.excess(tier, self._loaders.context_bytes(tier)),
+        )
+        return Run(job, [entry.fd for entry in (*out, *back)], name)
+
+    async def _do(self, run: Run, answer: Answer) -> None:
+        job, loaders = run.job, self._loaders
+        assert isinstance(job, jobs.Exchange)
+        async with loaders.turns[jobs.Exchange].take():
+            await loaders.settle([jobs.Exchange])
+            run.job = dataclasses.replace(job, unpin=self._take_closed())
+            loaders.release(await loaders.do(run, answer))
+            if not job.back:  # A client that gets its model back need not wait for a loader's exit.
+                await loaders.settle([jobs.Exchange])
 
     def _close(self, size: int) -> bool:
         # The newest first, since the model that was used longest ago is the next to be parked.
@@ -126,11 +169,11 @@ class Mover:
             self._unpin(entry)
 
     def _unpin(self, entry: PoolEntry) -> None:
-        if self._has_loader():
+        if self.has_loader():
             self._closed.add(entry.part.id)
             self.unpinning = self.unpinning or asyncio.create_task(self._tell_of_closed())
 
-    def _has_loader(self) -> bool:
+    def has_loader(self) -> bool:
         return any(loader.kind is jobs.Exchange for loader in self._loaders.live)
 
     def _take_closed(self) -> tuple[bytes, ...]:
@@ -141,7 +184,7 @@ class Mover:
         loaders = self._loaders
         async with loaders.turns[jobs.Exchange].take():
             try:
-                while self._closed and self._has_loader():
+                while self._closed and self.has_loader():
                     job = jobs.Exchange("", None, unpin=self._take_closed())
                     loaders.release(await loaders.do(Run(job, [], "freed segments")))
                     await loaders.settle([jobs.Exchange])
@@ -188,7 +231,10 @@ class Departures:
         return wanted > size_of(self._to_copy) and not self._lacking(wanted)
 
     async def make_room(self, replica: Replica | None = None) -> int:
-        """Send idle models away, and unpark `replica`. If too few can go, return the lack."""
+        """Send idle models away, and unpark `replica`. If too few can go, return the lack.
+
+        Of the last model, only as many segments go to host memory as the room needs.
+        """
         while True:
             self._builds.give_way(self._tier, lambda: self.excess() > size_of(self._to_copy))
             if lacking := self._lacking(self.excess()):
@@ -198,7 +244,11 @@ class Departures:
             if self.excess() <= size_of(self._to_copy) and not self.should_park_for_loaders():
                 await self.exchange(replica)
                 return 0
-            self.send_away(next(self._groups()))
+            group = next(self._groups())
+            some = self._mover.first_to_go(
+                group, self.excess() - size_of(self._to_copy) + SPARE_BYTES
+            )
+            self.send_away(some if self._can_park(some) else group)
 
     def can_go(self, segments: Segments) -> bool:
         return self._can_park(segments) or not self.why_not_dropped(segments)
@@ -258,8 +308,8 @@ class Departures:
     def _groups(self) -> Iterator[list[PoolEntry]]:
         """What can leave, in the order in which it should."""
         for group in eviction.candidates(self._state.catalog, self._state.pool, self._tier):
-            if group[0] not in self._chosen and self.can_go(group):
-                yield group
+            if (rest := [each for each in group if each not in self._chosen]) and self.can_go(rest):
+                yield rest
 
     def _lacking(self, excess: int) -> int:
         """How much of the excess would be left if every idle model went."""
