@@ -1,6 +1,14 @@
 """Ray actors that share one copy of the weights per node.
 
-python actors.py model.pt2 --actors 4
+In this folder, with a daemon running:
+
+    pip install ray
+    python compile_model.py model.pt2
+    python actors.py model.pt2 --actors 4
+
+With a package for CUDA, `--gpus 0.25` puts the four on one GPU. On a cluster, every node needs a
+daemon, and the package at the same path. A node's first actor loads the package, so it needs the
+right to load. For another socket than the default, start Ray with WEIGHTHOST_SOCKET.
 """
 
 import argparse

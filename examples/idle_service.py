@@ -1,6 +1,12 @@
 """An ordinary FastAPI program, which knows nothing of weighthost.
 
-weightctl run --sleep-after 30 -- uvicorn idle_service:app
+In this folder, with a daemon running:
+
+    pip install fastapi uvicorn transformers
+    weightctl run --sleep-after 30 -- uvicorn idle_service:app
+
+POST a list of tokens, such as [464, 3290], to /continue. After 30 seconds without a request,
+`weightctl ps` shows the process asleep, and the next request wakes it.
 """
 
 import os

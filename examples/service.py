@@ -1,6 +1,14 @@
 """A FastAPI service whose workers share one copy of the weights.
 
-gunicorn service:app --workers 4 --worker-class uvicorn_worker.UvicornWorker --preload
+In this folder, with a daemon running:
+
+    pip install fastapi gunicorn uvicorn-worker
+    python compile_model.py model.pt2
+    weightctl load model.pt2
+    gunicorn service:app --workers 4 --worker-class uvicorn_worker.UvicornWorker --preload
+
+POST {"rows": [...]}, with 4 rows of 64 floats, to /predict. `weightctl show model` then has one
+replica with four clients. `--preload` is optional: gunicorn then imports torch once for all.
 """
 
 import os
@@ -33,7 +41,7 @@ class Prediction(BaseModel):
 @asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[None]:
     # This runs in each worker, after the fork. With --preload the module's top level runs
-    # before it, and CUDA does not survive a fork.
+    # before it, and CUDA does not survive a fork. Keep the wait below gunicorn's --timeout.
     with weighthost.attach("model", timeout=20) as app.state.model:
         yield
 

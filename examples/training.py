@@ -1,7 +1,13 @@
 """A training loop that publishes its weights, and workers that follow it without stopping.
 
-python training.py work &
-python training.py train
+In this folder, with a daemon running:
+
+    python training.py work --until 10 &
+    python training.py train
+
+A worker prints each version that it serves, with a loss that matches the trainer's. It always
+takes the newest version, so it may skip some. Numbers go on counting even after an unload, so a
+second run needs `--until 20`.
 """
 
 import argparse

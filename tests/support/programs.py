@@ -21,8 +21,9 @@ WITHOUT_A_GPU = WITH_LIBRARIES | {"environment": OFFLINE | {"CUDA_VISIBLE_DEVICE
 
 
 def recipes():
-    """By heading, the programs of docs/recipes.md, less the lines that they all begin with."""
-    text = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
+    """By heading, the programs of both recipes.md, less the lines that they all begin with."""
+    folders = Path(__file__).parents[2] / "docs", Path(__file__).parent
+    text = "".join((folder / "recipes.md").read_text() for folder in folders)
     return dict(re.findall(r"### (.+)\n\n```python\n((?:.*\n)*?)```", text))
 
 
