@@ -1,16 +1,18 @@
-"""A shared model's time per call, over that of stock: `python -m benchmarks.shared_calls`.
+"""Time per call under `weightctl run`, over that of stock: `python -m benchmarks.shared_calls`.
 
 Four architectures run eagerly and compiled, on one small input, so that the host's work per
-operator decides. The two sides take turns. `copies` counts the tensors that became private, and
-`in Python` the operators of one call that passed through the guard against writes.
+operator decides. Each side is a process of its own, and the two take turns on one core. `private`
+counts the parameters that are not shared afterwards, and `in Python` the operators of one call that
+passed through the guard against writes.
 
 On the CPU the models are tiny and the guard is turned on, which shows what it costs a GPU's host.
 """
 
-import copy
+import contextlib
+import multiprocessing
+import os
 import statistics
 import time
-from collections.abc import Callable
 from typing import Any
 
 import click
@@ -20,17 +22,20 @@ import transformers
 import weighthost
 from benchmarks.daemons import Daemon
 from benchmarks.devices import finish
+from benchmarks.workers import Worker, each, gather, held
 from weighthost._common.patches import replace
 from weighthost._weights import guard, writes
 
 MODELS = "Bert", "Llama", "ResNet", "ConvNext"
+CALLS_PER_TURN = 5
+_COMPILE_SECONDS = 900
 
 _TEXT = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "vocab_size": 8}
 _TINY: dict[str, dict[str, Any]] = {
     "Bert": _TEXT,
     "Llama": _TEXT | {"num_hidden_layers": 12},
-    "ResNet": {"embedding_size": 8, "hidden_sizes": [8, 8, 8, 8]},
-    "ConvNext": {"hidden_sizes": [8, 8, 8, 8]},
+    "ResNet": {"embedding_size": 8, "hidden_sizes": [16, 16, 16, 16]},
+    "ConvNext": {"hidden_sizes": [16, 16, 16, 16]},
 }
 _SMALL_LLAMA = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 12}
 
@@ -47,44 +52,78 @@ def build(name: str, device: str) -> tuple[torch.nn.Module, torch.Tensor]:
     return model, torch.ones(1, 3, side, side, device=device)
 
 
-def seconds(call: Callable[[torch.Tensor], object], given: torch.Tensor) -> float:
-    began = finish(given.device.type)
-    call(given)
-    finish(given.device.type)
-    return time.monotonic() - began
+def load(name: str, device: str, socket: str | None) -> None:
+    """In a worker, which stays stock without a socket."""
+    if socket:
+        replace(guard, "is_needed", lambda _: True)
+        weighthost.install(socket=socket, strict=True)
+    torch.set_grad_enabled(False)
+    torch.set_num_threads(1)
+    held["model"], held["input"] = build(name, device)
 
 
-def compare(name: str, device: str, mode: str, socket: str, repeats: int) -> str:
-    stock, given = build(name, device)
-    shared = weighthost.share(copy.deepcopy(stock), socket=socket)
-    for layer in stock.modules():  # The guard changes how the commonest layers are called.
-        vars(layer)["_compiled_call_impl"] = None
-    calls: list[Any] = [stock, shared]
-    if mode == "compiled":
-        calls = [torch.compile(each) for each in calls]
-    for call in calls * 3:
+def warm_up(mode: str) -> None:
+    held["call"] = torch.compile(held["model"]) if mode == "compiled" else held["model"]
+    take_turn()
+
+
+def take_turn() -> float:
+    """The seconds of the quickest call, since other work on the machine only ever adds time."""
+    call, given, times = held["call"], held["input"], []
+    for _ in range(CALLS_PER_TURN):
+        began = finish(given.device.type)
         call(given)
+        times.append(finish(given.device.type) - began)
+    return min(times)
+
+
+def counts() -> tuple[int, int]:
     before = guard.kernel_calls()
-    calls[1](given)
+    held["call"](held["input"])
     in_python = guard.kernel_calls() - before
-    pairs = [[seconds(call, given) for call in calls] for _ in range(repeats)]
+    storages = [parameter.untyped_storage() for parameter in held["model"].parameters()]
+    return sum(not writes.loan_of(s) or writes.is_written(s) for s in storages), in_python
+
+
+def compare(stock: Worker, shared: Worker, seconds: float) -> str:
+    cores = os.sched_getaffinity(0)
+    for worker in (stock, shared):
+        os.sched_setaffinity(worker.pid, {max(cores)})
+    pairs, end = [], time.monotonic() + seconds
+    while time.monotonic() < end:
+        pairs.append((stock.call(take_turn), shared.call(take_turn)))
+    for worker in (stock, shared):
+        os.sched_setaffinity(worker.pid, cores)
     usual = statistics.median(first for first, _ in pairs)
     ratio = statistics.median(second / first for first, second in pairs)
-    copies = sum(writes.is_written(each.untyped_storage()) for each in shared.state_dict().values())
-    return f"{name:10}{mode:10}{usual * 1e3:10.2f}{ratio:12.3f}{copies:8}{in_python:11}"
+    private, in_python = shared.call(counts)
+    return f"{usual * 1e3:10.2f}{ratio:12.3f}{len(pairs):7}{private:9}{in_python:11}"
 
 
 @click.command(help=__doc__)
 @click.option("--device", type=click.Choice(["cuda", "cpu"]), default="cuda")
 @click.option("--model", "models", type=click.Choice(MODELS), multiple=True, default=MODELS)
 @click.option("--mode", "modes", type=click.Choice(["eager", "compiled"]), multiple=True)
-@click.option("--repeats", default=300)
-def main(device: str, models: tuple[str, ...], modes: tuple[str, ...], repeats: int) -> None:
-    click.echo(f"{'':20}{'stock, ms':>10}{'over stock':>12}{'copies':>8}{'in Python':>11}")
-    with Daemon(device) as daemon, replace(guard, "is_needed", lambda _: True), torch.no_grad():
+@click.option("--seconds", default=2.0, help="How long to measure each row.")
+def main(device: str, models: tuple[str, ...], modes: tuple[str, ...], seconds: float) -> None:
+    # All workers compile at once, and each would start a pool as large as the machine.
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # Or no fork could start CUDA.
+    multiprocessing.set_forkserver_preload(["torch", "torch._dynamo"])
+    click.echo(f"{'':20} stock, ms  over stock  turns  private  in Python")
+    with Daemon(device) as daemon, contextlib.ExitStack() as stack:
+        sides = {
+            (name, socket): stack.enter_context(Worker(timeout=_COMPILE_SECONDS))
+            for name in models
+            for socket in (None, daemon.socket)
+        }
+        gather([side.start(load, name, device, socket) for (name, socket), side in sides.items()])
         for mode in modes or ("eager", "compiled"):
+            each(sides.values(), warm_up, mode)
+            daemon.rest()
             for name in models:
-                click.echo(compare(name, device, mode, daemon.socket, repeats))
+                row = compare(sides[name, None], sides[name, daemon.socket], seconds)
+                click.echo(f"{name:10}{mode:10}{row}")
 
 
 if __name__ == "__main__":

@@ -173,7 +173,8 @@ def test_watching_leaves_no_trace(program):
             layer(x[None]), layer(x[None])
         counter.frame_count, counter.op_count, graph, is_clean, traces, fused.call_count
     """
-    assert program(code) == program(code, stock=True)
+    guard = "import guarded; guarded.turn_on()\n" + textwrap.dedent(code)
+    assert program(code) == program(guard) == program(code, stock=True)
 
 
 def test_a_new_module_s_tensors_may_be_swapped(program):

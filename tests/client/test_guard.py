@@ -7,6 +7,7 @@ import contextlib
 import gc
 import subprocess
 import sys
+import traceback
 
 import pytest
 import torch
@@ -62,38 +63,76 @@ def written(module):
     ]
 
 
-def compare(cases, daemon, device):
-    """Returns the names of the cases that made a copy."""
-    reader, copied = weighthost.share(Net(device), socket=daemon.socket), []
+def outcome(case, net, earlier):
+    result = case(net)
+    if isinstance(result, list) and isinstance(result[0], str):
+        result = list("".join(result).encode())
+    return [result, tensors_of(net), earlier]
+
+
+def compare(cases, daemon, device, *, copies):
+    """Run every case, and fail with all that differ from stock, or in whether they make a copy."""
+    reader, failures = weighthost.share(Net(device), socket=daemon.socket), []
     for name, case in cases.items():
-        results = []
-        for is_shared in (False, True):
-            net = Net(device)
+        try:
+            stock = Net(device)
+            expected, net = outcome(case, stock, stock.state_dict()), Net(device)
             earlier = net.state_dict()
-            if is_shared:
-                weighthost.share(net, socket=daemon.socket)
-                assert all(writes.loan_of(each.untyped_storage()) for each in earlier.values())
-            result = case(net)
-            if isinstance(result, list) and isinstance(result[0], str):
-                result = list("".join(result).encode())
-            results.append([result, tensors_of(net), earlier])
-        torch.testing.assert_close(*results, rtol=0, atol=0, msg=lambda why: f"{name}: {why}")  # noqa: B023
-        copied += [name] if written(net) else []
+            weighthost.share(net, socket=daemon.socket)
+            assert all(writes.loan_of(each.untyped_storage()) for each in earlier.values())
+            torch.testing.assert_close(outcome(case, net, earlier), expected, rtol=0, atol=0)
+            assert bool(written(net)) == copies
+        except Exception:
+            failures.append(f"{name}: {traceback.format_exc(-2)}")
+    assert not failures, "\n".join(failures)
     torch.testing.assert_close(tensors_of(reader), tensors_of(Net(device)), rtol=0, atol=0)
-    return copied
 
 
 def test_writes_end_as_on_stock(daemon, anywhere):
-    assert compare(write_cases.WRITES, daemon, anywhere) == list(write_cases.WRITES)
+    compare(write_cases.WRITES, daemon, anywhere, copies=True)
 
 
 def test_reads_end_as_on_stock_and_copy_nothing(daemon, guarded_device):
-    assert compare(write_cases.READS, daemon, guarded_device) == []
+    compare(write_cases.READS, daemon, guarded_device, copies=False)
+
+
+def elementwise_operators():
+    """Each one that needs only tensors and numbers, with the kinds of those arguments."""
+    for schema in torch._C._jit_get_all_schemas():
+        kinds = [str(each.type) for each in schema.arguments if not each.has_default_value()]
+        name = guard._name_of(schema)
+        if name.startswith("aten::") and "Tensor" in kinds and {*kinds} <= {"Tensor", "number"}:
+            packet = getattr(torch.ops.aten, schema.name.removeprefix("aten::"))
+            operator = getattr(packet, schema.overload_name or "default")
+            is_elementwise = torch.Tag.pointwise in operator.tags or kinds[0] == "number"
+            if is_elementwise and not schema.is_mutable and torch._C._dispatch_has_kernel(name):
+                yield operator, kinds
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32], ids=str)
+def test_operators_take_numbers_beside_guarded_tensors(device, dtype):
+    """torch makes tensors of numbers, some of them on the GPU, and a kernel in Python sees that."""
+    plain, keyed = (torch.arange(1, 5, device=device).to(dtype) for _ in range(2))
+    guard.add_keys(keyed)
+    compared, failures = 0, []
+    for operator, kinds in elementwise_operators():
+        # A GPU compiles many of the others as they are called, which takes minutes in all.
+        if device != "cpu" and ("number" not in kinds or "polynomial" in str(operator)):
+            continue
+        results = []
+        for tensor in (plain, keyed):
+            try:
+                results.append(repr(operator(*(tensor if k == "Tensor" else 2 for k in kinds))))
+                compared += 1
+            except (RuntimeError, TypeError) as error:
+                results.append(type(error))
+        failures += [(operator, *results)] if results[0] != results[1] else []
+    assert not failures and compared > 50
 
 
 @pytest.mark.slow
 def test_compiled_writes_end_as_on_stock(daemon, guarded_device):
-    assert compare(write_cases.COMPILED, daemon, guarded_device) == list(write_cases.COMPILED)
+    compare(write_cases.COMPILED, daemon, guarded_device, copies=True)
 
 
 @pytest.mark.parametrize("way", ["share", "bind"])

@@ -138,7 +138,7 @@ READS = {
     "layer norm": lambda net: nn.functional.layer_norm(net.x, (16,), net.row, net.linear.bias),
     "legacy class": lambda net: isinstance(net.row, (torch.FloatTensor, torch.cuda.FloatTensor)),
     "factory": lambda net: torch.linspace(net.row[0], net.row[1], 3, device=net.x.device),
-    "wrapped number": lambda net: torch.ldexp(net.x, net.row),
+    "wrapped number": lambda net: [torch.ldexp(net.x, net.row), 2**net.row],
     "cond": lambda net: torch.ops.higher_order.cond(True, torch.sin, torch.cos, (net.row,)),
     "compiled new": lambda net: torch.compile(
         lambda: net.row.new_tensor([1]) + net.row.new(1).zero_(), backend="eager", fullgraph=True

@@ -22,7 +22,7 @@ from weighthost._common.torch import torch
 from weighthost._common.torch_private import BUFFERS, PARAMETERS, SUBMODULES
 from weighthost._run import pinned, weights
 from weighthost._share import private
-from weighthost._weights import guard
+from weighthost._weights import plain_layers
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -111,7 +111,7 @@ def watch(on_call: Listener, on_change: Listener) -> None:
         if id(module) in _seen:
             on_change(module)
 
-    guard.before_layer = before_layer
+    plain_layers.before_layer = before_layer
     for function in (before_call, before_layer, on_lookup, on_layer, on_parameter):
         torch_private.never_compile(function)
     compiled_call = property(before_call, set_compiled_call, delete_compiled_call)

@@ -19,9 +19,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from weighthost._common import torch_private
-from weighthost._common.patches import Adapter, adapt, patch, replace
+from weighthost._common.patches import Adapter, adapt, patch
 from weighthost._common.torch import torch
 from weighthost._common.torch_private import TORCH
+from weighthost._weights import plain_layers
 
 # A storage's attribute: what to call, with the storage, before a write.
 _ON_WRITE = "_weighthost_on_write"
@@ -54,9 +55,6 @@ _ADVICE = (
 # By operator: the schema for which it has kernels, and the library that keeps those registered.
 _registered: dict[str, tuple[Any, Any]] = {}
 _registering = threading.RLock()
-
-# Gets each layer that `_spare_plain_layers` calls, where `run` would otherwise miss the call.
-before_layer: Callable[[Any], None] | None = None
 
 
 def is_needed(device: torch.device) -> bool:
@@ -159,7 +157,7 @@ def _install() -> Any:
         name = _name_of(schema)
         if name not in dispatched:
             continue
-        if name in factories or _may_write(schema):
+        if name in factories or _may_write(schema) or _wraps_a_number(schema):
             _register(schema, has_kernel=True)
         elif name in both or not name.startswith("aten::"):
             _register(schema, has_kernel=False)
@@ -167,7 +165,7 @@ def _install() -> Any:
 
     _patch_what_passes_the_dispatcher_by()
     _hide_keys()
-    _spare_plain_layers()
+    torch_private.never_compile(_kernel)
     adapt(Adapter(TORCH, "torch._inductor.output_code", {"CompiledFxGraph.__call__": _compiled}))
     patch(sys, "excepthook", _advise)
     patch(threading, "excepthook", _advise)
@@ -193,6 +191,16 @@ def _may_write(schema: Any) -> bool:
     if schema.is_mutable:
         return schema.name not in _RESHAPING
     return schema.name in _NORMS or _is_collective(schema)
+
+
+def _wraps_a_number(schema: Any) -> bool:
+    """Whether it may make a tensor of a number, on the GPU, for an operator that writes.
+
+    torch cannot pass such a tensor to a Python kernel, so the keys have to be off by then. Only
+    an operator with a number in place of its first tensor does that, as `2 ** weight` does.
+    """
+    kinds = [str(each.type) for each in schema.arguments]
+    return kinds[:1] == ["number"] and "Tensor" in kinds
 
 
 def _register(schema: Any, *, has_kernel: bool) -> None:
@@ -279,6 +287,7 @@ def _kernel(name: str, key: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any
     """Report what operator `name` is about to write, and then run it."""
     operator, written, training, tensors = _plan(name)
     native = torch._C
+    plain_layers.note_operator(sys._getframe().f_back, _keys())
     with native.DisableTorchFunction():
         if training is None or args[training]:
             for at, keyword in written:
@@ -344,56 +353,3 @@ def _hide_keys() -> None:
     is_instance = attributes["__instancecheck__"]
     attributes["__instancecheck__"] = lambda kind, value: is_instance(kind, plain(value))
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(legacy))
-
-
-def _spare_plain_layers() -> None:
-    """Keep the commonest layers out of Python's kernels, by turning the keys off while they run.
-
-    They only read their weights, but pass them to operators that write something else, as in
-    `output.add_(bias)`. `Module.__call__` prefers `_compiled_call_impl`, which no compiler reads.
-    """
-    nn, keys = torch.nn, _keys()
-    linear, is_tracing = nn.Linear, torch._C._get_tracing_state
-    is_compiling = torch.compiler.is_dynamo_compiling
-    has_global_hooks: Callable[[], object] = nn.modules.module._has_any_global_hook
-    norms = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
-    forwards: Any = {
-        each: each.forward for each in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, *norms)
-    }
-
-    class Thread(threading.local):
-        def __init__(self) -> None:
-            # Making one for each call would take as long as all else here.
-            self.without_keys = torch._C._ExcludeDispatchKeyGuard(keys)
-
-    thread = Thread()
-
-    def call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling():
-            return layer._call_impl(*args, **kwargs)
-        if before_layer:
-            before_layer(layer)
-        kind, state = type(layer), layer.__dict__
-        forward: Any = kind.forward
-        if (
-            state["training"]
-            or forward is not forwards.get(kind)
-            or "forward" in state
-            or state["_forward_pre_hooks"]
-            or state["_forward_hooks"]
-            or state["_backward_pre_hooks"]
-            or state["_backward_hooks"]
-            or has_global_hooks()
-            or is_tracing()
-        ):
-            return layer._call_impl(*args, **kwargs)
-        # Without a bias nothing is written, and turning the keys off would cost more than it saves.
-        if kind is linear and state["_parameters"].get("bias") is None:
-            return forward(layer, *args, **kwargs)
-        with thread.without_keys:
-            return forward(layer, *args, **kwargs)
-
-    for kind in forwards:
-        replace(kind, "_compiled_call_impl", call)
-    torch_private.never_compile(call, nor_its_callees=False)
-    torch_private.never_compile(_kernel)
