@@ -257,9 +257,14 @@ def test_a_compiled_module_rebuilds_unless_a_graph_lives(daemon, publish, x):
     publish(2)
     gc.collect()
     assert model.refresh() and model.rebuilds == 1 and values(compiled(x)) == {2}
+    publish(3, a=torch.ones(9))  # A further tensor moves no other.
+    assert model.refresh() and model.rebuilds == 1 and values(compiled(x)) == {3}
+    publish(4)
     if x.is_cuda:
-        with torch.cuda.graph(_graph := torch.cuda.CUDAGraph()):
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             x + 1
-        publish(3, a=torch.ones(1 << 20))
         with pytest.raises(weighthost.UsageError, match="CUDA graphs"):
             model.refresh()
+        del graph
+        gc.collect()
+    assert model.refresh() and model.rebuilds == 2 and values(compiled(x)) == {4}

@@ -120,6 +120,7 @@ def test_a_staged_version_is_discarded_alone(daemon):
 def test_history_and_digests(daemon, checkpoint, kind):
     tensors = {"a": torch.randn(3, 5), "b": torch.randn(5 << 18).half()}
     file = checkpoint("net", tensors)
+    daemon.keep_nothing_on_disk()  # A replaced version that is on disk in time is not gone.
     daemon.client.load(file, handles=kind.handles, device=kind.device)
     daemon.client.history("net")
     for other in (dict(reversed(tensors.items())), tensors | {"a": tensors["a"] + 1}):
