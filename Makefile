@@ -73,8 +73,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: $(VENV)/.installed-dev tools
+benchmark: $(VENV)/.installed-dev
 	$(BIN)/pip install --quiet --no-compile --editable '.[bench]'
+	$(BIN)/python tests/support/releases.py
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.report
 

@@ -15,8 +15,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks import devices, workers
-
 _COLUMNS = 256
 _ROW_BYTES = 2 * _COLUMNS
 _BATCH_BYTES = 16 << 20
@@ -136,19 +134,3 @@ class Checkpoint:
 class File:
     path: Path
     contents: Checkpoint
-
-
-def check_held(contents: Checkpoint, device: str) -> None:
-    contents.check(workers.held["tensors"], device)
-
-
-def warm_up(contents: Checkpoint, device: str) -> None:
-    """Checking loads kernels, whose memory must not be taken for a model's."""
-    contents.check(contents.tensors(device), device)
-    devices.release(device)
-
-
-def hold(contents: Checkpoint, device: str) -> None:
-    workers.held.pop("tensors", None)
-    workers.held["tensors"] = contents.tensors(device)
-    devices.finish(device)

@@ -1,5 +1,7 @@
 """The benchmark's options, and running its sections one after another."""
 
+import dataclasses
+import functools
 import signal
 import sys
 import time
@@ -13,7 +15,8 @@ from benchmarks.results import DIRECTORY, Record, Results
 from benchmarks.run import FULL, QUICK, Run
 from benchmarks.sections import SECTIONS, Section
 
-_SECTION_SECONDS = {"cuda": 150, "cpu": 900}
+# A section's time limit.
+_SECONDS_PER_REPEAT = {"cuda": 50, "cpu": 200}
 
 _package = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
 
@@ -42,14 +45,38 @@ def _names(context: click.Context, option: click.Parameter, value: str | None) -
     type=click.Path(dir_okay=False, path_type=Path),
     help="The file to add to. Default: benchmarks/results/DEVICE.json, or with --quick, in build/.",
 )
+@click.option(
+    "--folder",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+    default="/dev/shm",
+    show_default=True,
+    help="Where the Llamas' files go.",
+)
+@click.option(
+    "--release",
+    type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
+    default=Path(__file__).parents[1] / ".cache/releases/8d3d832",
+    help="The code that `sleep` is measured beside. Default: the last release, in .cache/.",
+)
 @click.option("--quick", is_flag=True, help="Small sizes and single samples: a trial of the code.")
+@click.option("--repeats", type=click.IntRange(1), help="More take longer. Default: 3 on a GPU.")
+@click.option(
+    "--commit",
+    envvar="BENCHMARK_COMMIT",
+    show_envvar=True,
+    help="The commit that the results record. Default: the checkout's, by git.",
+)
 def main(
     names: list[str],
     device: str,
     reference: Path | None,
     tiny: Path | None,
     path: Path | None,
+    folder: Path,
+    release: Path,
     quick: bool,
+    repeats: int | None,
+    commit: str | None,
 ) -> None:
     """Measure weighthost beside its rivals. Nothing else may use the GPU meanwhile.
 
@@ -63,44 +90,53 @@ def main(
     results = Results.read(path) if path.exists() else Results(device)
     if results.device != device:
         raise click.ClickException(f"{path} is for {results.device}; name another with --results")
-    command = f"python -m benchmarks --device {device}{' --quick' if quick else ''}"
+    commit = commit or machine.commit()
+    if not commit:
+        raise click.ClickException("git does not know this code's commit; name it with --commit")
     facts = machine.describe(device)
+    sizes = QUICK if quick else FULL[device]
+    sizes = dataclasses.replace(sizes, repeats=repeats or sizes.repeats)
+    packages = {package for name in names for package in SECTIONS[name].PACKAGES}
+    failed = []
+
+    def save(name: str, record: Record) -> None:
+        results.add(name, record)
+        results.write(path)
 
     # As an exception, so that the results are saved and the processes ended then too.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    with Run(device, QUICK if quick else FULL[device], reference, tiny) as run:
+    with Run(device, sizes, folder, release, reference, tiny) as run:
         for name in names:
             click.echo(f"{name}:")
-            record = Record(command, facts)
+            record = Record(commit, facts)
+            record.save = functools.partial(save, name, record)
             try:
-                _measure(name, SECTIONS[name], run, record)
+                _measure(SECTIONS[name], run, record, packages)
             finally:
-                if record.figures or record.failures:
-                    results.sections[name] = record
-                    results.write(path)
-            for line in report.summary(SECTIONS[name], record, device):
-                click.echo(f"  {line}")
-            click.echo(f"  {name} took {record.seconds:.1f} s")
-    failed = [
-        name for name in names if name in results.sections and results.sections[name].failures
-    ]
-    click.echo(
-        f"Wrote {path}." + (f" There were failures in {', '.join(failed)}." if failed else "")
-    )
-    sys.exit(bool(failed))
+                record.save()
+                for line in report.summary(SECTIONS[name], record, device):
+                    click.echo(f"  {line}")
+                click.echo(f"  {name} took {record.seconds:.1f} s")
+            if record.failures:
+                failed.append(name)
+    click.echo(f"Wrote {path}.")
+    if failed:
+        raise click.ClickException(f"there were failures in {', '.join(failed)}")
 
 
-def _measure(name: str, section: Section, run: Run, record: Record) -> None:
+def _measure(section: Section, run: Run, record: Record, packages: set[str]) -> None:
+    """The first section that needs a package compiles all of the run's `packages`."""
+    limit = _SECONDS_PER_REPEAT[run.device] * max(3, run.sizes.repeats)
+
     def overdue(*_: object) -> None:
-        raise _Overdue(f"{name} took over {_SECTION_SECONDS[run.device]} s")
+        raise _Overdue(f"the section took over {limit} s")
 
     began = time.monotonic()
     signal.signal(signal.SIGALRM, overdue)
     try:
-        # Compiling has a time limit of its own.
-        for package in section.PACKAGES:
-            getattr(run, package)
-        signal.alarm(_SECTION_SECONDS[run.device])
+        if section.PACKAGES:
+            run.compile(packages)  # With a time limit of its own.
+        signal.alarm(limit)
         meters.settle(run.device)
         section.measure(run, record)
     except (Exception, _Overdue):

@@ -2,7 +2,6 @@
 
 import contextlib
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -21,11 +20,29 @@ _IDLE_SECONDS = 0.1
 _WARM_SECONDS = 600
 
 
-def _wait(condition: Callable[[], bool]) -> None:
+def _wait(condition: Callable[[], bool], what: str) -> None:
     deadline = time.monotonic() + STEP_SECONDS
     while not condition():
         if time.monotonic() > deadline:
-            raise TimeoutError("the daemon does not get there")
+            raise TimeoutError(f"waited {STEP_SECONDS:g} s for {what}")
+
+
+def await_idle(listing: Callable[[], list[psutil.Process]]) -> None:
+    """Wait until a moment passes in which none of the listed processes comes, goes or works."""
+
+    def processor_seconds() -> dict[int, float]:
+        seconds = {}
+        for process in listing():
+            with contextlib.suppress(psutil.Error):
+                seconds[process.pid] = sum(process.cpu_times()[:2])
+        return seconds
+
+    def is_idle() -> bool:
+        before = processor_seconds()
+        time.sleep(_IDLE_SECONDS)
+        return processor_seconds() == before
+
+    _wait(is_idle, "the processes to become idle")
 
 
 class Daemon:
@@ -36,6 +53,7 @@ class Daemon:
         device: str,
         *options: str,
         warm: bool = False,
+        settings: str = "",
         launch: Callable[..., "subprocess.Popen[bytes]"] = subprocess.Popen,
     ) -> None:
         # TMPDIR may be too deep for a Unix socket's path.
@@ -44,29 +62,15 @@ class Daemon:
         self.client = weighthost.Client(self.socket)
         self.command = [sys.executable, "-m", "weighthostd", "--socket", self.socket, *options]
         self.command += ["--device", "auto" if device == "cuda" else "cpu"]
-        self._configuration = self.directory / "weighthost.toml"
-        self._configuration.write_text(f"loader_idle = {_WARM_SECONDS * warm}\n")
-        self.command += ["--config", str(self._configuration)]
+        configuration = self.directory / "weighthost.toml"
+        configuration.write_text(f"loader_idle = {_WARM_SECONDS * warm}\n{settings}\n")
+        self.command += ["--config", str(configuration)]
         self._launch = launch
         self._log = self.directory / "log"
 
     def start(self) -> None:
         with self._log.open("a") as log:
             self.process = self._launch(self.command, stderr=log)
-
-    def weightctl(self, *arguments: object) -> tuple[float, str]:
-        """Seconds that the whole command takes, and what it prints."""
-        command = [sys.executable, "-m", "weighthost._cli", *map(str, arguments)]
-        began = time.monotonic()
-        done = subprocess.run(
-            [*command, "--socket", self.socket],
-            capture_output=True,
-            text=True,
-            timeout=STEP_SECONDS,
-        )
-        if done.returncode:
-            raise RuntimeError(f"weightctl {arguments[0]} failed: {done.stderr}")
-        return time.monotonic() - began, done.stdout
 
     def fill_seconds(self, name: str) -> float:
         """From first byte to ready, for the last load or return."""
@@ -78,37 +82,10 @@ class Daemon:
         """Wait until the digests are taken, and the daemon's subprocesses are gone or idle."""
         for name in {model.name for model in self.client.list()}:
             self.client.history(name)
-        deadline, before = time.monotonic() + STEP_SECONDS, None
-        while (now := self._processor_seconds()) != before:
-            if time.monotonic() > deadline:
-                raise TimeoutError("the daemon does not come to rest")
-            time.sleep(_IDLE_SECONDS)
-            before = now
-
-    def cool_down(self) -> None:
-        """End the warm loaders, as their idle time would."""
-        self.rest()
-        children = psutil.Process(self.process.pid).children()
-        loaders = [each for each in children if each.name() == "idle-loader"]
-        for loader in loaders:
-            loader.kill()
-        psutil.wait_procs(loaders, STEP_SECONDS)
-
-    def set_budget(self, size: int) -> None:
-        with self._configuration.open("a") as file:
-            print(f"budget.default = {size}", file=file)
-        self.process.send_signal(signal.SIGHUP)
-        _wait(lambda: any(each.budget_bytes == size for each in self.client.status().devices))
+        await_idle(lambda: psutil.Process(self.process.pid).children(recursive=True))
 
     def await_no_clients(self, name: str) -> None:
-        _wait(lambda: not self.client.show(name).clients)
-
-    def _processor_seconds(self) -> dict[int, float]:
-        seconds = {}
-        for child in psutil.Process(self.process.pid).children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                seconds[child.pid] = sum(child.cpu_times()[:2])
-        return seconds
+        _wait(lambda: not self.client.show(name).clients, f"the clients of {name} to leave")
 
     def __enter__(self) -> Self:
         self.start()

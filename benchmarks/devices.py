@@ -7,9 +7,10 @@ import torch
 
 from benchmarks import workers
 
+PLAIN = "A plain copy"
 
-def ready() -> None:
-    """Returns once the worker has imported torch."""
+# Larger than any cache. Pinning a whole model's bytes would take far longer than the copies.
+_BLOCK_BYTES = 1 << 29
 
 
 def start(device: str) -> None:
@@ -33,21 +34,22 @@ def release(device: str) -> None:
         torch.cuda.empty_cache()
 
 
-def copy_rates(device: str, size: int, repeats: int) -> list[float]:
-    """Bytes per second from pinned host memory to the GPU, or of memcpy on all cores."""
-    # Larger than any cache. Pinning all of `size` would take far longer than the copies.
-    block = min(size, 1 << 29)
-    if device == "cpu":
-        torch.set_num_threads(len(os.sched_getaffinity(0)))
-    source = torch.empty(block, dtype=torch.uint8, pin_memory=device == "cuda").fill_(1)
-    rates = []
-    for _ in range(1 + repeats):
-        target = torch.zeros(size // block, block, dtype=torch.uint8, device=device)
-        began = finish(device)
-        for part in target:
-            part.copy_(source, non_blocking=True)
-        rates.append(target.numel() / (finish(device) - began))
-        if int(target.min()) != 1:
-            raise AssertionError("the copy is incomplete")
-        del target, part
-    return rates[1:]
+def plain_copy(device: str, size: int) -> float:
+    """Seconds that `size` bytes take from pinned memory to the GPU, or by memcpy on all cores."""
+    first = "source" not in workers.held
+    if first:
+        if device == "cpu":
+            torch.set_num_threads(len(os.sched_getaffinity(0)))
+        block = min(size, _BLOCK_BYTES)
+        workers.held["source"] = torch.ones(block, dtype=torch.uint8, pin_memory=device == "cuda")
+    source = workers.held["source"]
+    target = torch.zeros(size, dtype=torch.uint8, device=device)
+    if first:
+        target[: len(source)].copy_(source).zero_()
+    began = finish(device)
+    for part in target.split(len(source)):
+        part.copy_(source[: len(part)], non_blocking=True)
+    seconds = finish(device) - began
+    if int(target.min()) != 1:
+        raise AssertionError("the copy is incomplete")
+    return seconds

@@ -1,9 +1,10 @@
-"""The hardware and the versions that a result depends on."""
+"""The commit, the hardware and the versions that a result depends on."""
 
 import contextlib
 import os
 import platform
 import re
+import subprocess
 from importlib import metadata
 from pathlib import Path
 
@@ -13,6 +14,22 @@ import torch
 
 import weighthost
 from weighthost._segments import cuda
+
+
+def commit() -> str | None:
+    """The checkout's, and whether the code differs from it. None without git's history."""
+
+    def git(*arguments: str) -> str:
+        root = Path(__file__).parents[1]
+        command = ["git", "-C", str(root), *arguments]
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).strip()
+
+    try:
+        head = git("rev-parse", "--short", "HEAD")
+        changed = git("status", "--porcelain", "client", "daemon", "benchmarks/*.py")
+    except (OSError, subprocess.CalledProcessError):
+        return None
+    return f"{head}-dirty" if changed else head
 
 
 def describe(device: str) -> dict[str, str]:

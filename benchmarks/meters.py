@@ -3,14 +3,15 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from benchmarks.workers import Worker
-from weighthost._segments import cuda
+from benchmarks.results import Record
 from weighthost.demo.memory import gpu_bytes, proportional_bytes, sampling
 
-__all__ = ["context_bytes", "device_bytes", "gpu_bytes", "proportional_bytes", "sampling", "settle"]
+__all__ = ["add_curve", "device_bytes", "gpu_bytes", "sampling", "settle", "used_bytes"]
+
+FURTHER = "Each further worker"
 
 _SETTLED_SECONDS = 0.1
 _SETTLE_ROUNDS = 50
@@ -27,19 +28,17 @@ def settle(device: str) -> None:
         raise RuntimeError("the GPU's memory keeps changing; is something else using it?")
 
 
-def context_bytes(device: str) -> int:
-    """What a CUDA context takes before anything has used it."""
-    if device != "cuda":
-        return 0
-    with Worker() as worker:
-        settle(device)
-        before = gpu_bytes()
-        worker.call(_start_context)
-        return gpu_bytes() - before
+def add_curve(record: Record, row: str, used: Mapping[int, int]) -> None:
+    """Record the memory at each number of workers, and its slope."""
+    fewest, most = min(used), max(used)
+    record.add(row, FURTHER, "B", [(used[most] - used[fewest]) / (most - fewest)])
+    for count, size in used.items():
+        record.add(row, "1 worker" if count == 1 else f"{count} workers", "B", [size])
 
 
-def _start_context() -> None:
-    cuda.gpus()[0].make_current()
+def used_bytes(device: str, pids: Sequence[int]) -> int:
+    """All that is in use on the GPU or, on the CPU, these processes' PSS."""
+    return gpu_bytes() if device == "cuda" else proportional_bytes(pids)
 
 
 def device_bytes(device: str, pids: Iterable[int]) -> int:

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from benchmarks import devices, workers
+from benchmarks import devices
 
 Answer = NDArray[np.float32]
 
@@ -68,21 +68,8 @@ class Private:
         else:
             self._runner = aoti.AOTIModelContainerRunnerCpu(str(library), num_runners)
 
-    def load_constants(self, tensors: dict[str, torch.Tensor]) -> None:
-        """What the stock loader's method of this name does, with `user_managed=True`."""
-        names = self._runner.get_constant_names_to_original_fqns()
-        constants = {name: tensors[original] for name, original in names.items()}
-        self._runner.update_constant_buffer(constants, False, True, True)
-        # The runner never drops its references, which would keep the memory mapped.
-        for tensor in constants.values():
-            workers.owned.callback(_empty, tensor)
-
     def __call__(self, x: torch.Tensor) -> Any:
         return self._runner.run([x])[0]
-
-
-def _empty(tensor: torch.Tensor) -> None:
-    tensor.set_(tensor.new_empty(0).untyped_storage())
 
 
 def answer(output: torch.Tensor) -> Answer:

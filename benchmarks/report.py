@@ -1,99 +1,70 @@
-"""`python -m benchmarks.report`: the docs' pages and plot, drawn from the results files."""
+"""`python -m benchmarks.report`: docs/benchmarks.md and the README's figures, from the results."""
 
 import inspect
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import click
 
+from benchmarks import headlines
 from benchmarks.results import DIRECTORY, Comparison, Figure, Record, Results, Unit
-from benchmarks.sections import SECTIONS, Section, memory
+from benchmarks.sections import SECTIONS, Section
 
-_DOCS = Path(__file__).parent.parent / "docs"
-_PLOT = "memory.svg"
-_WHERE = {"cuda": "On a GPU", "cpu": "On the CPU"}
-# Of a section with more targets than this, the page of targets has only those that are missed.
-_OVERVIEW_ROWS = 4
+PAGE = Path(__file__).parents[1] / "docs/benchmarks.md"
+README = Path(__file__).parents[1] / "README.md"
 
-_GENERATED = (
-    "<!-- Drawn by `python -m benchmarks.report` from benchmarks/results/. Do not edit. -->"
-)
+# The README's table is what follows this line, up to the next empty one.
+_MARK = "<!-- Drawn by `python -m benchmarks.report`. Do not edit. -->\n\n"
 
-# The summary's figures: a section, the label of one of its comparisons, and a label that needs no
-# context.
-_HEADLINES = (
-    ("memory", "Each further worker", "Memory for each further worker"),
-    (
-        "memory",
-        "Each further worker, with smaller contexts",
-        "The same, with smaller CUDA contexts",
-    ),
-    (
-        "memory",
-        "Each further worker: times less than private",
-        "A further worker: times less than with private weights",
-    ),
-    (
-        "unchanged",
-        "Times sooner that a further worker has its first token",
-        "An unedited program's further worker: times sooner",
-    ),
-    ("start", "Times sooner, warm", "From `exec` to the first token, warm: times sooner"),
-    ("attach", "Time to a runner", "Time to attach a package"),
-    ("attach", "Times faster than the stock loader", "Attach: times faster than the stock loader"),
-    ("answer", "Times faster than the stock loader", "A new process's first answer: times faster"),
-    (
-        "calls",
-        "Reference model: time, over the stock loader's",
-        "Time per call, over the stock loader's",
-    ),
-    ("load", "Rate, over the fastest rival's", "A load's rate, over the fastest rival's"),
-    ("switch", "A switch: wait, over the ceiling's", "A switch of models, over a plain copy"),
-    ("mps", "Processes under MPS: requests, over threads'", "Requests under MPS, over threads'"),
-    ("sleep", "A sleeping service takes", "A sleeping service's memory"),
-    ("swap", "A client's pause", "A client's pause for an update"),
-    ("restart", "Stored descriptors: time to attach", "Time until a restarted daemon serves"),
-    ("finetunes", "Memory, over the base's", "A base and ten fine-tunes: memory, over the base's"),
-)
+_OPENING = """\
+# Benchmarks
+
+<!-- Drawn by `python -m benchmarks.report` from benchmarks/results/. Do not edit. -->
+
+Each table names the commit and the hardware that it was measured on, and says nothing of later
+code. A figure is the median of its samples, followed by their range and number. A figure without a
+range is a single sample. Ratios are of medians from one run. [Method](#method) describes the
+models; where a table was measured on other weights, its first line says so.\
+"""
 
 _METHOD = """\
-## Running the benchmarks
+## Method
+
+**The Llama** has the shapes of Llama 2 7B and one more layer: 14 GB of bfloat16, in one safetensors
+file in `/dev/shm`. Its weights are made up, with a trained model's spread of exponents. Each row is
+a random stretch of a pool of normal values, times 0.02 and two log-normal factors: one for the
+tensor (sigma 0.2), and one for the row (sigma 0.3). A tensor's 7 commonest exponents then cover
+96.9% of its values, and 15 cover 99.97%. In the trained SmolLM2-135M-Instruct they cover 96.8% and
+99.97%.
+
+**The reference model** is Linear(16384, 16384), ReLU, Linear(16384, 12800) in fp32, which is 1,824
+MiB. It is compiled with default settings, and called with a batch of four. The tiny model has the
+widths 64, 128 and 32. On the CPU the reference model has a quarter of each width, and the Llama a
+tenth of the bytes.
+
+**The stock loader** is PyTorch's `AOTIModelPackageLoader`, without the seconds that
+`aoti_load_package` adds by importing the compiler. **A plain copy** moves a model's number of bytes
+from pinned host memory to the GPU, on one stream.
+
+The benchmark checks what it times: every bit of the weights, or a model's answer. It waits for the
+digest that follows a load before it times anything else. The GPUs were in virtual machines on
+shared hosts. Times that depend on the processor or the bus differ by up to a factor of two between
+such hosts, so compare only within a table.
 
 ```sh
 python -m benchmarks                       # writes benchmarks/results/DEVICE.json
-python -m benchmarks --only load,attach    # measures these sections again, and keeps the rest
-python -m benchmarks.report                # draws these pages
+python -m benchmarks --only load,switch    # measures these sections again, and keeps the rest
+python -m benchmarks.report                # draws this page, and the README's table
+python -m benchmarks.report FILE           # first takes in results from another machine
 ```
 
-Run the commands in a checkout that has the development dependencies and `fastsafetensors`. A GPU
-run also needs `instanttensor`, and `libcudart.so` on the library path for `fastsafetensors`. A GPU
-run is sized for an 80 GB card that nothing else uses, 128 GB of host memory and 40 GB in
-`/dev/shm`. `--reference` and `--tiny` name packages that are compiled already, and `--quick` tries
-the code at small sizes.
-
-## The models
-
-The reference model is Linear(16384, 16384), ReLU, Linear(16384, 12800) in fp32, compiled with
-default settings and called with a batch of four. On the CPU each width is a quarter of that. The
-tiny model has the widths 64, 128 and 32. The stock loader is `AOTIModelPackageLoader`, without the
-seconds that `aoti_load_package` adds by importing the compiler.
-
-## Reading the figures
-
-A figure is the median of its samples, followed by their range and number. A figure without a range
-is a single sample. Ratios are of medians, and the targets apply to a GPU.
-
-The benchmark checks every timed result: each byte of a checkpoint, and a model's output against the
-stock loader's, bit for bit where the same kernels run on as many threads. The benchmark waits for
-the digest that follows each load before it times anything else. Loaders stay warm only in the
-measurements of loading and switching, since their contexts would blur the figures for memory.
-
-The GPU figures are from a virtual machine on a shared host. Figures that depend on the processor (a
-load's rate, an attach, `publish`) differ by up to a factor of two between such hosts, and the
-factor is not the same for each rival. `publish` costs the processor about as much on any GPU, so
-its ratio to a copy is worse on a GPU with faster memory. Two pages may be from different hosts, but
-both sides of a ratio are from the same host. A page names its hardware where that is not as below.
+Run these in a checkout, after `pip install -e '.[bench]'`. fastsafetensors needs `libcudart.so` on
+the library path. A GPU run needs an 80 GB card that nothing else uses, 128 GB of host memory, and
+42 GB in `/dev/shm` or in the `--folder` that you name. Results are stored as they come, and one
+section's failure does not stop the next. `--quick` tries the code at tiny sizes, and `--commit`
+names the commit where there is no git history.\
 """
 
 
@@ -108,8 +79,6 @@ def _number(value: float, unit: Unit | None) -> str:
 
 
 def _amount(value: float, unit: Unit | None) -> str:
-    if math.isnan(value):
-        return "not measured"
     divisor, name = _scale(value, unit)
     return _number(value / divisor, unit) + name
 
@@ -123,35 +92,29 @@ def _cell(figure: Figure) -> str:
     return f"{text} ({least} to {most}, n={len(samples)})"
 
 
-def _verdict(comparison: Comparison, device: str) -> tuple[str, str]:
-    """The target, and how it went."""
+def _verdict(comparison: Comparison, device: str) -> str:
     least, most = comparison.at_least, comparison.at_most
-    bound = most if least is None else least
-    if bound is None or device != "cuda":
-        return "", ""
-    target = f"at {'most' if least is None else 'least'} {_amount(bound, comparison.unit)}"
-    if math.isnan(comparison.value):
-        return target, "**unknown**"
-    if comparison.met:
-        return target, "met"
-    return target, "within the spread" if comparison.within_spread else "**missed**"
+    if device != "cuda" or (least is None and most is None):
+        return ""
+    target = f"at most {most:g}" if least is None else f"at least {least:g}"
+    return f" (the target, {target}, is {'met' if comparison.met else 'missed'})"
 
 
-def _comparisons(section: Section, record: Record, device: str) -> list[tuple[str, ...]]:
-    return [
-        (each.label, _amount(each.value, each.unit), *_verdict(each, device))
-        for each in section.compare(record)
-    ]
+def _comparisons(section: Section, record: Record, device: str) -> Iterator[str]:
+    for each in section.compare(record):
+        if not math.isnan(each.value):
+            yield f"- {each.label}: **{_number(each.value, None)}**{_verdict(each, device)}"
 
 
 def summary(section: Section, record: Record, device: str) -> Iterator[str]:
     """Lines for the terminal."""
-    for label, value, target, verdict in _comparisons(section, record, device):
-        yield f"{label}: {value}" + (f" ({target}: {verdict.strip('*')})" if target else "")
+    for table in _tables(record):
+        yield from table.splitlines()
+    yield from _comparisons(section, record, device)
 
 
-def _table(head: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> str:
-    rule = ["---"] * labels + ["---:"] * (len(head) - labels)
+def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    rule = ["---"] + ["---:"] * (len(head) - 1)
     return "\n".join(f"| {' | '.join(row)} |" for row in (head, rule, *rows))
 
 
@@ -164,6 +127,8 @@ def _tables(record: Record) -> Iterator[str]:
         table = next((each for each in tables if next(iter(cells)) in each[0]), None)
         if table is None:
             tables.append(table := ([], []))
+        if set(table[0]) < set(cells):
+            table[0].clear()  # This row has all the columns, and so their order.
         table[0].extend([column for column in cells if column not in table[0]])
         table[1].append(row)
     for columns, names in tables:
@@ -171,141 +136,85 @@ def _tables(record: Record) -> Iterator[str]:
         yield _table(["", *columns], body)
 
 
-def _setting(record: Record) -> str:
-    facts = {"Command": f"`{record.command}`", **record.machine}
-    return "\n".join(f"- {name}: {fact}" for name, fact in facts.items())
-
-
-def _usual_setting(results: Results) -> str:
-    settings = [_setting(record) for record in results.sections.values()]
-    return max(settings, key=settings.count)
-
-
-def _measured(name: str, results: Results) -> Iterator[str]:
-    record, device = results.sections[name], results.device
-    yield f"## {_WHERE[device]}"
-    if _setting(record) != _usual_setting(results):
-        yield _setting(record)
+def _measured(section: Section, record: Record, device: str) -> Iterator[str]:
+    hardware = record.machine.get("GPU", "the CPU")
+    yield f"**Commit `{record.commit}`, on {hardware}.** " + " ".join(
+        f"{name}: {fact}." for name, fact in record.notes.items()
+    )
     yield from _tables(record)
-    if comparisons := _comparisons(SECTIONS[name], record, device):
-        head = ("", "Result", "Target", "")[: 4 if any(row[2] for row in comparisons) else 2]
-        yield _table(head, (row[: len(head)] for row in comparisons))
-    notes = [f"- {label}: {note}" for label, note in record.notes.items()]
-    notes += [f"- Failed: {label}. The results file has the error." for label in record.failures]
-    if notes:
-        yield "\n".join(notes)
-    for label, profile in record.profiles.items() if device == "cuda" else ():
-        title = f"Profile, with cProfile's overhead: {label.replace('`', '')}"
-        yield f"<details><summary>{title}</summary>\n\n```\n{profile}\n```\n\n</details>"
+    failures = [f"- Failed: {label}. The results file has the error." for label in record.failures]
+    yield "\n".join([*_comparisons(section, record, device), *failures])
+    yield f"<sub>{record.machine['Host']}. {record.machine['Versions']}.</sub>"
 
 
-def _title(section: Section) -> tuple[str, str]:
+def _title_and_method(section: Section) -> tuple[str, str]:
     title, _, method = (inspect.getdoc(section) or "").partition("\n\n")
     return title, method
 
 
-def _targets(results: Results) -> Iterator[Sequence[str]]:
+def _place(record: Record) -> str:
+    return f"`{record.commit}`, {record.machine.get('GPU', 'CPU').split(',')[0]}"
+
+
+def _contents(runs: Sequence[Results]) -> str:
+    lines = ["| Section | `--only` | Measured at |", "| --- | --- | --- |"]
     for name, section in SECTIONS.items():
-        if record := results.sections.get(name):
-            rows = [row for row in _comparisons(section, record, results.device) if row[2]]
-            met = sum(row[3] == "met" for row in rows)
-            if len(rows) > _OVERVIEW_ROWS:
-                missed = [row for row in rows if row[3].startswith("**")]
-                rows = [("Comparisons that meet their target", f"{met} of {len(rows)}", "", "")]
-                rows += missed
-            for index, row in enumerate(rows):
-                yield "" if index else f"[{_title(section)[0]}]({name}.md)", *row
+        title, _ = _title_and_method(section)
+        anchor = re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")
+        places = [_place(each.sections[name]) for each in runs if name in each.sections]
+        lines.append(f"| [{title}](#{anchor}) | `{name}` | {'; '.join(places) or 'Not yet'} |")
+    return "\n".join(lines)
 
 
-def _page(title: str, *parts: str) -> str:
-    return "\n\n".join([f"# {title}", _GENERATED, *parts]) + "\n"
+def _runs(directory: Path) -> list[Results]:
+    """The GPU's first."""
+    runs = [Results.read(path) for path in directory.glob("*.json")]
+    return sorted(runs, key=lambda results: results.device != "cuda")
 
 
-def _headlines(runs: Sequence[Results]) -> Iterator[Sequence[str]]:
-    for name, label, meaning in _HEADLINES:
-        cells = []
+def readme(directory: Path) -> str:
+    """The README, with its table drawn again."""
+    lines = ["| | weighthost | Beside | Measured at |", "|---|---:|---|---|"]
+    for headline, record, ours, rival in headlines.measured(_runs(directory)):
+        first, second = (_amount(each.median, each.unit) for each in (ours, rival))
+        beside = f"{second} for {headline.rival_name}"
+        place = _place(record) + ("" if "GPU" in record.machine else ", a smaller model")
+        lines.append(f"| {headline.meaning} | {first} | {beside} | {place} |")
+    before, _, rest = README.read_text().partition(_MARK)
+    return before + _MARK + "\n".join(lines) + rest[rest.index("\n\n") :]
+
+
+def page(directory: Path) -> str:
+    runs = _runs(directory)
+    parts = [_OPENING, _contents(runs)]
+    for name, section in SECTIONS.items():
+        title, method = _title_and_method(section)
+        parts += [f"## {title}", method]
+        if not any(name in results.sections for results in runs if results.device == "cuda"):
+            parts.append("This has not yet been measured on a GPU.")
         for results in runs:
-            record = results.sections.get(name)
-            rows = _comparisons(SECTIONS[name], record, results.device) if record else []
-            cells.append(next((row[1] for row in rows if row[0] == label), ""))
-        if any(cells):
-            yield f"[{meaning}](benchmarks/{name}.md)", *cells
+            if name in results.sections:
+                parts += _measured(section, results.sections[name], results.device)
+    return "\n\n".join(part.strip() for part in [*parts, _METHOD] if part) + "\n"
 
 
-def _summary_page(runs: Sequence[Results]) -> str:
-    links = (f"[{_title(each)[0]}](benchmarks/{name}.md)" for name, each in SECTIONS.items())
-    return _page(
-        "Benchmarks",
-        "The main figures, as medians. The stock loader is PyTorch's own. Models are smaller on\n"
-        "the CPU, so compare within a column. [Method and hardware](benchmarks/method.md) says\n"
-        "how to measure again, and [Targets](benchmarks/targets.md) lists what is met and missed.",
-        _table(["", *(_WHERE[results.device] for results in runs)], _headlines(runs)),
-        f"Every measurement has a page: {' · '.join(links)}",
-    )
-
-
-def _method_page(runs: Sequence[Results]) -> str:
-    parts = [_METHOD.rstrip()]
-    for results in runs:
-        parts += [f"## Hardware: {_WHERE[results.device].removeprefix('On ')}"]
-        parts += [_usual_setting(results)]
-    return _page("Method and hardware", *parts)
-
-
-def _targets_page(runs: Sequence[Results]) -> str:
-    rows = [row for results in runs for row in _targets(results)]
-    return _page(
-        "Targets",
-        "The targets apply to a GPU. For a measurement with many targets, this table counts those\n"
-        "that are met and lists those that are missed.",
-        _table(("Measurement", "", "Result", "Target", ""), rows, 2),
-    )
-
-
-def _section_page(name: str, runs: Sequence[Results], plotted: Results | None) -> str:
-    title, method = _title(SECTIONS[name])
-    parts = [
-        method,
-        f"To measure again, run `python -m benchmarks --only {name}`. See also\n"
-        "[the method and hardware](method.md), and [the summary](../benchmarks.md).",
-    ]
-    if SECTIONS[name] is memory and plotted:
-        parts.append(f"![Memory against the number of workers](../{_PLOT})")
-    for results in runs:
-        if name in results.sections:
-            parts += _measured(name, results)
-    return _page(title, *parts)
-
-
-def pages(runs: Sequence[Results], plotted: Results | None) -> dict[str, str]:
-    """Each page's text, by its path in the docs."""
-    return {
-        "benchmarks.md": _summary_page(runs),
-        "benchmarks/method.md": _method_page(runs),
-        "benchmarks/targets.md": _targets_page(runs),
-        **{f"benchmarks/{name}.md": _section_page(name, runs, plotted) for name in SECTIONS},
-    }
+def take_in(file: Path, directory: Path) -> None:
+    new = Results.read(file)
+    path = directory / f"{new.device}.json"
+    stored = Results.read(path) if path.exists() else Results(new.device)
+    for name, record in new.sections.items():
+        stored.add(name, record)
+    stored.write(path)
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
 @click.argument("files", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@click.option(
-    "--docs", type=click.Path(exists=True, file_okay=False, path_type=Path), default=_DOCS
-)
-def main(files: tuple[Path, ...], docs: Path) -> None:
-    """Draw benchmarks.md, benchmarks/ and memory.svg from FILES, or benchmarks/results/*.json."""
-    runs = [Results.read(path) for path in files or sorted(DIRECTORY.glob("*.json"))]
-    runs.sort(key=lambda results: results.device != "cuda")
-    with_memory = (each for each in runs if "memory" in each.sections)
-    plotted = next((each for each in with_memory if each.sections["memory"].figures), None)
-    if plotted:
-        # Here, so that measuring needs no matplotlib.
-        from benchmarks import plot
-
-        plot.draw(plotted.sections["memory"], plotted.device, docs / _PLOT)
-    (docs / "benchmarks").mkdir(exist_ok=True)
-    for path, text in pages(runs, plotted).items():
-        (docs / path).write_text(text)
+def main(files: tuple[Path, ...]) -> None:
+    """Add the sections in FILES to benchmarks/results/, and draw the docs' figures from that."""
+    for file in files:
+        take_in(file, DIRECTORY)
+    PAGE.write_text(page(DIRECTORY))
+    README.write_text(readme(DIRECTORY))
 
 
 if __name__ == "__main__":

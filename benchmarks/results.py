@@ -6,12 +6,12 @@ import json
 import statistics
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-FORMAT = 1
+FORMAT = 2
 DIRECTORY = Path(__file__).with_name("results")
 
 Unit = Literal["s", "B", "B/s", "1/s"]
@@ -33,14 +33,12 @@ class Figure:
 
 @dataclass(frozen=True)
 class Comparison:
-    """A ratio of medians, or an amount in `unit`, and the target that it has on a GPU."""
+    """A ratio of medians, and the target that it may have on a GPU."""
 
     label: str
     value: float
-    unit: Unit | None = None
     at_least: float | None = None
     at_most: float | None = None
-    within_spread: bool = False
 
     @property
     def met(self) -> bool:
@@ -57,13 +55,16 @@ class NotMeasured(LookupError):
 class Record:
     """One section's results. A file's sections may come from several runs."""
 
-    command: str
+    commit: str
     machine: dict[str, str]
     seconds: float = 0
     figures: list[Figure] = field(default_factory=list)
     notes: dict[str, str] = field(default_factory=dict)
-    profiles: dict[str, str] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # Called after each attempt, so that a run that is killed keeps what it has measured.
+        self.save: Callable[[], None] = lambda: None
 
     def add(self, row: str, column: str, unit: Unit, samples: Iterable[float]) -> None:
         """Add samples to a figure, which need not exist yet."""
@@ -95,14 +96,6 @@ class Record:
         measured = set(rows).intersection(self.rows(column))
         return max((self.median(row, column) for row in measured), default=float("nan"))
 
-    def overlap(self, row: str, other: str, column: str) -> bool:
-        """Whether the ranges of two figures' samples meet."""
-        try:
-            first, second = (self.figure(each, column).samples for each in (row, other))
-        except NotMeasured:
-            return False
-        return min(first) <= max(second) and min(second) <= max(first)
-
     def rows(self, column: str) -> list[str]:
         return [figure.row for figure in self.figures if figure.column == column]
 
@@ -113,6 +106,7 @@ class Record:
             yield
         except Exception:
             self.fail(label)
+        self.save()
 
     def fail(self, label: str) -> None:
         self.failures[label] = traceback.format_exc()
@@ -134,6 +128,11 @@ class Results:
             figures = [Figure(**each) for each in fields.pop("figures")]
             results.sections[name] = Record(**fields, figures=figures)
         return results
+
+    def add(self, name: str, record: Record) -> None:
+        """A section that measured nothing does not replace figures from before."""
+        if record.figures or name not in self.sections:
+            self.sections[name] = record
 
     def write(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The other ways to load a safetensors file, each with the settings that are worth trying."""
+"""The other ways to load a safetensors file, each with the fastest of four settings tried."""
 
 import importlib
 import os
@@ -11,33 +11,38 @@ from typing import Any
 import torch
 
 from benchmarks import devices, workers
-from benchmarks.checkpoints import File
+from benchmarks.weights import File
 
-Settings = dict[str, Any]
 # When it began to read, and the tensors. What it closes afterwards is not timed.
 Loaded = tuple[float, dict[str, torch.Tensor]]
-
-_MIB = 1 << 20
 
 
 @dataclass(frozen=True)
 class Rival:
-    """`warm` and `cold` are the settings for a file that is in the page cache and one that is not.
-
-    On a GPU, a `slow` rival gets a smaller file.
-    """
-
     name: str
     module: str
-    load: Callable[[Any, File, str, Settings], Loaded]
-    warm: tuple[Settings, ...]
-    cold: tuple[Settings, ...]
+    load: Callable[[Any, File, str], Loaded]
     devices: tuple[str, ...] = ("cuda", "cpu")
-    slow: bool = False
+
+    def open(self, file: File, device: str) -> Loaded:
+        library = importlib.import_module(self.module)
+        with warnings.catch_warnings(action="ignore"):
+            return self.load(library, file, "cuda:0" if device == "cuda" else device)
+
+    def time(self, file: File, device: str) -> float:
+        """Load the file, check it, and give the memory back. Returns the load's seconds."""
+        try:
+            began, tensors = self.open(file, device)
+            seconds = devices.finish(device) - began
+            file.contents.check(tensors, device)
+            del tensors
+        finally:
+            devices.release(device)
+        return seconds
 
 
-def _fastsafetensors(library: Any, file: File, device: str, settings: Settings) -> Loaded:
-    loader = library.SafeTensorsFileLoader(None, device, nogds=True, **settings)
+def _fastsafetensors(library: Any, file: File, device: str) -> Loaded:
+    loader = library.SafeTensorsFileLoader(None, device, nogds=True, bbuf_size_kb=65536)
     workers.owned.callback(loader.close)
     began = time.monotonic()
     loader.add_filenames({0: [str(file.path)]})
@@ -46,79 +51,26 @@ def _fastsafetensors(library: Any, file: File, device: str, settings: Settings) 
     return began, {name: buffer.get_tensor(name) for name in loader.get_keys()}
 
 
-def _instanttensor(library: Any, file: File, device: str, settings: Settings) -> Loaded:
+def _instanttensor(library: Any, file: File, device: str) -> Loaded:
     # Keeps its pinned buffers, so that only its first load pays for them.
     os.environ["INSTANTTENSOR_CACHE_BUFFER"] = "1"
-    if not settings.get("copy", True):
-        # Views of its ring buffer last only if that holds the whole file.
-        settings = settings | {"buffer_size": file.contents.size}
     began = time.monotonic()
-    opened = library.safe_open(str(file.path), framework="pt", device=device, **settings)
+    # Views of its ring buffer last only if that holds the whole file.
+    opened = library.safe_open(
+        str(file.path), framework="pt", device=device, copy=False, buffer_size=file.contents.size
+    )
     return began, dict(workers.owned.enter_context(opened).tensors())
 
 
-def _safetensors(library: Any, file: File, device: str, settings: Settings) -> Loaded:
+def _safetensors(library: Any, file: File, device: str) -> Loaded:
     began = time.monotonic()
-    tensors = library.load_file(file.path, device, **settings)
-    if device == "cpu" and not settings:
+    tensors = library.load_file(file.path, device)
+    if device == "cpu":
         # So far it has only mapped the file.
         tensors = {name: tensor.clone() for name, tensor in tensors.items()}
     return began, tensors
 
 
-RIVALS = (
-    Rival(
-        "fastsafetensors",
-        "fastsafetensors",
-        _fastsafetensors,
-        warm=(
-            {},
-            {"bbuf_size_kb": 64 * 1024},
-            {"bbuf_size_kb": 256 * 1024},
-            {"bbuf_size_kb": 32 * 1024, "max_threads": 8},
-        ),
-        cold=({}, {"bbuf_size_kb": 256 * 1024}),
-    ),
-    Rival(
-        "instanttensor",
-        "instanttensor",
-        _instanttensor,
-        warm=({}, {"chunk_size": 8 * _MIB}, {"concurrency": 16}, {"copy": False}),
-        cold=({}, {"io_depth": 32}),
-        devices=("cuda",),
-    ),
-    Rival(
-        "safetensors.torch.load_file",
-        "safetensors.torch",
-        _safetensors,
-        warm=({}, {"backend": "pread"}),
-        cold=({}, {"backend": "pread"}),
-        slow=True,
-    ),
-)
-
-
-@dataclass(frozen=True)
-class Timing:
-    """Instants by `time.monotonic`."""
-
-    imported: float
-    first_byte: float
-    ready: float
-
-
-def load(rival: Rival, settings: Settings, file: File, device: str) -> Timing:
-    """Load the file, check it, and give the memory back."""
-    library = importlib.import_module(rival.module)
-    imported = time.monotonic()
-    devices.start(device)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            target = "cuda:0" if device == "cuda" else device
-            first_byte, tensors = rival.load(library, file, target, settings)
-        ready = devices.finish(device)
-        file.contents.check(tensors, device)
-        del tensors
-    finally:
-        devices.release(device)
-    return Timing(imported, first_byte, ready)
+FASTSAFETENSORS = Rival("fastsafetensors", "fastsafetensors", _fastsafetensors)
+INSTANTTENSOR = Rival("InstantTensor", "instanttensor", _instanttensor, devices=("cuda",))
+SAFETENSORS = Rival("`safetensors.torch.load_file`", "safetensors.torch", _safetensors)

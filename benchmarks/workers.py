@@ -1,11 +1,6 @@
-"""Processes that run the functions they are sent.
-
-A fresh worker is timed importing weighthost, so neither this module nor `devices`, `models`,
-`checkpoints`, `rivals` or `starts` imports it at the top.
-"""
+"""Processes that run the functions they are sent."""
 
 import contextlib
-import cProfile
 import gc
 import multiprocessing
 import os
@@ -18,10 +13,9 @@ from typing import Any, ParamSpec, Self, TypeVar
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# Several times the slowest step, which is safetensors' own load of the large checkpoint.
+# Several times the slowest step, which is writing the Llama's file.
 STEP_SECONDS = 45.0
 _EXIT_SECONDS = 10.0
-_PROFILE_LINES = 45
 
 # In a worker: what it keeps from one call to the next.
 held: dict[str, Any] = {}
@@ -96,8 +90,10 @@ class Worker:
 class Group(list[Worker]):
     """Workers that take each step together."""
 
-    def __init__(self, count: int = 0, *, fresh: bool = False) -> None:
-        self._fresh = fresh
+    def __init__(
+        self, count: int = 0, *, fresh: bool = False, timeout: float = STEP_SECONDS
+    ) -> None:
+        self._fresh, self._timeout = fresh, timeout
         self.resize(count)
 
     def resize(self, count: int) -> list[Worker]:
@@ -108,7 +104,7 @@ class Group(list[Worker]):
         for worker in leaving:
             worker.close()
         kept = len(self)
-        self.extend(Worker(fresh=self._fresh) for _ in range(count - kept))
+        self.extend(Worker(fresh=self._fresh, timeout=self._timeout) for _ in range(count - kept))
         return self[kept:]
 
     def __enter__(self) -> Self:
@@ -164,19 +160,3 @@ def let_go() -> None:
 def sleep_until(instant: float) -> None:
     """`time.monotonic` is one clock for all processes."""
     time.sleep(max(0.0, instant - time.monotonic()))
-
-
-def profiled(task: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> str:
-    """Where `task` spends its time, longest first."""
-    with cProfile.Profile() as profile:
-        task(*args, **kwargs)
-    lines = ["total ms    own ms   calls"]
-    for entry in sorted(profile.getstats(), key=lambda each: -each.totaltime)[:_PROFILE_LINES]:
-        code = entry.code
-        if isinstance(code, str):
-            name = code
-        else:
-            name = f"{'/'.join(code.co_filename.split('/')[-2:])}: {code.co_qualname}"
-        times = f"{entry.totaltime * 1000:8.3f}  {entry.inlinetime * 1000:8.3f}"
-        lines.append(f"{times}  {entry.callcount:6}  {name}")
-    return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""One module for each part of the report. Its docstring is that part's title and method."""
+"""One module for each section of the page. Its docstring is that section's title and method."""
 
 from collections.abc import Iterator
 from typing import Protocol
@@ -6,30 +6,17 @@ from typing import Protocol
 from benchmarks.results import Comparison, Record
 from benchmarks.run import Run
 from benchmarks.sections import (
-    answer,
     attach,
-    budget,
     calls,
-    cluster,
-    disk,
-    finetunes,
-    further,
-    growth,
-    host,
     load,
     memory,
-    mps,
-    package,
     restart,
     sleep,
     start,
-    storage,
-    swap,
     switch,
-    tensors,
     throughput,
-    trace,
     unchanged,
+    update,
 )
 
 
@@ -44,28 +31,15 @@ class Section(Protocol):
 
 
 SECTIONS: dict[str, Section] = {
-    "load": load,
-    "package": package,
-    "attach": attach,
-    "tensors": tensors,
-    "answer": answer,
-    "calls": calls,
-    "further": further,
-    "memory": memory,
-    "throughput": throughput,
-    "mps": mps,
     "unchanged": unchanged,
     "start": start,
-    "restart": restart,
-    "swap": swap,
-    "cluster": cluster,
-    "finetunes": finetunes,
+    "load": load,
     "switch": switch,
-    "trace": trace,
     "sleep": sleep,
-    "budget": budget,
-    "growth": growth,
-    "disk": disk,
-    "storage": storage,
-    "host": host,
+    "update": update,
+    "restart": restart,
+    "memory": memory,
+    "attach": attach,
+    "calls": calls,
+    "throughput": throughput,
 }

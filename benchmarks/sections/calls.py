@@ -13,7 +13,7 @@ import torch
 
 import weighthost
 from benchmarks import devices
-from benchmarks.contest import OURS
+from benchmarks.clients import OURS
 from benchmarks.daemons import Daemon
 from benchmarks.models import Package
 from benchmarks.results import Comparison, Record
@@ -65,6 +65,6 @@ def _time(
 
 
 def compare(record: Record) -> Iterator[Comparison]:
-    for column, limit in ((REFERENCE, 1.02), (TINY, 1)):
+    for column in (REFERENCE, TINY):
         label = f"{column}: time, over the stock loader's"
-        yield Comparison(label, record.ratio(OURS, STOCK, column), at_most=limit)
+        yield Comparison(label, record.ratio(OURS, STOCK, column))

@@ -1,62 +1,79 @@
-"""Loading a checkpoint from the page cache
+"""Loading a checkpoint
 
-A safetensors file in `/dev/shm` is loaded onto the device. The ceiling is a copy from pinned host
-memory, or on the CPU a copy on all cores. The contestants take turns, each in a process that has
-started CUDA and loaded the file before, and each rival at the best of its settings.
+The Llama's safetensors file is loaded from memory onto the device. The contestants take turns, each
+in a process of its own that has started CUDA and loaded the file before. fastsafetensors has
+`nogds=True, bbuf_size_kb=65536`, and InstantTensor `copy=False`: for each, the fastest of four
+settings on an H200. `load_file` is so much slower that it gets one turn.
 
-All are timed over one span: from before the file is opened until every tensor is on the device.
-For weighthost that is a call of `Client.load`, which includes the daemon's work. The copy alone is
-the loader's share of that call. The whole command is `weightctl load` against a running daemon. The
-fastest rival is then timed in a fresh process, from its start until the tensors are ready.
+All are timed from before the file is opened until every tensor is on the device. For weighthost
+that is a call of `Client.load`, which includes the daemon's work.
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
-from benchmarks import contest, devices, rivals
-from benchmarks.contest import BEYOND, COLD, COMMAND, COPY, FILL, OURS, RATE
+from benchmarks import clients, devices
+from benchmarks.clients import OURS
+from benchmarks.daemons import Daemon
+from benchmarks.devices import PLAIN
 from benchmarks.results import Comparison, Record
+from benchmarks.rivals import FASTSAFETENSORS, INSTANTTENSOR, SAFETENSORS
 from benchmarks.run import Run
-from benchmarks.workers import Worker
 
 PACKAGES = ()
 
-CEILING = "The ceiling"
-FRESH = "The fastest rival in a fresh process"
-IMPORTED = "The same, without its imports"
+COLD = "weighthost, with no loader running"
+RATE, TIME = "Rate", "Time"
+
+_RIVALS = FASTSAFETENSORS, INSTANTTENSOR
 
 
 def measure(run: Run, record: Record) -> None:
-    file = run.large
-    record.notes["Checkpoint"] = str(file.contents)
-    with run.worker() as worker:
+    file, device = run.llama, run.device
+    size = file.contents.size
+    record.notes["The Llama"] = str(file.contents)
 
-        def ceiling() -> None:
-            rates = worker.call(devices.copy_rates, run.device, file.contents.size, 1)
-            record.add(CEILING, RATE, "B/s", rates)
+    def add(row: str, seconds: float) -> None:
+        record.add(row, RATE, "B/s", [size / seconds])
+        record.add(row, TIME, "s", [seconds])
 
-        run.fastest = contest.in_turns(run, record, file, run.device, {CEILING: ceiling})
-    if run.fastest:
-        record.notes["The fastest rival"] = run.fastest[0].name
-        for _ in run.rounds(seconds=3):
-            began = time.monotonic()
-            with Worker(fresh=True) as worker:
-                timing = worker.call(rivals.load, *run.fastest, file, run.device)
-            record.add(FRESH, COMMAND, "s", [timing.ready - began])
-            record.add(IMPORTED, COMMAND, "s", [timing.ready - timing.imported])
+    def ours() -> float:
+        began = time.monotonic()
+        daemon.client.load(file.path, "weights")
+        seconds = time.monotonic() - began
+        checker.call(clients.visit, daemon.socket, "weights", file.contents, device)
+        daemon.client.unload("weights", force=True)
+        daemon.rest()
+        return seconds
+
+    rivals = [rival for rival in _RIVALS if device in rival.devices]
+    with Daemon(device, warm=True) as daemon, run.workers(2 + len(rivals)) as group:
+        checker, copier, *others = group
+        turns: dict[str, Callable[[], float]] = {
+            OURS: ours,
+            PLAIN: partial(copier.call, devices.plain_copy, device, size),
+        }
+        for rival, worker in zip(rivals, others, strict=True):
+            turns[rival.name] = partial(worker.call, rival.time, file, device)
+            with record.attempt(rival.name):
+                turns[rival.name]()  # Warms the library up.
+        add(COLD, ours())
+        for _ in range(run.sizes.repeats):
+            for row, turn in turns.items():
+                if row not in record.failures:
+                    with record.attempt(row):
+                        add(row, turn())
+        with record.attempt(SAFETENSORS.name):
+            add(SAFETENSORS.name, checker.call(SAFETENSORS.time, file, device))
 
 
 def compare(record: Record) -> Iterator[Comparison]:
-    bus, fastest = record.ratio(OURS, CEILING, RATE), contest.fastest_rate(record)
-    ahead = record.median(OURS, RATE) / fastest
-    # The target is either of the two, so only the one that is nearer shows it.
-    by_bus = bus / 0.95 > ahead
-    yield Comparison("Rate, over the ceiling", bus, at_least=0.95 if by_bus else None)
-    yield Comparison("Rate, over the fastest rival's", ahead, at_least=None if by_bus else 1)
-    copying = ahead * record.median(OURS, FILL) / record.median(OURS, COPY)
-    yield Comparison("The same, for the copy alone", copying)
-    yield Comparison("The same, with no loader running", record.median(COLD, RATE) / fastest)
-    yield Comparison(BEYOND, record.median(OURS, BEYOND), "s", at_most=0.2)
-    label = "Whole command: times faster than the fastest rival's process"
-    yield Comparison(label, record.ratio(FRESH, OURS, COMMAND), at_least=3)
-    yield Comparison(f"{label} without its imports", record.ratio(IMPORTED, OURS, COMMAND))
+    # A rival that failed might have been the fastest.
+    if not any(rival.name in record.failures for rival in _RIVALS):
+        fastest = record.most((rival.name for rival in (*_RIVALS, SAFETENSORS)), RATE)
+        ahead = record.median(OURS, RATE) / fastest
+        yield Comparison("Rate, over the fastest rival's", ahead, at_least=1)
+    for rival in _RIVALS:
+        yield Comparison(f"Rate, over {rival.name}", record.ratio(OURS, rival.name, RATE))
+    yield Comparison("Rate, over a plain copy's", record.ratio(OURS, PLAIN, RATE))

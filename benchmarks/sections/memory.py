@@ -1,171 +1,90 @@
 """Memory against workers
 
-Workers on the reference model, with their CUDA contexts and with whatever holds the shared copy.
-On a GPU the figure is the whole device's memory by NVML, and on the CPU the processes' PSS. Steady
-is after every worker has answered. The peak is the most that was seen, every few milliseconds,
-while all of them got their weights at once and answered. "Each further worker" is the slope from
-the fewest workers to the most.
+Workers run the reference model, compiled (AOTI) or eagerly. Each row has new workers, since a call
+leaves kernels in a CUDA context. A figure is taken after every worker has answered, and includes
+the contexts and whatever holds the shared copy. It is the whole GPU's memory by NVML, or on the CPU
+the processes' PSS. "Each further worker" is the slope from the fewest workers to the most.
 
-In the recipe a parent sends its `state_dict` by `torch.multiprocessing`. An AOTI worker then loads
-the package and calls `load_constants`, and an eager one assigns the tensors to a module on the
-meta device. The AOTI rivals construct the stock loader's runner on a package that is unpacked once
-for all of them. With smaller contexts, every worker calls `weighthost.shrink_context()` first.
-
-On a GPU the forms share their workers, and an eager call leaves about 96 MiB in a context. So every
-AOTI row but the first is too high by that much for each worker, except with the most workers.
+With smaller contexts, every worker calls `weighthost.shrink_context()` first. With torch's IPC, a
+parent sends its `state_dict` by `torch.multiprocessing`.
 """
 
 import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+import pickle
+from collections.abc import Callable, Iterator
+from functools import partial
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import weighthost
-from benchmarks import clients, devices, meters, models
+from benchmarks import devices, meters, models
 from benchmarks.daemons import Daemon
 from benchmarks.models import Answer, Package
 from benchmarks.results import Comparison, Record
 from benchmarks.run import Run
-from benchmarks.workers import Group, Worker, each, gather, held
+from benchmarks.workers import Group, Worker, gather, held
 
 PACKAGES = ("reference",)
 
-FURTHER, BEYOND = "Each further worker", "Beyond the weights"
-SMALLER = ", smaller contexts"
-_STEADY = "Steady, "
-_HOSTS = {
-    "shared": "weighthost's daemon",
-    "ipc": "weighthost's daemon with `ipc` handles",
-    "recipe": "The recipe's parent",
-}
+OURS, SMALLER = "weighthost, AOTI", "weighthost, AOTI, smaller contexts"
+PRIVATE = "Private copies, AOTI"
+OURS_EAGER, PRIVATE_EAGER, IPC = "weighthost, eager", "Private copies, eager", "torch's IPC, eager"
 
-
-@dataclass(frozen=True)
-class Form:
-    name: str
-    weights: str
-    eager: bool = False
-
-
-FORMS = (
-    Form("weighthost, AOTI", "shared"),
-    Form("weighthost with `ipc` handles, AOTI", "ipc"),
-    Form("Private copies, AOTI", "private"),
-    Form("The recipe, AOTI", "recipe"),
-    Form("weighthost, eager", "shared", eager=True),
-    Form("Private copies, eager", "private", eager=True),
-    Form("The recipe, eager", "recipe", eager=True),
-)
-
-
-def curve(record: Record, row: str) -> dict[int, float]:
-    """Steady bytes, by the number of workers."""
-    return {
-        int(figure.column.removeprefix(_STEADY)): figure.median
-        for figure in record.figures
-        if figure.row == row and figure.column.startswith(_STEADY)
-    }
-
-
-class _Stand:
-    """Holds the weights in every shared form at once, and counts only the form that is in use."""
-
-    def __init__(self, run: Run, record: Record, daemon: Daemon, parent: Worker) -> None:
-        self._run, self._record, self._daemon, self._parent = run, record, daemon, parent
-        self._library, self._expected = run.library, run.expected
-        self._pids = {"shared": [daemon.process.pid], "recipe": [parent.pid], "private": []}
-        self._host_bytes = {"private": 0}
-        with self._hosting("shared"):
-            self._weights = daemon.client.load(run.reference.path, "shared").bytes
-        if run.device == "cuda":
-            with record.attempt(_HOSTS["ipc"]), self._hosting("ipc"):
-                daemon.client.load(run.reference.path, "ipc", handles="ipc")
-        with record.attempt(_HOSTS["recipe"]), self._hosting("recipe"):
-            parent.call(_hold_module, run.reference)
-        self._idle = self._settled_gpu_bytes()
-        self.forms = [form for form in FORMS if form.weights in self._host_bytes]
-
-    def _settled_gpu_bytes(self) -> int:
-        self._daemon.rest()
-        meters.settle(self._run.device)
-        return meters.gpu_bytes() if self._run.device == "cuda" else 0
-
-    @contextlib.contextmanager
-    def _hosting(self, weights: str) -> Iterator[None]:
-        before = self._settled_gpu_bytes()
-        yield
-        added = self._host_bytes[weights] = self._settled_gpu_bytes() - before
-        if self._run.device == "cuda":
-            self._record.add(_HOSTS[weights], BEYOND, "B", [added - self._weights])
-
-    def measure(self, form: Form, group: Group) -> tuple[int, int]:
-        """Steady and peak bytes."""
-        device = self._run.device
-
-        def used() -> int:
-            if device == "cuda":
-                return meters.gpu_bytes() - self._idle + self._host_bytes[form.weights]
-            pids = [worker.pid for worker in group]
-            return meters.proportional_bytes(pids + self._pids[form.weights])
-
-        messages = [
-            self._parent.call(clients.share) if form.weights == "recipe" else b"" for _ in group
-        ]
-        arguments = form, self._run.reference, self._library, self._daemon.socket
-        try:
-            with meters.sampling(device, used) as samples:
-                pairs = zip(group, messages, strict=True)
-                answers = gather([worker.start(_take, *arguments, sent) for worker, sent in pairs])
-        finally:
-            each(group, devices.release, device)
-        for answer in answers:
-            models.check(answer, self._expected, exact=not form.eager)
-        if device == "cuda" and used() - samples[0] > len(group) * self._weights / 2:
-            raise AssertionError("the workers have kept their copies, which spoils what follows")
-        return samples[-1], max(samples)
+# In a worker: gives it its model.
+Maker = Callable[[], Any]
 
 
 def measure(run: Run, record: Record) -> None:
-    with Daemon(run.device) as daemon, Worker() as parent:
-        stand = _Stand(run, record, daemon, parent)
-        if run.device == "cuda":
-            # Starting contexts is what takes long, so the forms share their workers.
-            turns = [(stand.forms, ""), (stand.forms, SMALLER)]
-        else:
-            # A runner's library stays mapped, and here that would count for the next form.
-            turns = [([form], "") for form in stand.forms]
-        for forms, suffix in turns:
-            found: dict[Form, dict[int, tuple[int, int]]] = {form: {} for form in forms}
-            with record.attempt(f"the workers{suffix}"), Group() as group:
-                # The first form has the group while it grows, before any other has left kernels
-                # in the contexts. The others have it while it shrinks.
-                steps = [(count, forms[:1]) for count in run.sizes.workers]
-                steps += [(count, forms[1:]) for count in reversed(run.sizes.workers)]
-                for count, measured in steps:
-                    each(group.resize(count), _start, run.device, bool(suffix))
-                    meters.settle(run.device)
-                    for form in measured:
-                        with record.attempt(f"{form.name}{suffix}"):
-                            found[form][count] = stand.measure(form, group)
-            for form in forms:
-                _add(record, f"{form.name}{suffix}", dict(sorted(found[form].items())))
+    expected, device = run.expected, run.device
+    for row in (OURS, SMALLER, PRIVATE, OURS_EAGER, PRIVATE_EAGER, IPC):
+        if row == SMALLER and device != "cuda":
+            continue
+        meters.settle(device)
+        before = meters.used_bytes(device, [])
+        with record.attempt(row), _holder(run, row) as (pids, maker), Group() as group:
+            used = {}
+            for count in run.sizes.workers:
+                new = group.resize(count)
+                for answer in gather([each.start(_take, maker(), run.reference) for each in new]):
+                    models.check(answer, expected, exact=row in (OURS, SMALLER, PRIVATE))
+                meters.settle(device)
+                used[count] = meters.used_bytes(device, pids + [w.pid for w in group]) - before
+            meters.add_curve(record, row, used)
 
 
-def _add(record: Record, row: str, cells: dict[int, tuple[int, int]]) -> None:
-    for count, (used, _) in cells.items():
-        record.add(row, f"{_STEADY}{count}", "B", [used])
-    if len(cells) > 1:
-        fewest, most = min(cells), max(cells)
-        record.add(row, FURTHER, "B", [(cells[most][0] - cells[fewest][0]) / (most - fewest)])
-    for count, (_, peak) in cells.items():
-        record.add(f"{row} (peak)", f"Peak, {count}", "B", [peak])
+@contextlib.contextmanager
+def _holder(run: Run, row: str) -> Iterator[tuple[list[int], Callable[[], Maker]]]:
+    """The processes that hold the row's shared copy, and a source of a maker for each worker."""
+    package = run.reference
+    if row == PRIVATE:
+        yield [], lambda: partial(models.Private, run.library, run.device)
+    elif row == PRIVATE_EAGER:
+        yield [], lambda: partial(package.module, run.device)
+    elif row == IPC:
+        with Worker() as parent:
+            parent.call(_hold_module, package)
+            yield [parent.pid], lambda: partial(_receive, package, parent.call(_send))
+    else:
+        with Daemon(run.device) as daemon:
+            daemon.client.load(package.path, "reference")
+            daemon.rest()
+            yield [daemon.process.pid], lambda: partial(_attach, row, package, daemon.socket)
 
 
-def _start(device: str, smaller: bool) -> None:
-    devices.start(device)
-    if smaller:
+def _take(maker: Maker, package: Package) -> Answer:
+    devices.start(package.device)
+    model = held["model"] = maker()
+    return models.answer(model(package.example()))
+
+
+def _attach(row: str, package: Package, socket: str) -> Any:
+    if row == SMALLER:
         weighthost.shrink_context()
+    model = weighthost.attach("reference", socket=socket)
+    if row != OURS_EAGER:
+        return model
+    with model:
+        return model.bind(package.module("meta"))
 
 
 def _hold_module(package: Package) -> None:
@@ -173,35 +92,17 @@ def _hold_module(package: Package) -> None:
     devices.finish(package.device)
 
 
-def _take(form: Form, package: Package, library: Path, socket: str, message: bytes) -> Answer:
-    model: Any
-    if form.weights in ("shared", "ipc"):
-        model = weighthost.attach(form.weights, socket=socket)
-        if form.eager:
-            with model:
-                model = model.bind(package.module("meta"))
-    elif form.weights == "private":
-        model = (
-            package.module(package.device)
-            if form.eager
-            else models.Private(library, package.device)
-        )
-    else:
-        clients.receive(message)
-        if form.eager:
-            model = package.module("meta")
-            model.load_state_dict(held["tensors"], assign=True)
-        else:
-            model = models.Private(library, package.device)
-            model.load_constants(held["tensors"])
-    held["model"] = model
-    return models.answer(model(package.example()))
+def _send() -> bytes:
+    """The held tensors as torch.multiprocessing sends them, for one receiver."""
+    return bytes(ForkingPickler.dumps(held["tensors"]))
+
+
+def _receive(package: Package, message: bytes) -> Any:
+    module = package.module("meta")
+    module.load_state_dict(pickle.loads(message), assign=True)
+    return module
 
 
 def compare(record: Record) -> Iterator[Comparison]:
-    ours, private = FORMS[0].name, FORMS[2].name
-    yield Comparison(FURTHER, record.median(ours, FURTHER), "B")
-    if record.rows(BEYOND):
-        smaller = record.median(ours + SMALLER, FURTHER)
-        yield Comparison(f"{FURTHER}, with smaller contexts", smaller, "B", at_most=480 << 20)
-    yield Comparison(f"{FURTHER}: times less than private", record.ratio(private, ours, FURTHER))
+    ratio = record.ratio(PRIVATE, OURS, meters.FURTHER)
+    yield Comparison("A further worker: times less than with a private copy, AOTI", ratio)

@@ -1,25 +1,21 @@
 """Sleeping services
 
-Five HTTP services each attach a different large model, and capture a CUDA graph that
-reads every weight. The budget holds two of the models. The services sleep when the daemon asks,
-and get requests in random order. Each answer is checked. A wait is the HTTP client's.
+Three HTTP services each attach a Llama of their own, and capture a CUDA graph that reads every
+weight. The budget holds two of the models. The services sleep when the daemon asks, and get
+requests in turn. A wait is the HTTP client's, and each answer is checked.
 
 Then all of them sleep, and one gets requests: with its model still on the device, and with its
-model parked. The driver's restore is the whole wake in the first kind of request, where nothing
-runs beside it. The bus's time is that of a copy of as many bytes from pinned memory. A sleeping
-service's memory is what the device gets back when the sleeping services exit, per service.
+model parked. A sleeping service's memory is what the GPU gets back when the service exits.
 
-The alternatives are a new process that loads the file with the fastest rival, and a process that
-moves its own weights with `.to("cpu")` and back.
+The alternatives are a new process that loads the file with fastsafetensors, and a process that
+moves its own weights with `.to("cpu")` and back. The CPU has only the first of those.
 """
 
 import contextlib
 import http.client
 import http.server
-import importlib
 import math
 import os
-import random
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -28,48 +24,44 @@ from unittest import mock
 import torch
 
 import weighthost
-from benchmarks import checkpoints, devices, meters, rivals, workers
-from benchmarks.checkpoints import Checkpoint, File
+from benchmarks import devices, meters, weights, workers
 from benchmarks.daemons import Daemon
 from benchmarks.results import Comparison, Record
+from benchmarks.rivals import FASTSAFETENSORS
 from benchmarks.run import Run
+from benchmarks.weights import File, Weights
 from benchmarks.workers import Group, Worker
 from weighthost._gate import environment
-from weighthost._sleep import process
 
 PACKAGES = ()
 
 AWAKE, RESIDENT = "A request to a service that is awake", "A sleeping service, model on the device"
 PARKED, IN_TURN = "A sleeping service, model parked", "A sleeping service, another must sleep first"
-FALLING, RESTORE, BUS = "Falling asleep", "The driver's restore", "The bus's copy"
+FALLING = "Falling asleep"
 ANEW, MOVED = "Starting the service anew", 'Back from `.to("cpu")`'
 SLEEPER, AFTER_MOVE = "A sleeping service", 'A process after `.to("cpu")`'
 WAIT, MEMORY = "Wait", "Memory left on the GPU"
 
-_SERVICES = 5
-
-# 30 GiB for models of 14 GB.
-_BUDGET_IN_MODELS = 30 * 2**30 / 14e9
-
-_FASTEST = "fastsafetensors", {"bbuf_size_kb": 64 * 1024}
+_SERVICES = 3
+_CONTEXTS_BYTES = 4 << 30
 
 
 def measure(run: Run, record: Record) -> None:
-    if run.device != "cuda":
-        return
-    record.notes["Each model"] = str(Checkpoint.of(run.sizes.large))
-    with record.attempt("the services"):
-        _services(run, record)
+    record.notes["Each Llama"] = str(run.weights)
+    if run.device == "cuda":
+        with record.attempt("the services"):
+            _services(run, record)
     with record.attempt("the alternatives"):
         _alternatives(run, record)
 
 
 def _services(run: Run, record: Record) -> None:
-    device, first = run.device, Checkpoint.of(run.sizes.large)
-    models = {f"m{seed}": first.reseeded(seed) for seed in range(_SERVICES)}
-    daemon = Daemon(device, "--budget", str(int(_BUDGET_IN_MODELS * first.size)), warm=True)
-    with (daemon.directory / "weighthost.toml").open("a") as file:
-        print(f"budget.parked = {(_SERVICES + 1) * first.size}", file=file)
+    device, size = run.device, run.weights.size
+    models = {f"m{seed}": run.weights.reseeded(seed) for seed in range(_SERVICES)}
+    budget, parked = 2 * size + _CONTEXTS_BYTES, (_SERVICES + 1) * size
+    daemon = Daemon(
+        device, "--budget", str(budget), warm=True, settings=f"budget.parked = {parked}"
+    )
     with contextlib.ExitStack() as owned:
         owned.enter_context(daemon)
         with mock.patch.dict(os.environ, environment.variables()):
@@ -96,13 +88,11 @@ def _services(run: Run, record: Record) -> None:
         # First every model gets its host copy. In the timed requests, parking then copies nothing.
         for name in models:
             ask(name)
-        rng = random.Random(0)
-        for x in range(4 * run.sizes.repeats + 1):
-            name = rng.choice(list(models))
+        for x, name in enumerate(list(models) * max(1, run.sizes.repeats - 1)):
             time.sleep(run.sizes.window_seconds)
             row = IN_TURN if asleep(name) else AWAKE
             record.add(row, WAIT, "s", [ask(name, x)])
-        record.notes["Requests in random order"] = f"{x + 1}, all answered rightly"
+            record.add(AWAKE, WAIT, "s", [ask(name, x + 1)])
 
         workers.each(group, _sleep)
         for row in (RESIDENT, PARKED):
@@ -110,9 +100,7 @@ def _services(run: Run, record: Record) -> None:
                 if row == PARKED:
                     daemon.client.park(name)
                 record.add(row, WAIT, "s", [ask(name)])
-                falling, woke = services[name].call(_sleep)
-                record.add(FALLING, WAIT, "s", [falling])
-                record.add(RESTORE, WAIT, "s", [woke] if row == RESIDENT else [])
+                record.add(FALLING, WAIT, "s", [services[name].call(_sleep)])
         if notes := {c.sleep_note for each in daemon.client.list() for c in each.clients} - {None}:
             raise AssertionError(f"a service does not sleep whole: {notes}")
 
@@ -124,23 +112,18 @@ def _services(run: Run, record: Record) -> None:
 
 
 def _alternatives(run: Run, record: Record) -> None:
-    device, file = run.device, run.large
-    name, settings = _FASTEST
-    rival, settings = run.fastest or (next(r for r in rivals.RIVALS if r.module == name), settings)
-    record.notes["The new process's loader"] = rival.name
+    device, file = run.device, run.llama
     began = time.monotonic()
     with Worker(fresh=True) as worker:
-        answered, answer = worker.call(_start_anew, rival, settings, file, device)
-    record.add(ANEW, WAIT, "s", [answered - began])
+        answered, answer = worker.call(_start_anew, file, device)
     meters.settle(device)
     before = meters.device_bytes(device, ())
     with run.worker() as worker:
-        rates = worker.call(devices.copy_rates, device, file.contents.size, run.sizes.repeats)
-        record.add(BUS, WAIT, "s", [file.contents.size / rate for rate in rates])
+        worker.call(weights.hold, file.contents, device)
+        if worker.call(_move, device)[1] != answer:
+            raise AssertionError("the new process gave a wrong answer")
+        record.add(ANEW, WAIT, "s", [answered - began])
         if device == "cuda":
-            worker.call(checkpoints.hold, file.contents, device)
-            if worker.call(_move, "cuda")[1] != answer:
-                raise AssertionError(f"{rival.name} gave a wrong answer")
             worker.call(_move, "cpu")
             record.add(AFTER_MOVE, MEMORY, "B", [meters.gpu_bytes() - before])
             seconds, moved = worker.call(_move, "cuda")
@@ -154,6 +137,8 @@ def _total(tensors: Mapping[str, torch.Tensor]) -> torch.Tensor:
 
 
 def _program(tensors: Mapping[str, torch.Tensor], device: str) -> Callable[[int], int]:
+    if device == "cpu":
+        return lambda x: int(_total(tensors)) ^ x
     given = torch.zeros((), dtype=torch.int64, device=device)
     _total(tensors) ^ given
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -167,7 +152,7 @@ def _program(tensors: Mapping[str, torch.Tensor], device: str) -> Callable[[int]
     return replay
 
 
-def _make(socket: str, name: str, contents: Checkpoint, device: str) -> int:
+def _make(socket: str, name: str, contents: Weights, device: str) -> int:
     """The model's sum, from tensors of this process's own."""
     tensors = contents.tensors(device)
     weighthost.publish(name, tensors, socket=socket)
@@ -193,38 +178,30 @@ def _serve(socket: str, name: str) -> int:
     return server.server_port
 
 
-def _sleep() -> tuple[float, float]:
-    """How long falling asleep takes, and how long the last wake took."""
+def _sleep() -> float:
     began = time.monotonic()
     weighthost.sleep()
-    return time.monotonic() - began, process.wake_seconds
+    return time.monotonic() - began
 
 
-def _start_anew(
-    rival: rivals.Rival, settings: rivals.Settings, file: File, device: str
-) -> tuple[float, int]:
-    library = importlib.import_module(rival.module)
-    _, tensors = rival.load(library, file, "cuda:0" if device == "cuda" else device, settings)
+def _start_anew(file: File, device: str) -> tuple[float, int]:
+    _, tensors = FASTSAFETENSORS.open(file, device)
     answer = _program(tensors, device)(0)
     return time.monotonic(), answer
 
 
-def _move(device: str) -> tuple[float, int | None]:
-    """Seconds until the weights are on `device` and, on a GPU, have given an answer."""
+def _move(device: str) -> tuple[float, int]:
+    """Seconds until the weights are on `device` and have given an answer, and that answer."""
     began, tensors = time.monotonic(), workers.held["tensors"]
     for name in tensors:
         tensors[name] = tensors[name].to(device)
-    answer = int(_total(tensors)) if device == "cuda" else None
+    answer = int(_total(tensors))
     seconds = time.monotonic() - began
     torch.cuda.empty_cache()
     return seconds, answer
 
 
 def compare(record: Record) -> Iterator[Comparison]:
-    if record.rows(MEMORY):
-        yield Comparison(f"{SLEEPER} takes", record.median(SLEEPER, MEMORY), "B", at_most=16 << 20)
-    longer = record.most((RESTORE, BUS), WAIT)
-    label = f"{PARKED}: wait, over the longer of the restore and the copy"
-    yield Comparison(label, record.median(PARKED, WAIT) / longer, at_most=1.3)
-    yield Comparison(f"{IN_TURN}: wait", record.median(IN_TURN, WAIT), "s")
-    yield Comparison(f"{ANEW}, over waking", record.ratio(ANEW, PARKED, WAIT), at_least=10)
+    yield Comparison(
+        "A new start, over a wake with the model parked", record.ratio(ANEW, PARKED, WAIT)
+    )

@@ -1,16 +1,16 @@
 """Requests per second
 
-Each worker serves one request after another: pure Python work, a call of the reference model, its
-output's copy to the host, and as much Python work again. The work is a fixed count of steps, which
-on an idle core takes the time in the table. Processes on shared weights and on private copies take
-turns with as many threads in one process. The threads get the better of one runner on one stream,
-and a runner and a stream each. Without MPS, processes take turns on the GPU, so see
-[the same under MPS](mps.md) too.
+Four workers serve one request after another: 0.1 ms of pure Python, a call of the reference model,
+its output's copy to the host, and as much Python again. Processes on shared weights take turns with
+four threads in one process, on the stock loader's runner. Without MPS, processes take turns on the
+GPU. The benchmark starts MPS as `weightctl run --mps` does, in a pipe directory of its own.
 """
 
 import contextlib
 import itertools
-import statistics
+import os
+import subprocess
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -27,16 +27,18 @@ from benchmarks.daemons import Daemon
 from benchmarks.models import Answer, Package
 from benchmarks.results import Comparison, Record
 from benchmarks.run import Run
-from benchmarks.workers import Group, each, held, sleep_until
+from benchmarks.workers import STEP_SECONDS, Group, each, held, sleep_until
+from weighthost._run import mps
+from weighthost._segments.mps import PIPE_DIRECTORY
 
 PACKAGES = ("reference",)
 
-OURS, PRIVATE, THREADS = "weighthost's processes", "private processes", "threads"
+INSIDE, OUTSIDE = "Processes under MPS", "Processes without MPS"
+# The number of runners, each with a stream of its own.
+THREADS = {"Threads, with one runner": 1, "Threads, with a runner each": 4}
 RATE, P99 = "Requests per second", "p99"
 
-ONE_RUNNER, RUNNER_EACH = "one runner", "a runner each"
-_WAYS = (OURS, PRIVATE, ONE_RUNNER, RUNNER_EACH)
-_WORK_SECONDS = (0.0002, 0.004)
+_WORKERS, _WORK_SECONDS = 4, 0.0002
 # Long enough for every worker to get its message and make a first call.
 _LEAD_SECONDS = 0.03
 
@@ -50,75 +52,86 @@ class _Served:
 
 
 def measure(run: Run, record: Record) -> None:
-    most = max(run.sizes.serving)
-    with Daemon(run.device) as daemon, Group(most) as group:
+    with contextlib.ExitStack() as owned:
+        daemon = owned.enter_context(Daemon(run.device))
         daemon.client.load(run.reference.path, "reference")
-        servers = Servers(run, group, daemon.socket)
-        servers.add_threads(most)
+        groups = {}
+        if run.device == "cuda":
+            with record.attempt(INSIDE):
+                groups[INSIDE] = owned.enter_context(_under_mps(run.reference, daemon.socket))
+        groups[OUTSIDE] = owned.enter_context(Group(_WORKERS))
+        each(groups[OUTSIDE], _attach, run.reference, daemon.socket)
+        for row, runners in THREADS.items():
+            groups[row] = owned.enter_context(Group(1))
+            each(groups[row], _load_private, run.reference, run.library, runners)
         daemon.rest()
-        for way in _WAYS:
-            with record.attempt(way):
-                servers.window(way, most, 0, _LEAD_SECONDS)
-        for count, work in itertools.product(run.sizes.serving, _WORK_SECONDS):
-            windows: dict[str, list[tuple[float, float]]] = {}
-            for _ in range(run.sizes.repeats):
-                for way in _WAYS:
-                    with record.attempt(way):
-                        result = servers.window(way, count, work, run.sizes.window_seconds)
-                        windows.setdefault(way, []).append(result)
-            _add(record, f"{count} workers, {work * 1000:g} ms of Python", windows)
+        steps = round(_WORK_SECONDS * groups[OUTSIDE][0].call(_calibrate))
+        for index in range(2 * run.sizes.repeats):
+            for row, group in groups.items():
+                rate, p99 = _window(run, group, steps)
+                if index:  # The first round warms up.
+                    record.add(row, RATE, "1/s", [rate])
+                    record.add(row, P99, "s", [p99])
 
 
-class Servers:
-    """Workers that hold the reference model, both attached and as a private copy."""
-
-    def __init__(self, run: Run, group: Group, socket: str) -> None:
-        self._run, self._group, self._expected = run, group, run.expected
-        each(group, _prepare, run.reference, run.library, socket)
-        self.steps_per_second = 0.0
-
-    def add_threads(self, count: int) -> None:
-        """To the first worker, which also measures how quickly Python runs."""
-        self._group[0].call(_prepare_threads, self._run.reference, self._run.library, count)
-        self.steps_per_second = self._group[0].call(_calibrate)
-
-    def window(self, way: str, count: int, work: float, seconds: float) -> tuple[float, float]:
-        """The requests per second, and their p99."""
-        processes, threads = (count, 1) if way in (OURS, PRIVATE) else (1, count)
-        steps, start = round(work * self.steps_per_second), time.monotonic() + _LEAD_SECONDS
-        arguments = PRIVATE if way == ONE_RUNNER else way, threads, steps, start
-        replies = each(self._group[:processes], _serve, *arguments, seconds)
-        served = list(itertools.chain(*replies))
-        for one in served:
-            models.check(one.answer, self._expected, exact=False)
-        latencies = [latency for one in served for latency in one.latencies]
-        span = max(one.ended for one in served) - min(one.began for one in served)
-        return len(latencies) / span, float(np.percentile(latencies, 99))
+def _window(run: Run, group: Group, steps: int) -> tuple[float, float]:
+    """The requests per second, and their p99."""
+    expected, threads = run.expected, _WORKERS // len(group)
+    start = time.monotonic() + _LEAD_SECONDS
+    replies = each(group, _serve, threads, steps, start, run.sizes.window_seconds)
+    served = list(itertools.chain(*replies))
+    for one in served:
+        models.check(one.answer, expected, exact=False)
+    latencies = [latency for one in served for latency in one.latencies]
+    span = max(one.ended for one in served) - min(one.began for one in served)
+    return len(latencies) / span, float(np.percentile(latencies, 99))
 
 
-def _add(record: Record, case: str, windows: dict[str, list[tuple[float, float]]]) -> None:
-    if threaded := [way for way in windows if way not in (OURS, PRIVATE)]:
-        best = max(threaded, key=lambda way: statistics.median(rate for rate, _ in windows[way]))
-        record.notes[f"Best for threads at {case}"] = best
-        windows[THREADS] = windows[best]
-    for way in (OURS, PRIVATE, THREADS):
-        record.add(f"{case}: {way}", RATE, "1/s", (rate for rate, _ in windows.get(way, ())))
-        record.add(f"{case}: {way}", P99, "s", (p99 for _, p99 in windows.get(way, ())))
+@contextlib.contextmanager
+def _under_mps(package: Package, socket: str) -> Iterator[Group]:
+    with tempfile.TemporaryDirectory(prefix="weighthost-bench-", dir="/tmp") as pipes:
+        try:
+            with Group(_WORKERS) as group:
+                each(group, _join, pipes)
+                each(group, _attach, package, socket)
+                (server,) = _control(pipes, "get_server_list")
+                joined = _control(pipes, f"get_client_list {server}")
+                if any(str(worker.pid) not in joined for worker in group):
+                    raise AssertionError("the workers are not clients of MPS")
+                yield group
+        finally:
+            _control(pipes, "quit")
 
 
-def _prepare(package: Package, library: Path, socket: str) -> None:
-    torch.set_num_threads(1)
-    x = held["x"] = package.example()
-    held[OURS] = weighthost.attach("reference", socket=socket)
-    held[PRIVATE] = models.Private(library, package.device)
-    held[OURS](x), held[PRIVATE](x)
+def _control(pipes: str, command: str) -> list[str]:
+    variables = os.environ | {PIPE_DIRECTORY: pipes}
+    done = subprocess.run(
+        [mps.CONTROL],
+        input=f"{command}\n",
+        env=variables,
+        text=True,
+        capture_output=True,
+        timeout=STEP_SECONDS,
+    )
+    return done.stdout.split()
+
+
+def _join(pipes: str) -> None:
+    os.environ[PIPE_DIRECTORY] = pipes
+    os.environ.update(mps.environment())
+
+
+def _attach(package: Package, socket: str) -> None:
+    held["x"] = package.example()
+    held["model"] = weighthost.attach("reference", socket=socket)
     devices.finish(package.device)
 
 
-def _prepare_threads(package: Package, library: Path, count: int) -> None:
-    held[RUNNER_EACH] = models.Private(library, package.device, num_runners=count)
-    if package.device == "cuda":
-        held["streams"] = [torch.cuda.Stream() for _ in range(count)]
+def _load_private(package: Package, library: Path, runners: int) -> None:
+    held["x"] = package.example()
+    held["model"] = models.Private(library, package.device, runners)
+    if package.device == "cuda" and runners > 1:
+        held["streams"] = [torch.cuda.Stream() for _ in range(runners)]
     devices.finish(package.device)
 
 
@@ -137,8 +150,8 @@ def _calibrate() -> float:
     return max(rate() for _ in range(5))
 
 
-def _serve(way: str, threads: int, steps: int, start: float, seconds: float) -> list[_Served]:
-    model, x = held[way], held["x"]
+def _serve(threads: int, steps: int, start: float, seconds: float) -> list[_Served]:
+    model, x = held["model"], held["x"]
     warm = threading.Barrier(threads, timeout=10)
 
     def serve(index: int) -> _Served:
@@ -147,7 +160,7 @@ def _serve(way: str, threads: int, steps: int, start: float, seconds: float) -> 
             if x.is_cuda:
                 # A new thread has no current context until it makes such a call.
                 torch.cuda.synchronize()
-                if way == RUNNER_EACH:
+                if "streams" in held:
                     context.enter_context(torch.cuda.stream(held["streams"][index]))
             first = model(x).cpu()
             warm.wait()
@@ -166,21 +179,7 @@ def _serve(way: str, threads: int, steps: int, start: float, seconds: float) -> 
 
 
 def compare(record: Record) -> Iterator[Comparison]:
-    for ours in (row for row in record.rows(RATE) if row.endswith(OURS)):
-        case = ours.removesuffix(f": {OURS}")
-        private, threads = f"{case}: {PRIVATE}", f"{case}: {THREADS}"
-        yield Comparison(
-            f"{case}: requests, over private processes'",
-            record.ratio(ours, private, RATE),
-            at_least=1,
-            within_spread=record.overlap(ours, private, RATE),
-        )
-        yield Comparison(
-            f"{case}: p99, over private processes'",
-            record.ratio(ours, private, P99),
-            at_most=1,
-            within_spread=record.overlap(ours, private, P99),
-        )
-        ratio = record.ratio(ours, threads, RATE)
-        winner = "processes win" if ratio > 1 else "threads win" if ratio < 1 else "no winner"
-        yield Comparison(f"{case}: requests, over threads' ({winner})", ratio)
+    threads = record.most(THREADS, RATE)
+    for row in record.rows(RATE):
+        if row not in THREADS:
+            yield Comparison(f"{row}, over the better threads", record.median(row, RATE) / threads)

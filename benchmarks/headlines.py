@@ -1,0 +1,87 @@
+"""The README's table: a few figures of the results, each beside its rival's."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from benchmarks import meters
+from benchmarks.clients import OURS
+from benchmarks.devices import PLAIN
+from benchmarks.programs import COLD, STOCK, WARM
+from benchmarks.results import Figure, Record, Results
+from benchmarks.rivals import FASTSAFETENSORS
+from benchmarks.sections import attach, load, start, switch, unchanged
+
+# A row and a column.
+Cell = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Headline:
+    meaning: str
+    section: str
+    ours: Cell
+    rival: Cell
+    rival_name: str
+
+
+_SWITCH = f"{switch.ONE}: {switch.LATER}"
+
+HEADLINES = (
+    Headline(
+        "GPU memory for each further worker of an unedited program with a 14 GB Llama",
+        "unchanged",
+        (COLD, meters.FURTHER),
+        (STOCK, meters.FURTHER),
+        "stock PyTorch",
+    ),
+    Headline(
+        "Time per call of that program",
+        "unchanged",
+        (COLD, unchanged.CALL),
+        (STOCK, unchanged.CALL),
+        "stock PyTorch",
+    ),
+    Headline(
+        "A further worker with `--warm`, from `exec` to its first token",
+        "start",
+        (WARM, start.TOTAL),
+        (STOCK, start.TOTAL),
+        "stock PyTorch",
+    ),
+    Headline(
+        "Getting a runner for a `.pt2` of 1,824 MiB",
+        "attach",
+        (OURS, attach.TIME),
+        (attach.STOCK, attach.TIME),
+        "PyTorch's loader",
+    ),
+    Headline(
+        "Loading 14 GB",
+        "load",
+        (OURS, load.RATE),
+        (FASTSAFETENSORS.name, load.RATE),
+        "fastsafetensors",
+    ),
+    Headline(
+        "Switching between two models of 14 GB",
+        "switch",
+        (_SWITCH, switch.WAIT),
+        (_SWITCH, PLAIN),
+        "a plain copy",
+    ),
+)
+
+
+def measured(runs: Sequence[Results]) -> Iterator[tuple[Headline, Record, Figure, Figure]]:
+    """Each headline that has figures, from the first of `runs` that has them."""
+    for headline in HEADLINES:
+        for results in runs:
+            # The other headlines name sizes that only a GPU's run has.
+            if results.device != "cuda" and headline.section != "start":
+                continue
+            with contextlib.suppress(LookupError):
+                record = results.sections[headline.section]
+                figures = record.figure(*headline.ours), record.figure(*headline.rival)
+                yield headline, record, *figures
+                break
