@@ -126,11 +126,10 @@ class State:
                     pending.append((f"{prefix}{name}.", child))
             if layer in self._positional:
                 continue
-            values = _kept_in_classes(layer, seen) | {
-                name: value
-                for name, value in attributes.items()
-                if name not in torchs and type(value) not in _ATOMS
-            }
+            values = {} if id(type(layer)) in seen else _kept_in_classes(layer, seen)
+            for name in attributes.keys() - torchs:
+                if type(attributes[name]) not in _ATOMS:
+                    values[name] = attributes[name]
             for name, tensor in (*attributes[PARAMETERS].items(), *attributes[BUFFERS].items()):
                 if not (weights and name in weights):
                     values[name] = tensor

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from weighthost._common import render
 from weighthost._common.torch import torch
+from weighthost._common.torch_private import PARAMETERS
 from weighthost._eager.slots import Slot
 from weighthost._weights.views import Weights
 from weighthost._weights.writes import is_written, loan_of, make_own
@@ -104,7 +105,10 @@ class Link:
         return self.index is None and not self.persistent
 
     def tensor(self) -> torch.Tensor | None:
-        return getattr(self._holder(), self._attribute, None)
+        holder = self._holder()
+        # A module finds its parameters only after a failed lookup, and calls wait for each update.
+        tensor = getattr(holder, PARAMETERS, {}).get(self._attribute)
+        return getattr(holder, self._attribute, None) if tensor is None else tensor
 
     def is_replaced(self) -> bool:
         """Whether the module has replaced the tensor. A non-persistent one may be replaced."""
@@ -113,19 +117,20 @@ class Link:
 
     def is_reassigned(self) -> bool:
         """Whether the module has put a tensor of the same form in a buffer's place: `b = b + 1`."""
-        tensor = self.tensor()
-        if not self.own or self.is_view or tensor is None or not self.is_replaced():
+        if not self.own or self.is_view or not self.is_replaced():
             return False
+        tensor = self.tensor()
+        assert tensor is not None
         return not isinstance(tensor, torch.nn.Parameter) and _form(tensor) == self._form
 
     def is_changed(self) -> bool:
         """Whether an update would undo, or miss, what the program has done to the tensor."""
-        if self.is_replaced():
-            return not self.is_reassigned()
         tensor = self.tensor()
-        if self.own or self.is_computed or tensor is None:
+        if tensor is None or self.is_computed:
             return False
-        return is_written(tensor.untyped_storage())
+        if self.persistent and tensor.data_ptr() != self.address and self.is_replaced():
+            return not self.is_reassigned()
+        return not self.own and is_written(tensor.untyped_storage())
 
     def put(self, value: torch.Tensor) -> None:
         """Give the module's tensor the memory of `value`. The tensor keeps its identity."""

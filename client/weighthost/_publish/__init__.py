@@ -95,7 +95,9 @@ def publish(
 
     def attempt() -> ModelDetails:
         with Connection(socket) as connection:
-            replicas = current_replicas(connection, name) if device is None else []
+            replicas = []
+            if device is None:
+                replicas = current_replicas(connection, name, meanwhile=lambda: contents.items)
             # Shards do not say where a whole model would fit, nor the other way round.
             current = [each for each in replicas if each.shard.is_whole and request.shard.is_whole]
             is_split = is_spread or any(each.pieces > 1 for each in replicas)

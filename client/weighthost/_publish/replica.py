@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -41,6 +42,10 @@ class Contents:
     source: object = None
     in_steps: bool = False
     check: Callable[[], None] | None = None
+
+    @functools.cached_property
+    def items(self) -> list[tensors.Item]:
+        return tensors.items_of(self.named, whole=self.in_steps)
 
 
 class Publisher(ReplicaWriter):
@@ -132,8 +137,7 @@ def publish_replica(
 
 
 def _write(writer: Publisher, contents: Contents, *, is_first_piece: bool) -> Publication:
-    gpu = writer.kind.gpu
-    items = tensors.items_of(contents.named, whole=contents.in_steps)
+    gpu, items = writer.kind.gpu, contents.items
     hashes = tensors.prefix_hashes(items, gpu)
     proof = b"" if gpu else proof_of(hashes, writer.name, writer.hello)
     offered = writer.borrow(layout.wanted(hashes), update=True, proof=proof)

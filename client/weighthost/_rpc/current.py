@@ -29,13 +29,16 @@ def use_current(
             missed = replicas[0].version
 
 
-def current_replicas(connection: Connection, name: str) -> list[ModelInfo]:
+def current_replicas(
+    connection: Connection, name: str, meanwhile: Callable[[], object] | None = None
+) -> list[ModelInfo]:
     """Where the current version lies, so that the next one can go to the same devices.
 
     A lost replica counts too, since it still says where its followers are.
     """
     try:
-        shown = connection.request(messages.Show(name, current=True), ModelDetails)
+        request = messages.Show(name, current=True)
+        shown = connection.request(request, ModelDetails, meanwhile=meanwhile)
     except (ModelNotFoundError, AccessDeniedError):
         return []
     return [shown, *shown.others]
