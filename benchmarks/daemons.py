@@ -1,12 +1,13 @@
 """A daemon of the benchmark's own, on a socket of its own."""
 
 import contextlib
+import os
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Self
 
@@ -46,31 +47,44 @@ def await_idle(listing: Callable[[], list[psutil.Process]]) -> None:
 
 
 class Daemon:
-    """Its loaders stay only if `warm`, since their contexts would blur a measurement of memory."""
+    """Its loaders stay only if `warm`, since their contexts would blur a measurement of memory.
+
+    `variables` may choose another release's code, to which only `weightctl` can talk.
+    """
 
     def __init__(
         self,
         device: str,
         *options: str,
         warm: bool = False,
-        settings: str = "",
+        variables: Mapping[str, str] | None = None,
         launch: Callable[..., "subprocess.Popen[bytes]"] = subprocess.Popen,
     ) -> None:
         # TMPDIR may be too deep for a Unix socket's path.
         self.directory = Path(tempfile.mkdtemp(prefix="weighthost-bench-", dir="/tmp"))
         self.socket = str(self.directory / "weighthost.sock")
         self.client = weighthost.Client(self.socket)
+        self.variables = {**(variables or {}), "WEIGHTHOST_SOCKET": self.socket}
         self.command = [sys.executable, "-m", "weighthostd", "--socket", self.socket, *options]
         self.command += ["--device", "auto" if device == "cuda" else "cpu"]
         configuration = self.directory / "weighthost.toml"
-        configuration.write_text(f"loader_idle = {_WARM_SECONDS * warm}\n{settings}\n")
+        configuration.write_text(f"loader_idle = {_WARM_SECONDS * warm}\n")
         self.command += ["--config", str(configuration)]
         self._launch = launch
         self._log = self.directory / "log"
 
     def start(self) -> None:
         with self._log.open("a") as log:
-            self.process = self._launch(self.command, stderr=log)
+            self.process = self._launch(self.command, stderr=log, env=os.environ | self.variables)
+
+    def weightctl(self, *arguments: str) -> None:
+        command = [sys.executable, "-m", "weighthost._cli", *arguments]
+        variables = os.environ | self.variables
+        done = subprocess.run(
+            command, env=variables, capture_output=True, text=True, timeout=STEP_SECONDS
+        )
+        if done.returncode:
+            raise RuntimeError(f"`weightctl {' '.join(arguments)}` failed: {done.stderr}")
 
     def fill_seconds(self, name: str) -> float:
         """From first byte to ready, for the last load or return."""
@@ -82,6 +96,9 @@ class Daemon:
         """Wait until the digests are taken, and the daemon's subprocesses are gone or idle."""
         for name in {model.name for model in self.client.list()}:
             self.client.history(name)
+        self.await_idle()
+
+    def await_idle(self) -> None:
         await_idle(lambda: psutil.Process(self.process.pid).children(recursive=True))
 
     def await_no_clients(self, name: str) -> None:
@@ -90,7 +107,7 @@ class Daemon:
     def __enter__(self) -> Self:
         self.start()
         try:
-            self.client.wait(timeout=STEP_SECONDS)
+            self.weightctl("wait")
         except BaseException as error:
             self.__exit__(None, error, None)
             raise

@@ -10,7 +10,7 @@ from benchmarks.devices import PLAIN
 from benchmarks.programs import COLD, STOCK, WARM
 from benchmarks.results import Figure, Record, Results
 from benchmarks.rivals import FASTSAFETENSORS
-from benchmarks.sections import attach, load, start, switch, unchanged
+from benchmarks.sections import attach, load, sleep, start, switch, unchanged
 
 # A row and a column.
 Cell = tuple[str, str]
@@ -69,6 +69,13 @@ HEADLINES = (
         (_SWITCH, switch.WAIT),
         (_SWITCH, PLAIN),
         "a plain copy",
+    ),
+    Headline(
+        "An answer from a sleeping service, whose 14 GB were parked",
+        "sleep",
+        (sleep.OURS, sleep.PARKED),
+        (sleep.MOVED, sleep.PARKED),
+        sleep.MOVED,
     ),
 )
 

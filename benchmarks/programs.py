@@ -1,17 +1,21 @@
-"""A transformers program that knows nothing of weighthost, and the commands that start it."""
+"""Programs that are started by a command, and an unedited transformers program among them."""
 
+import importlib.util
 import json
 import os
 import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
+
+import torch
 
 from benchmarks.daemons import Daemon
 from benchmarks.run import Run
+from weighthost._common.closing import Closing
 
 STOCK, COLD, WARM = "Stock", "Under `weightctl run`", "Under `weightctl run --warm`"
 
@@ -47,23 +51,32 @@ _EXIT_SECONDS = 20
 _LOG_CHARACTERS = 3000
 
 
+def under_run(daemon: Daemon) -> list[str]:
+    weightctl = shutil.which("weightctl", path=Path(sys.executable).parent) or "weightctl"
+    return [weightctl, "run", "--strict", "--socket", daemon.socket]
+
+
 def commands(run: Run, daemon: Daemon) -> dict[str, list[str]]:
     (script := run.on_disk / "program.py").write_text(_SOURCE)
     stock = [sys.executable, str(script), str(run.llama.path.parent), run.device]
-    weightctl = shutil.which("weightctl", path=Path(sys.executable).parent) or "weightctl"
-    under_run = [weightctl, "run", "--strict", "--socket", daemon.socket]
     return {
         STOCK: stock,
-        COLD: [*under_run, "--", *stock],
-        WARM: [*under_run, "--warm", "--", *stock],
+        COLD: [*under_run(daemon), "--", *stock],
+        WARM: [*under_run(daemon), "--warm", "--", *stock],
     }
 
 
-class Program:
-    def __init__(self, run: Run, command: Sequence[str]) -> None:
-        # Where torch's folder has no bytecode, every start would compile it again.
-        variables = {"PYTHONPYCACHEPREFIX": str(run.on_disk / "bytecode")} | os.environ
+class Program(Closing):
+    """A process that prints a line of JSON for each line that it reads."""
+
+    def __init__(
+        self, run: Run, command: Sequence[str], more: Mapping[str, str] | None = None
+    ) -> None:
+        variables = {**os.environ, **(more or {})}
         variables.pop("PYTHONDONTWRITEBYTECODE", None)
+        # Where torch's folder has no bytecode, every start would compile it again.
+        if not os.path.exists(importlib.util.cache_from_source(torch.__file__)):
+            variables.setdefault("PYTHONPYCACHEPREFIX", str(run.on_disk / "bytecode"))
         self._log = run.on_disk / "program.log"
         with self._log.open("a") as log:
             self.began = time.monotonic()
@@ -78,9 +91,9 @@ class Program:
             raise RuntimeError(f"the program failed:\n{log}")
         return json.loads(line)
 
-    def step(self) -> Any:
+    def step(self, line: str = "") -> Any:
         assert self._process.stdin
-        os.write(self._process.stdin.fileno(), b"\n")
+        os.write(self._process.stdin.fileno(), f"{line}\n".encode())
         return self.reply()
 
     def dismiss(self) -> None:
@@ -88,10 +101,7 @@ class Program:
         assert self._process.stdin
         self._process.stdin.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         with self._process:
             self.dismiss()
             try:

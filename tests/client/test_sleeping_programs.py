@@ -3,7 +3,6 @@
 import contextlib
 import random
 import shutil
-import sys
 import time
 
 import psutil
@@ -129,23 +128,3 @@ def test_a_sleeper_without_room_gets_an_error_and_keeps_its_exit_status(command,
         with gpu_of(GIB, command):
             program.stdin.close()
             assert program.wait(60) == 0
-
-
-@pytest.mark.alone
-def test_the_gate_costs_a_call_nothing(command, daemon):
-    code = """if True:
-        import sys, timeit, torch
-        x = torch.ones(64, device='cuda')
-        for _ in sys.stdin:
-            print(min(timeit.repeat(lambda: x.add(1), number=200, repeat=20)), flush=True)
-    """
-    launches = [sys.executable, "-c", code]
-    with contextlib.ExitStack() as owned:  # Several of each, since processes differ in speed.
-        sides = [
-            [owned.enter_context(sleepers.running(launches, daemon.socket, s)) for _ in range(3)]
-            for s in (None, 3600)
-        ]
-        rounds = [[min(each.ask(0) for each in side) for side in sides] for _ in range(10)]
-    stock, gated = map(min, zip(*rounds, strict=True))
-    print(f"a launch takes {stock / 200e-6:.2f} us, and {gated / 200e-6:.2f} us behind the gate")
-    assert gated <= 1.01 * stock

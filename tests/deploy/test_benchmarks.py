@@ -10,6 +10,8 @@ import pytest
 import safetensors.torch
 import torch
 
+from releases import Code
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -47,6 +49,15 @@ def test_sections_are_measured_merged_and_drawn(package, module, tmp_path):
     assert "- float16, room for one: a later switch, over a plain copy: **" in page
     assert "Failed: the section" in page
     assert str(tmp_path) not in page
+
+
+@pytest.mark.slow
+def test_a_service_sleeps_on_this_code_and_on_the_release(tmp_path):
+    results = tmp_path / "cpu.json"
+    done = measure(results, "--only=sleep", f"--release={Code('8d3d832').root}")
+    assert done.returncode == 0, done.stderr
+    rows = {each["row"] for each in json.loads(results.read_text())["sections"]["sleep"]["figures"]}
+    assert rows == {"weighthost", "The release", "Stock", "Behind the gate"}
 
 
 def test_the_docs_show_the_stored_results(module):
