@@ -36,7 +36,7 @@ _METHOD = """\
 file in `/dev/shm`. Its weights are made up, with a trained model's spread of exponents. Each row is
 a random stretch of a pool of normal values, times 0.02 and two log-normal factors: one for the
 tensor (sigma 0.2), and one for the row (sigma 0.3). A tensor's 7 commonest exponents then cover
-96.9% of its values, and 15 cover 99.97%. In the trained SmolLM2-135M-Instruct they cover 96.8% and
+96.9% of its values, and 15 cover 99.97%. In the trained SmolLM2-135M they cover 96.8% and
 99.97%.
 
 **The reference model** is Linear(16384, 16384), ReLU, Linear(16384, 12800) in fp32, which is 1,824
