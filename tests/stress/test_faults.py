@@ -12,4 +12,5 @@ import faults
 def test_random_faults(device):
     done = faults.run(device, int(os.environ.get("ROUNDS", 20)))
     print(dict(done))
-    assert min(done[each] for each in (*faults.HARMS, "versions")) > 0
+    wanted = *faults.HARMS, "versions", "publishes", "rollbacks", "current"
+    assert [each for each in wanted if not done[each]] == []

@@ -7,14 +7,18 @@ check every answer. Two clients keep falling asleep. Half the restarts have a de
 half do not. Run as root, one client has only the right to attach, so that what it hands back has to
 be checked. Every follower must keep reaching the newest version.
 
-A round may also stop the daemon in order, or replace one of the unedited `--follow` workers of the
-model in followed.py. That model is published or rolled back in each round, and checked after it.
+A round may also stop the daemon in order, or replace a worker of an unedited server under
+`weightctl run --follow`. Their model, in followed.py, is published or rolled back in each round,
+and checked after it.
+
+On a machine with many cores, several seeds share the rounds. Each has its own daemon and processes.
 """
 
 import collections
 import contextlib
 import functools
 import itertools
+import math
 import multiprocessing
 import multiprocessing.forkserver
 import os
@@ -24,8 +28,10 @@ import sys
 import time
 import traceback
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import click
 import psutil
 import safetensors.torch
 import torch
@@ -53,6 +59,8 @@ HARMS = ["daemon", "loader", "loader", "client", "interrupt", "stop", "descripto
 HARMS += ["restart", "worker"]
 # After so many rounds, the operators pause until every follower is on a new version.
 CHECKED_EVERY = 25
+# A seed spends most of a round waiting. More than four would queue for a GPU's driver.
+JOBS = min(4, math.ceil(len(os.sched_getaffinity(0)) / 4))
 
 
 class Interrupt(BaseException):
@@ -248,19 +256,49 @@ def stopped(process):
             process.resume()
 
 
-def run(device, rounds, seed=0):
-    """Returns how often each harm was done."""
-    rng, done = random.Random(seed), collections.Counter()
-    package = packages.compiled("relu", device)
-    expected = stock.expected(package, "relu", device)
+def run(device, rounds, seed=0, jobs=1, seconds=math.inf):
+    """Returns how often each harm was done. No round begins after `seconds`."""
+    began, done = time.monotonic(), []
     nursery = multiprocessing.get_context("forkserver")
     nursery.set_forkserver_preload(["faults"])
     # Before Python 3.13, the server ignores `sys.path`, and each player would import torch anew.
     path = os.pathsep.join(filter(None, (os.environ.get("PYTHONPATH"), os.path.dirname(__file__))))
     with mock.patch.dict(os.environ, PYTHONPATH=path):
         multiprocessing.forkserver.ensure_running()
+    package = packages.compiled("relu", device)
+    expected = stock.expected(package, "relu", device)
+    torch.cuda.empty_cache()
     gpu_before = memory.gpu_bytes() if device == "cuda" else 0
 
+    def goes_on():
+        # A loader is not always there to be killed, so a short run may have to go on a little.
+        wanted = rounds if {*done} == {*HARMS} else 5 * rounds
+        return len(done) < wanted and time.monotonic() < began + seconds
+
+    def note(harm):
+        done.append(harm)
+        print(f"round {len(done)} after {time.monotonic() - began:.0f} s: {harm}", flush=True)
+
+    def run_or_end_all(seed):
+        nonlocal seconds
+        try:
+            return run_seed(device, seed, package, expected, nursery, goes_on, note)
+        finally:
+            seconds = 0
+
+    with ThreadPoolExecutor(jobs) as pool:
+        try:
+            counts = sum(pool.map(run_or_end_all, range(seed, seed + jobs)), collections.Counter())
+        finally:
+            seconds = 0
+    if device == "cuda":
+        torch.cuda.empty_cache()  # This process has published `policy` from there.
+        eventually(lambda: memory.gpu_bytes() <= gpu_before + (2 << 20))
+    return collections.Counter(done) + counts + collections.Counter(rounds=len(done))
+
+
+def run_seed(device, seed, package, expected, nursery, goes_on, note):
+    rng, rounds = random.Random(seed), 0
     with contextlib.ExitStack() as owned:
         daemon = Daemon("--budget", "64MiB", "--device", "cpu" if device == "cpu" else "auto")
         if os.geteuid() == 0:
@@ -296,9 +334,9 @@ def run(device, rounds, seed=0):
 
         owned.callback(lambda: [end(each) for each in players.values()])
         players |= {place: start(place) for place in range(1, 1 + CLIENTS)}
-        eventually(lambda: len(last_seen()) == len(daemon.pids("net")) == CLIENTS, 120)
-        policy = followed.Policy(daemon, device, nursery, rng)
+        policy = followed.Policy(daemon, device, rng)
         owned.callback(policy.close)
+        eventually(lambda: len(last_seen()) == len(daemon.pids("net")) == CLIENTS, 120)
         updates = collections.Counter()
         survivor = psutil.Process(players[SURVIVOR].pid)
         survivor_before = survivor.num_fds()
@@ -391,8 +429,7 @@ def run(device, rounds, seed=0):
                         daemon.manager.empty()
                     daemon.start()
 
-        # A loader is not always there to be killed, so a short run may have to go on a little.
-        while done.total() < rounds or (done.keys() < {*HARMS} and done.total() < 5 * rounds):
+        while goes_on():
             players |= {place: start(place) for place in OPERATORS if place not in players}
             updates[policy.change() or "refused"] += 1
             time.sleep(rng.uniform(0, 0.5))
@@ -400,9 +437,9 @@ def run(device, rounds, seed=0):
                 do(harm := rng.choice(HARMS))
             except (IndexError, psutil.NoSuchProcess):
                 continue
-            done[harm] += 1
             policy.check()
-            if done.total() % CHECKED_EVERY == 0:
+            note(harm)
+            if (rounds := rounds + 1) % CHECKED_EVERY == 0:
                 all_followers_reach_a_new_version()
 
         all_followers_reach_a_new_version()
@@ -421,13 +458,21 @@ def run(device, rounds, seed=0):
         daemon.assert_holds_nothing()
         eventually(lambda: not list(directory.glob("*.state/saved/*")))
         eventually(lambda: daemon.descriptors() <= idle)
-        if device == "cuda":
-            eventually(lambda: memory.gpu_bytes() <= gpu_before + (2 << 20))
-        return done | updates | collections.Counter(versions=len(pairs), sleeps=len(sleeps))
+        return updates + policy.found + collections.Counter(versions=len(pairs), sleeps=len(sleeps))
+
+
+@click.command(help=__doc__)
+@click.argument("device", type=click.Choice(["cpu", "cuda"]))
+@click.argument("rounds", type=int)
+@click.argument("seed", default=0)
+@click.option("--jobs", default=JOBS, show_default=True, help="How many seeds run side by side.")
+@click.option("--seconds", default=math.inf, help="No round begins later.")
+def main(**options):
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    print(dict(run(**options)))
 
 
 if __name__ == "__main__":
     import faults
 
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    print(dict(faults.run(sys.argv[1], *map(int, sys.argv[2:]))))
+    faults.main()

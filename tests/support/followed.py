@@ -1,85 +1,68 @@
 """The fault test's model `policy`: what was acknowledged of it, and its unedited followers."""
 
+import collections
 import contextlib
-import os
-import time
-import traceback
-import warnings
+import functools
+import multiprocessing
+import subprocess
+import sys
+from multiprocessing.reduction import send_handle
 
+import psutil
 import torch
 
+import unedited_server
 import weighthost
-from followers import Twice
 from processes import eventually
+from unedited_server import Twice
 
 WORKERS = 2
-
-
-def serve(file, device, pipe):
-    """A program that knows nothing of weighthost. It is busy, or idle until it is asked."""
-    net, x = Twice(), torch.ones(1, device=device)
-    net.load_state_dict(torch.load(file))
-    net.to(device).eval()
-    net.encoder.register_forward_hook(lambda *_: time.sleep(0.002))  # For an update to get in.
-    is_busy = pipe.recv()
-    while True:
-        is_asked = pipe.poll(0.02 if is_busy else None) and pipe.recv()
-        with torch.no_grad():
-            first, second = net(x).tolist()
-        assert first == second, f"one call had the weights {first} and {second}"
-        if is_asked:
-            pipe.send(first)
-
-
-def under_run(socket, file, device, pipe):
-    """As `weightctl run --follow` starts it, but forked, since a round has no time for imports."""
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    os.environ["WEIGHTHOST_SOCKET"] = socket
-    weighthost.install(follow=True)
-    try:
-        serve(file, device, pipe)
-    except BaseException:
-        pipe.send(traceback.format_exc())
 
 
 class Policy:
     """Only a kill of the daemon may lose a version, and only one that was not on disk yet."""
 
-    def __init__(self, daemon, device, nursery, rng):
-        self._daemon, self._device, self._nursery, self._rng = daemon, device, nursery, rng
-        self._file = daemon.directory / "policy.pt"
-        torch.save(Twice(0).state_dict(), self._file)
-        self.current = daemon.client.load(self._file).version
+    def __init__(self, daemon, device, rng):
+        self._daemon, self._device, self._rng = daemon, device, rng
+        torch.save(Twice(0).state_dict(), file := daemon.directory / "policy.pt")
+        self.current = daemon.client.load(file).version
+        # How often a check has found a worker "current", or "behind".
+        self.found = collections.Counter()
         # By version: its weights' value.
         self._marks = {self.current: 0}
         # The version that a rollback must be able to reach.
         self._way_back = None
         self._workers = []
+        run = [sys.executable, "-m", "weighthost._cli", "run", "--follow"]
+        run += ["--socket", daemon.socket]
+        program = [sys.executable, "-W", "ignore", unedited_server.__file__, file, device]
+        self._requests, theirs = multiprocessing.Pipe()
+        with theirs:
+            self._server = subprocess.Popen([*run, "--", *program], stdin=theirs.fileno())
         for _ in range(WORKERS):
             self.add_worker()
 
     def add_worker(self):
-        ours, theirs = self._nursery.Pipe()
-        arguments = self._daemon.socket, self._file, self._device, theirs
-        (process := self._nursery.Process(target=under_run, args=arguments)).start()
-        theirs.close()
+        ours, theirs = multiprocessing.Pipe()
+        with theirs:
+            send_handle(self._requests, theirs.fileno(), self._server.pid)
         ours.send(self._rng.random() < 0.7)
-        self._workers.append((process, ours))
+        assert ours.poll(120), "the server starts no worker"
+        self._workers.append((psutil.Process(ours.recv()), ours))
 
     def end_worker(self):
         process, pipe = self._workers.pop(self._rng.randrange(len(self._workers)))
-        self._answer(pipe)  # It may have failed since it was last asked.
-        process.kill()
-        process.join()
-        pipe.close()
+        try:
+            self._answer(pipe)  # It may have failed since it was last asked.
+        finally:
+            _end(process, pipe)
 
     def close(self):
         while self._workers:
-            process, pipe = self._workers.pop()
-            process.kill()
-            process.join()
-            pipe.close()
+            _end(*self._workers.pop())
+        self._server.kill()
+        self._server.wait()
+        self._requests.close()
 
     def change(self):
         """Publish or roll back. Returns which was done, or None if the budget was full."""
@@ -130,13 +113,29 @@ class Policy:
         """Nothing is missing, and each worker is on the current version or shows as behind."""
         model = self._settled()
         assert (model.version, model.state != "lost") == (self.current, True), model
+        with contextlib.suppress(weighthost.OutOfMemoryError), self._daemon.attach("policy") as new:
+            assert {each.item() for each in new.state_dict().values()} == {self._mark}
 
-        def is_right(process, pipe):
-            if self._answer(pipe) == self._marks[self.current]:
-                return True
-            rows = (each for each in self._daemon.client.ps() if each.pid == process.pid)
-            return may_be_behind and any(use.behind for each in rows for use in each.models)
+        def standing(process, pipe):
+            rows = [each for each in self._daemon.client.ps() if each.pid == process.pid]
+            uses = [use for each in rows for use in each.models if use.name == "policy"]
+            if self._answer(pipe) == self._mark:
+                return "current"
+            is_behind = any(use.behind for use in uses)
+            assert is_behind or not uses, f"a worker gave an old answer, and shows as {rows}"
+            return is_behind and may_be_behind and "behind"
 
-        # A worker needs a moment to find a daemon that has just started.
+        # A worker needs a moment to find a daemon that has just started. `ps` lacks it until then.
         for worker in self._workers:
-            eventually(lambda worker=worker: is_right(*worker), 10 if may_be_behind else 120)
+            seconds = 10 if may_be_behind else 120
+            self.found[eventually(functools.partial(standing, *worker), seconds)] += 1
+
+    @property
+    def _mark(self):
+        return self._marks[self.current]
+
+
+def _end(process, pipe):
+    with pipe, contextlib.suppress(psutil.NoSuchProcess):
+        process.kill()
+        process.wait(60)
