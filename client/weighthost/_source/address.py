@@ -32,15 +32,19 @@ def _has_bare_password(source: str) -> bool:
     if scheme_of(source) == "hf":  # There, `@` begins a revision.
         return bool(re.match(r"[^/@]*:.*@", rest, re.DOTALL))
     server = re.split("[/?#]", rest)[0]
-    has_port_or_none = re.fullmatch(r"(\[.*\]|[^:]*)(:\d+)?", server.rpartition("@")[2])
-    return "@" in rest[len(server) :] and not has_port_or_none
+    # `name:123/a@b` may have a port, or a password. But no user is called as these servers are.
+    is_no_user = re.fullmatch(r"(\[.*\]|\d+(\.\d+){3}|localhost)(:\d+)?", server)
+    return "@" in rest[len(server) :] and ":" in server and not is_no_user
 
 
 def check_password(source: str) -> None:
     if _has_bare_password(source):
         remedy = "give the credentials in the environment"
         if scheme_of(source) in WEB:
-            remedy = "in a password, write %2F for /, %3F for ?, %23 for # and %40 for @"
+            remedy = (
+                "in a password, write %2F for /, %3F for ?, %23 for # and %40 for @; "
+                "if there is no password, write %40 for each @ after the server's name"
+            )
         raise UsageError(f"the password in {shown(source)} cannot be used; {remedy}")
 
 
