@@ -325,6 +325,20 @@ def test_az(web, monkeypatch, tmp_path):
     assert all(headers["authorization"].startswith("SharedKey lab:") for _, headers in web.requests)
 
 
+def test_a_redirect_gets_no_sas_token(web, monkeypatch, tmp_path):
+    folder = write(tmp_path / "container/z 1%41", *LIBRARY)
+    monkeypatch.setenv("AZURE_STORAGE_ACCOUNT", "lab")
+    monkeypatch.setenv("AZURE_STORAGE_SERVICE_ENDPOINT", web.url)
+    monkeypatch.setenv("AZURE_STORAGE_SAS_TOKEN", "?sig=secret%2B")
+    with buckets.WebServer(tmp_path) as mirror:
+        web.redirects = lambda request: mirror.url + request.path.replace("sig=secret%2B", "")
+        assert read("az://container/z 1%41") == read(folder)
+        with pytest.raises(SourceError, match=r"az://container/absent: .*404.*the address$"):
+            read("az://container/absent")
+    assert all("sig=secret%2B" in path for path, _ in web.requests)
+    assert mirror.requests and "secret" not in repr(mirror.requests)
+
+
 def test_https_checks_the_certificate_and_finds_a_folders_files(monkeypatch, tmp_path):
     certificate = buckets.self_signed(tmp_path)
     with buckets.WebServer(tmp_path, certificate) as web:
@@ -515,7 +529,9 @@ def test_a_redirect_is_asked_for_again_once_it_has_expired(web, tmp_path):
 
 
 @pytest.mark.parametrize("scheme", ["http", "s3", "hf", "ftp"])
-@pytest.mark.parametrize("password", ["se/cret", "se?cret", "se#cret", "/secret", "se/c@ret"])
+@pytest.mark.parametrize(
+    "password", ["se/cret", "se?cret", "se#cret", "/secret", "se/c@ret", "12/secret", "s@e/cret"]
+)
 def test_a_password_that_breaks_an_address_is_not_shown(web, scheme, password):
     source = f"{web.url}/w".replace("http://", f"{scheme}://me:{password}@")
     with pytest.raises(UsageError, match=rf"the password in {scheme}://\.\.\. cannot be used"):

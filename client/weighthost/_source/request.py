@@ -84,10 +84,15 @@ def _files_at(source: StrPath, variant: str | None, subfolder: str | None, role:
         if not importlib.util.find_spec(library):
             remedy = "install weighthost's `storage` extra"
             raise folders.refusal(f"loading {address.shown(text)} needs {library}; {remedy}")
+    from weighthost._source.storage import clients
+    from weighthost._source.storage.azure import Container
     from weighthost._source.storage.stores import Bucket
     from weighthost._source.storage.web import Web
 
     choose = functools.partial(Choice, variant=variant, subfolder=subfolder, role=role)
+    azure = clients.azure() if scheme == "az" else {}
+    if "endpoint" in azure and "sas_key" in azure and "account_key" not in azure:
+        return Container(text, choose, azure["endpoint"], azure["sas_key"])
     return Web(text, choose) if scheme in address.WEB else Bucket(text, choose)
 
 

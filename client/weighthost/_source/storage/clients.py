@@ -31,10 +31,14 @@ _OPTIONS: "ClientConfig" = {
     "allow_http": True,
 }
 
-# The Azure CLI's variables, and the fields of its connection strings, by obstore's names.
+# The Azure CLI's and obstore's variables, and the fields of connection strings, by obstore's names.
 _AZURE_VARIABLES = {
     "AZURE_STORAGE_ACCOUNT": "account_name",
     "AZURE_STORAGE_KEY": "account_key",
+    "AZURE_STORAGE_SAS_KEY": "sas_key",
+    "AZURE_STORAGE_SAS_TOKEN": "sas_key",
+    "AZURE_ENDPOINT": "endpoint",
+    "AZURE_STORAGE_ENDPOINT": "endpoint",
     "AZURE_STORAGE_SERVICE_ENDPOINT": "endpoint",
 }
 _AZURE_FIELDS = {
@@ -50,7 +54,7 @@ def bucket(scheme: str, name: str) -> store.ObjectStore:
     """In Google Cloud Storage or Azure."""
     if scheme == "gs":
         return store.GCSStore(name, client_options=_OPTIONS, retry_config=RETRIES)
-    return store.AzureStore(name, client_options=_OPTIONS, retry_config=RETRIES, **_azure())
+    return store.AzureStore(name, client_options=_OPTIONS, retry_config=RETRIES, **azure())
 
 
 @functools.cache
@@ -122,8 +126,8 @@ class S3:
         return [each["Initiated"] for each in found.get("Uploads", ()) if each["Key"] == key]
 
 
-def _azure() -> dict[str, Any]:
-    """What obstore does not read from the environment by itself."""
+def azure() -> dict[str, Any]:
+    """The settings in the environment. obstore finds the other kinds of credentials by itself."""
     found = {key: os.environ[name] for name, key in _AZURE_VARIABLES.items() if os.getenv(name)}
     parts = os.environ.get("AZURE_STORAGE_CONNECTION_STRING", "").split(";")
     pairs = (part.strip().partition("=") for part in parts)

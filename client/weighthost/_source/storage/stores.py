@@ -135,6 +135,41 @@ class Store(Files):
             self._refusal = failure(self.shown(self.path), "it is empty; upload it again")
         return found.size > 0
 
+    def _list(self, folder: str, *, deep: bool) -> Iterator[tuple[str, Object | None]]:
+        """A folder's objects by key, and its subfolders with None. If `deep`, all objects below."""
+        raise NotImplementedError
+
+    def listing(self, folder: str, depth: Depth) -> list[str] | None:
+        if not self.has_folders:
+            return None
+        start = len(folder) + 1 if folder else 0
+        try:
+            with explained(self.shown(folder), refusals=True):
+                top = list(self._list(folder, deep=False))
+            levels = depth([key[start:] for key, found in top if found])
+            folders = [key for key, found in top if not found]
+            subfolders = [each for each in folders if each[start:][:1] != "."]
+            with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+                inner = pool.map(self._below, subfolders[:DATA_SET_ENTRIES] if levels else ())
+                objects = {key: found for key, found in itertools.chain(top, *inner) if found}
+        except RefusedError as refusal:
+            self._refusal = self._refusal or refusal.error
+            return None
+        # Consoles and file systems on buckets stand an empty object in for each folder.
+        marks = {key.rpartition("/")[0] for key in objects} | {folder, *folders}
+        files = {
+            key: found
+            for key, found in objects.items()
+            if (found.size or key not in marks) and key[start:].count("/") <= levels
+        }
+        self._objects = files | self._objects  # What has been read from stays at its version.
+        return [key[start:] for key in files]
+
+    def _below(self, subfolder: str) -> list[tuple[str, Object | None]]:
+        with explained(self.shown(subfolder), refusals=True):
+            found = [*itertools.islice(self._list(subfolder, deep=True), DATA_SET_ENTRIES)]
+        return found if len(found) < DATA_SET_ENTRIES else []
+
     def why_empty(self, folder: str) -> SourceError:
         why = "there are no weights there; check the address"
         return self._refusal or failure(self.shown(folder), why)
@@ -316,31 +351,10 @@ class Bucket(Store):
         found = Object.of(result.meta)
         return Answer(found, result.stream(CHUNK_BYTES), resumes=bool(found.tag))
 
-    def listing(self, folder: str, depth: Depth) -> list[str] | None:
-        start = len(folder) + 1 if folder else 0
-        try:
-            with explained(self.shown(folder), refusals=True):
-                top = obstore.list_with_delimiter(self._client, folder or None)
-            levels = depth([each["path"][start:] for each in top["objects"]])
-            subfolders = [each for each in top["common_prefixes"] if each[start:][:1] != "."]
-            with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-                inner = pool.map(self._below, subfolders[:DATA_SET_ENTRIES] if levels else ())
-                metas = {each["path"]: each for each in itertools.chain(top["objects"], *inner)}
-        except RefusedError as refusal:
-            self._refusal = self._refusal or refusal.error
-            return None
-        # Consoles and file systems on buckets stand an empty object in for each folder.
-        marks = {key.rpartition("/")[0] for key in metas} | {folder, *top["common_prefixes"]}
-        found = {
-            key: Object.of(meta)
-            for key, meta in metas.items()
-            if (meta["size"] or key not in marks) and key[start:].count("/") <= levels
-        }
-        self._objects = found | self._objects  # What has been read from stays at its version.
-        return [key[start:] for key in found]
-
-    def _below(self, subfolder: str) -> list["ObjectMeta"]:
-        with explained(self.shown(subfolder), refusals=True):
-            pages = obstore.list(self._client, subfolder)
-            found = [*itertools.islice(itertools.chain.from_iterable(pages), DATA_SET_ENTRIES)]
-        return found if len(found) < DATA_SET_ENTRIES else []
+    def _list(self, folder: str, *, deep: bool) -> Iterator[tuple[str, Object | None]]:
+        if deep:
+            metas = itertools.chain.from_iterable(obstore.list(self._client, folder))
+            return ((meta["path"], Object.of(meta)) for meta in metas)
+        top = obstore.list_with_delimiter(self._client, folder or None)
+        objects = ((meta["path"], Object.of(meta)) for meta in top["objects"])
+        return itertools.chain(objects, dict.fromkeys(top["common_prefixes"]).items())

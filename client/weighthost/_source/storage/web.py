@@ -16,7 +16,7 @@ from http.client import HTTPResponse
 from typing import Self
 from urllib.parse import SplitResult, quote, unquote, unquote_to_bytes, urljoin, urlsplit
 
-from weighthost._source.files import Depth, failure
+from weighthost._source.files import failure
 from weighthost._source.storage import clients
 from weighthost._source.storage.failures import NO_RANGES, RefusedError, explained
 from weighthost._source.storage.stores import CHUNK_BYTES, Answer, Choose, Object, Store
@@ -38,7 +38,7 @@ class Web(Store):
 
     def __init__(self, source: str, choose: Choose) -> None:
         super().__init__(source, choose)
-        self.path = unquote(self.path)
+        self.path = self.path if self.has_folders else unquote(self.path)
         with explained(self.shown(self.path)):
             url = urlsplit(source.strip())
             self._user, _, host = url.netloc.rpartition("@")
@@ -57,9 +57,6 @@ class Web(Store):
             return {}
         pair = unquote_to_bytes(self._user if ":" in self._user else f"{self._user}:")
         return {"Authorization": f"Basic {base64.b64encode(pair).decode()}"}
-
-    def listing(self, folder: str, depth: Depth) -> None:
-        return None
 
     def _get(self, key: str, start: int, end: int, tag: str | None = None) -> Answer:
         if key in self._places:
