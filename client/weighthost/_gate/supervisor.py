@@ -156,7 +156,7 @@ class Supervisor:
         try:
             self._wake(deadline)
         except (WeightHostError, OSError) as error:
-            has_had_time = deadline.seconds - deadline.left() > _LOST_SECONDS
+            has_had_time = (deadline.seconds or 0) - deadline.left() > _LOST_SECONDS
             is_lost = isinstance(error, ModelNotFoundError) and has_had_time
             if deadline.passed or is_lost or isinstance(error, BrokenError):
                 if deadline.seconds:
