@@ -5,6 +5,8 @@ FROM ${BASE} AS build
 ARG TORCH=2.13.0
 # Another index to take torch from, such as the one with its much smaller CPU build.
 ARG TORCH_INDEX_URL=
+# Without a C compiler the package has no gate, and no CUDA context can sleep.
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev
 RUN python -m venv /opt/weighthost
 RUN /opt/weighthost/bin/pip install --no-cache-dir \
     ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} "torch==$TORCH"

@@ -73,7 +73,7 @@ daemon:
       cpu: 100m
   # For the daemon and its loaders. Default: 1Gi if gpu.mode is none, else 2Gi.
   memoryOverhead: ""
-  # The daemon is restarted if it takes longer than this to download and load the models.
+  # The daemon is restarted if it takes longer than this to answer. Loading the models may take longer.
   startupTimeoutSeconds: 600
   # text or json.
   logFormat: text
@@ -94,14 +94,14 @@ metrics:
     labels: {}
 
 # For mode sidecar.
-# A program that is not edited shares its weights with `command: [weightctl, run, --, ...]` and
-# `securityContext: {runAsGroup: 10702}`, which gives it the right to load.
+# A program that is not edited shares its weights with `command: [weightctl, run, --, ...]`.
+# Beyond the daemon's build_share it needs the right to load: `securityContext: {runAsGroup: 10702}`.
 application:
   # Kubernetes containers. One that names no image runs the image above.
   # Default: one idle container, app, to try things in.
   containers: []
   replicas: 1
-  # The Deployment's. A rolling update needs a spare GPU; {type: Recreate} does not.
+  # The Deployment's. Default: a rolling update. With a GPU, an old pod ends before a new one starts.
   strategy: {}
 
 # For mode daemonSet.

@@ -170,6 +170,27 @@ def test_the_memory_limit_covers_the_weights_in_host_memory(values, requested, l
     assert resources["limits"]["memory"] == f"{limit * 1024}Mi"
 
 
+@pytest.mark.parametrize(
+    ("given", "requested", "limit"),
+    [
+        ({"limits": {"memory": "1Gi"}}, "1Gi", "5120Mi"),
+        ({"limits": {"memory": "129e6"}, "requests": {"memory": "64Mi"}}, "64Mi", "4220Mi"),
+        ({"requests": {"memory": "64Mi"}}, "64Mi", None),
+    ],
+)
+def test_an_application_has_room_for_the_weights_that_it_writes(given, requested, limit):
+    application = {"containers": [{"name": "web", "resources": given}]}
+    (web,) = Rendered(CPU | {"application": application}).spec["containers"]
+    assert web["resources"]["requests"] == {"memory": requested}
+    assert web["resources"].get("limits", {}).get("memory") == limit
+
+
+def test_an_update_needs_no_spare_gpu():
+    strategy = Rendered({}).workload["spec"]["strategy"]
+    assert strategy["rollingUpdate"]["maxSurge"] == 0
+    assert "strategy" not in Rendered(CPU).workload["spec"]
+
+
 def test_without_claims_every_container_sees_the_same_gpus():
     for none in ("", None):
         bare = Rendered({"gpu": {"mode": "runtimeClass", "runtimeClassName": none}})
@@ -214,7 +235,6 @@ def test_what_the_user_gives_is_kept():
         "name": "web",
         "image": "shop:3",
         "env": [{"name": "NVIDIA_DRIVER_CAPABILITIES", "value": "all"}],
-        "resources": {"limits": {"memory": "1Gi"}},
         "securityContext": {"readOnlyRootFilesystem": False},
         "volumeMounts": [{"name": "scratch", "mountPath": "/tmp"}],
     }
@@ -228,7 +248,6 @@ def test_what_the_user_gives_is_kept():
     (web,) = chart.spec["containers"]
     assert web["image"] == "shop:3"
     assert [each for each in web["env"] if "DRIVER" in each["name"]] == given["env"]
-    assert web["resources"] == given["resources"]
     assert web["securityContext"]["readOnlyRootFilesystem"] is False
     assert [each["name"] for each in web["volumeMounts"]] == ["scratch", "weighthost-socket"]
     assert extra["volumes"][0] in chart.spec["volumes"]
@@ -299,7 +318,7 @@ def test_the_guide_s_sidecar_with_models_from_the_hub(cluster):
         "guide", example("sidecar.yaml") | example("hub.yaml") | example("storage.yaml")
     )
     (pod,) = cluster.scheduled("guide")
-    (daemon,), (web,) = pod["spec"]["initContainers"], pod["spec"]["containers"]
+    (daemon, _), (web,) = pod["spec"]["initContainers"], pod["spec"]["containers"]
     assert environment(daemon)["HF_TOKEN"] == {"secretKeyRef": {"name": "hub", "key": "token"}}
     assert daemon["envFrom"] == [{"secretRef": {"name": "models"}}]
     assert list(environment(web)) == ["WEIGHTHOST_SOCKET"]

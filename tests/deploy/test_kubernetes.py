@@ -174,11 +174,17 @@ def test_a_node_s_own_directory_needs_no_root_and_strangers_are_refused(node):
 @pytest.mark.slow
 def test_the_application_waits_for_a_model_that_comes_late(node, model_file):
     aside = model_file.rename(node.directory / "aside")
-    daemon = pod_of(node, SERVING).container("weighthostd").start()
+    pod = pod_of(node, SERVING)
+    # Once the startup probe has passed, no time limit restarts the daemon.
+    daemon = pod.container("weighthostd").start().started()
+    waiting = pod.container("wait-for-models").start()
     eventually(lambda: "cannot load" in daemon.log)
-    assert_fails(daemon.probe("startup"), "No such file")
+    assert_fails(daemon.probe("readiness"), "No such file")
+    assert daemon.passes("liveness")
+    assert waiting.process.poll() is None
     aside.rename(model_file)
-    assert daemon.started().passes("readiness")
+    assert waiting.process.wait() == 0
+    assert daemon.passes("readiness")
 
 
 @pytest.mark.slow
@@ -271,6 +277,7 @@ def test_a_hub_model_is_fetched_with_the_token_and_then_comes_from_the_cache(nod
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         try:
             daemon.start().started()
+            eventually(lambda: daemon.passes("readiness"), 120)
         finally:
             hub.shutdown()
     assert Hub.TOKEN not in daemon.log

@@ -118,7 +118,7 @@ class Pod:
             if spec.get("restartPolicy") == "Always":
                 sidecars.append(container.started())
             else:
-                assert container.process.wait() == 0
+                assert container.process.wait(120) == 0
         return sidecars
 
 

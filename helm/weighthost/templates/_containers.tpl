@@ -58,10 +58,10 @@ ports:
   - name: weighthost
     containerPort: {{ int .Values.metrics.port }}
 {{- end }}
-# The kubelet starts no container after a sidecar until this probe has passed.
+# Only readiness depends on the models: a restart would not mend a bad one, and harm the others.
 startupProbe:
   exec:
-    command: [weightctl, wait, --ready, --timeout, "1"]
+    command: [weightctl, wait, --timeout, "1"]
   timeoutSeconds: 15
   periodSeconds: 2
   failureThreshold: {{ div (add .Values.daemon.startupTimeoutSeconds 3) 2 }}
@@ -101,6 +101,26 @@ volumeMounts:
     mountPath: /models
     readOnly: true
   {{- end }}
+{{- end }}
+
+{{/* Holds a sidecar's application back. The daemon's readiness probe says why it is waiting. */}}
+{{- define "weighthost.waitForModels" -}}
+name: wait-for-models
+image: {{ include "weighthost.image" . | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+command: [weightctl, wait, --ready, --timeout, inf]
+env:
+  - name: WEIGHTHOST_SOCKET
+    value: {{ include "weighthost.socket" . }}
+resources:
+  requests: {cpu: 10m, memory: 128Mi}
+  limits: {memory: 128Mi}
+securityContext:
+  {{- include "weighthost.confinement" . | nindent 2 }}
+volumeMounts:
+  - name: weighthost-socket
+    mountPath: {{ include "weighthost.socket" . | dir }}
+    readOnly: true
 {{- end }}
 
 {{/*

@@ -2,7 +2,7 @@
 {{- define "weighthost.bytes" -}}
 {{- if kindIs "string" . }}
   {{- $units := dict "" 1 "k" 1e3 "K" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 }}
-  {{- mulf (regexFind "^[0-9.]+" . | default 0) (regexFind "[kKMGT]i?" . | get $units) | int64 }}
+  {{- mulf (regexFind "^[0-9.]+([eE][0-9]+)?" . | default 0) (regexFind "[kKMGT]i?" . | get $units) | int64 }}
 {{- else }}
   {{- int64 . }}
 {{- end }}
@@ -35,6 +35,19 @@ the limit covers the budgets, and a load that is too large is refused rather tha
 {{- $_ := set $resources.requests "memory" (include "weighthost.quantity" $request) }}
 {{- $_ := set $resources.limits "memory" (include "weighthost.quantity" $limit) }}
 {{- toYaml $resources }}
+{{- end }}
+
+{{/*
+Takes (list ROOT CONTAINER). An application fills segments too, under `run` and when it publishes.
+Its request stays, since the daemon's has those bytes.
+*/}}
+{{- define "weighthost.allowForWeights" -}}
+{{- $resources := (last .).resources | default dict }}
+{{- with ($resources.limits).memory }}
+  {{- $_ := merge $resources (dict "requests" (dict "memory" .)) }}
+  {{- $limit := add (include "weighthost.bytes" .) (include "weighthost.cpuBudget" (first $)) }}
+  {{- $_ := set $resources.limits "memory" (include "weighthost.quantity" $limit) }}
+{{- end }}
 {{- end }}
 
 {{- define "weighthost.quantity" }}{{ div (add . 1048575) 1048576 }}Mi{{ end }}

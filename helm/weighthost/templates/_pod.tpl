@@ -50,6 +50,7 @@ spec:
     {{- $_ := set . "imagePullPolicy" (.imagePullPolicy | default $values.image.pullPolicy) }}
   {{- end }}
   {{- include "weighthost.join" (list $root .) }}
+  {{- include "weighthost.allowForWeights" (list $root .) }}
   {{- $confinement := include "weighthost.confinement" $root | fromYaml }}
   {{- $_ := set . "securityContext" (mergeOverwrite $confinement (.securityContext | default dict)) }}
 
@@ -69,6 +70,9 @@ spec:
 
 {{- /* Last, so that the user's init containers can fill the model volume. */}}
 {{- $_ := set .pod "initContainers" (append (.pod.initContainers | default list) (set .daemon "restartPolicy" "Always")) }}
+{{- if $values.models }}
+  {{- $_ := set .pod "initContainers" (append .pod.initContainers (include "weighthost.waitForModels" $root | fromYaml)) }}
+{{- end }}
 
 {{- $security := .pod.securityContext | default dict }}
 {{- $groups := append ($security.supplementalGroups | default list) (include "weighthost.attachGroup" $root | atoi) }}

@@ -8,9 +8,14 @@ spec:
   {{- if hasKey .Values.application "replicas" }}
   replicas: {{ int .Values.application.replicas }}
   {{- end }}
-  {{- with .Values.application.strategy }}
+  {{- if .Values.application.strategy }}
   strategy:
-    {{- toYaml . | nindent 4 }}
+    {{- toYaml .Values.application.strategy | nindent 4 }}
+  {{- else if ne .Values.gpu.mode "none" }}
+  strategy:
+    type: RollingUpdate
+    # An old pod goes first, since there may be no spare GPU. Kubernetes makes 25% at least one pod.
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 25%}
   {{- end }}
   selector:
     matchLabels:
