@@ -106,7 +106,8 @@ def assert_survives(daemon, replace, new_application, model_file, expected):
     model_file.unlink()
     first(KEEP_CALLING)
     daemon = replace()
-    assert daemon.passes("readiness") and daemon.passes("liveness")
+    eventually(lambda: daemon.passes("readiness"))
+    assert daemon.passes("liveness")
     assert second(ATTACH) == expected
     assert weights_mapped(second) == weights_mapped(first) == weights
     assert first("stop.set(); calls.result()") > 0
