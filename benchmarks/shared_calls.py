@@ -12,7 +12,9 @@ import contextlib
 import multiprocessing
 import os
 import statistics
+import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -22,11 +24,12 @@ import transformers
 import weighthost
 from benchmarks.daemons import Daemon
 from benchmarks.devices import finish
-from benchmarks.workers import Worker, each, gather, held
+from benchmarks.workers import Worker, WorkerError, gather, held
 from weighthost._common.patches import replace
 from weighthost._weights import guard, writes
 
 MODELS = "Bert", "Llama", "ResNet", "ConvNext"
+MODES = "eager", "compiled"
 CALLS_PER_TURN = 5
 _COMPILE_SECONDS = 900
 
@@ -45,7 +48,8 @@ def build(name: str, device: str) -> tuple[torch.nn.Module, torch.Tensor]:
     on_gpu = _SMALL_LLAMA if name == "Llama" else {}
     config = getattr(transformers, f"{name}Config")(**_TINY[name] if device == "cpu" else on_gpu)
     config.use_cache = False
-    model = getattr(transformers, f"{name}Model")(config).to(device).eval()
+    with torch.device(device):
+        model = getattr(transformers, f"{name}Model")(config).eval()
     if name in ("Bert", "Llama"):
         return model, torch.ones(1, 16, dtype=torch.long, device=device)
     side = 32 if device == "cpu" else 224
@@ -54,6 +58,7 @@ def build(name: str, device: str) -> tuple[torch.nn.Module, torch.Tensor]:
 
 def load(name: str, device: str, socket: str | None) -> None:
     """In a worker, which stays stock without a socket."""
+    sys.modules["torchao"] = None  # type: ignore[assignment]  # transformers would import it, slowly.
     if socket:
         replace(guard, "is_needed", lambda _: True)
         weighthost.install(socket=socket, strict=True)
@@ -62,7 +67,9 @@ def load(name: str, device: str, socket: str | None) -> None:
     held["model"], held["input"] = build(name, device)
 
 
-def warm_up(mode: str) -> None:
+def warm_up(name: str, device: str, mode: str, socket: str | None) -> None:
+    if "model" not in held:
+        load(name, device, socket)
     held["call"] = torch.compile(held["model"]) if mode == "compiled" else held["model"]
     take_turn()
 
@@ -85,14 +92,15 @@ def counts() -> tuple[int, int]:
     return sum(not writes.loan_of(s) or writes.is_written(s) for s in storages), in_python
 
 
-def compare(stock: Worker, shared: Worker, seconds: float) -> str:
+def compare(pair: list[Worker], seconds: float) -> str:
+    stock, shared = pair
     cores = os.sched_getaffinity(0)
-    for worker in (stock, shared):
+    for worker in pair:
         os.sched_setaffinity(worker.pid, {max(cores)})
     pairs, end = [], time.monotonic() + seconds
     while time.monotonic() < end:
         pairs.append((stock.call(take_turn), shared.call(take_turn)))
-    for worker in (stock, shared):
+    for worker in pair:
         os.sched_setaffinity(worker.pid, cores)
     usual = statistics.median(first for first, _ in pairs)
     ratio = statistics.median(second / first for first, second in pairs)
@@ -100,10 +108,20 @@ def compare(stock: Worker, shared: Worker, seconds: float) -> str:
     return f"{usual * 1e3:10.2f}{ratio:12.3f}{len(pairs):7}{private:9}{in_python:11}"
 
 
+@contextlib.contextmanager
+def reporting(name: str, failed: set[str]) -> Iterator[None]:
+    """One model's failure leaves the other models' rows."""
+    try:
+        yield
+    except (WorkerError, OSError) as error:
+        click.echo(f"{name} has failed: {error}")
+        failed.add(name)
+
+
 @click.command(help=__doc__)
 @click.option("--device", type=click.Choice(["cuda", "cpu"]), default="cuda")
 @click.option("--model", "models", type=click.Choice(MODELS), multiple=True, default=MODELS)
-@click.option("--mode", "modes", type=click.Choice(["eager", "compiled"]), multiple=True)
+@click.option("--mode", "modes", type=click.Choice(MODES), multiple=True, default=MODES)
 @click.option("--seconds", default=2.0, help="How long to measure each row.")
 def main(device: str, models: tuple[str, ...], modes: tuple[str, ...], seconds: float) -> None:
     # All workers compile at once, and each would start a pool as large as the machine.
@@ -111,19 +129,29 @@ def main(device: str, models: tuple[str, ...], modes: tuple[str, ...], seconds: 
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # Or no fork could start CUDA.
     multiprocessing.set_forkserver_preload(["torch", "torch._dynamo"])
     click.echo(f"{'':20} stock, ms  over stock  turns  private  in Python")
+    failed: set[str] = set()
     with Daemon(device) as daemon, contextlib.ExitStack() as stack:
-        sides = {
-            (name, socket): stack.enter_context(Worker(timeout=_COMPILE_SECONDS))
+        sockets = None, daemon.socket
+        pairs = {
+            name: [stack.enter_context(Worker(timeout=_COMPILE_SECONDS)) for _ in sockets]
             for name in models
-            for socket in (None, daemon.socket)
         }
-        gather([side.start(load, name, device, socket) for (name, socket), side in sides.items()])
-        for mode in modes or ("eager", "compiled"):
-            each(sides.values(), warm_up, mode)
+        for mode in modes:
+            warming = {}
+            for name, pair in pairs.items():
+                with reporting(name, failed):
+                    sides = zip(pair, sockets, strict=True)
+                    warming[name] = [w.start(warm_up, name, device, mode, at) for w, at in sides]
+            ready = []
+            for name, pending in warming.items():
+                with reporting(name, failed):
+                    gather(pending)
+                    ready.append(name)
             daemon.rest()
-            for name in models:
-                row = compare(sides[name, None], sides[name, daemon.socket], seconds)
-                click.echo(f"{name:10}{mode:10}{row}")
+            for name in ready:
+                with reporting(name, failed):
+                    click.echo(f"{name:10}{mode:10}{compare(pairs[name], seconds)}")
+    sys.exit(bool(failed))
 
 
 if __name__ == "__main__":

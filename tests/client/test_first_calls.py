@@ -177,6 +177,25 @@ def test_watching_leaves_no_trace(program):
     assert program(code) == program(guard) == program(code, stock=True)
 
 
+def test_a_further_call_runs_none_of_our_functions_until_the_process_may_sleep(program):
+    code = """
+        import sys
+        from weighthost._run import program
+        from weighthost._weights import awake
+        module, ours = nn.Sequential(nn.Embedding(160, 160), nn.Tanh()).to(device), []
+        def note(frame, event, _):
+            if event == "call" and frame.f_globals["__name__"].startswith("weighthost."):
+                ours.append(frame.f_code.co_name)
+        program.FIRST_PAUSE_SECONDS, words = 1000, x.long()  # No look is to come in between.
+        module(words), sys.setprofile(note), module(words), sys.setprofile(None)
+        weighthost.sleep_when_idle(1000), module(words)
+        before = awake.entries
+        [module(words) for _ in range(3)]
+        own(module), ours, awake.entries - before
+    """
+    assert program(code) == (0, [], 3)
+
+
 def test_a_new_module_s_tensors_may_be_swapped(program):
     code = """
         torch.__future__.set_swap_module_params_on_conversion(True)

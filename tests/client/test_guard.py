@@ -4,6 +4,7 @@ On the CPU these tests run twice: as it is, and with the GPU's guard over read-o
 """
 
 import contextlib
+import copy
 import gc
 import subprocess
 import sys
@@ -186,6 +187,31 @@ def test_a_call_stays_in_c_and_its_result_is_plain(daemon, guarded_device, mode)
     assert entries_into_python(lambda: net.row.add_(1)) == 1
     with torch.compiler.set_stance("fail_on_recompile"):
         torch.testing.assert_close(call(net.x), net.forward(net.x))
+
+
+def shadowed(layer):
+    vars(layer)["weight"] = layer.weight.detach() * 2
+    return layer
+
+
+@pytest.mark.parametrize("alter", [lambda layer: layer, shadowed, nn.Module.train])
+@torch.no_grad()
+def test_the_layers_that_run_without_the_keys_answer_as_on_stock(daemon, guarded_device, alter):
+    layers = nn.Sequential(
+        nn.Linear(4, 4),
+        nn.Conv2d(4, 4, 3, padding=1, padding_mode="reflect"),
+        nn.BatchNorm2d(4, eps=0.1, momentum=None),
+        nn.BatchNorm2d(4, track_running_stats=False),
+        nn.Conv2d(4, 4, 1, bias=False),
+    )
+    for tensor in (*layers.parameters(), layers[2].running_mean, layers[2].running_var):
+        tensor.uniform_(0.5, 1)
+    x = torch.randn(2, 4, 4, 4, device=guarded_device).transpose(2, 3)
+    stock = copy.deepcopy(layers.to(guarded_device).eval())
+    weighthost.share(layers, socket=daemon.socket)(x)
+    for ours, theirs in zip(layers, stock, strict=True):
+        torch.testing.assert_close(alter(ours)(input=x), alter(theirs).forward(x))
+    torch.testing.assert_close(layers.state_dict(), stock.state_dict())
 
 
 def test_an_encoder_keeps_its_fused_path(daemon, guarded_device):

@@ -6,13 +6,15 @@ all or none, once that module is imported. `weightctl doctor` lists what the ada
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import functools
 import inspect
 import re
+import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from weighthost._common._weighthost_imports import when_imported
@@ -47,6 +49,24 @@ def patch(owner: Any, name: str, wrapper: Wrapper) -> contextlib.ExitStack:
         return wrapper(original, *args, **kwargs)
 
     return replace(owner, name, type(found)(patched) if is_decorated else patched)
+
+
+def prepend(function: Any, statement: str, **names: object) -> None:
+    """Make a function begin with a statement, in which `{name}` stands for each of `names`.
+
+    This is for a function that is called too often for a wrapper. It keeps its identity, and
+    tracebacks show its own lines.
+    """
+    aliases = {name: f"_weighthost_{name}" for name in names}
+    function.__globals__.update({aliases[name]: value for name, value in names.items()})
+    lines, first_line = inspect.getsourcelines(function)
+    tree: Any = ast.parse(textwrap.dedent("".join(lines)))
+    tree.body[0].body[:0] = ast.parse(statement.format_map(aliases)).body
+    ast.increment_lineno(tree, first_line - 1)
+    before = function.__code__
+    constants = compile(tree, before.co_filename, "exec", dont_inherit=True).co_consts
+    (code,) = (each for each in constants if isinstance(each, CodeType))
+    function.__code__ = code.replace(co_qualname=before.co_qualname)
 
 
 def release_of(version: str) -> tuple[int, ...]:

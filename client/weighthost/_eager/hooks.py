@@ -8,6 +8,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 from weighthost._common import render, torch_private
@@ -24,6 +25,9 @@ MAX_WATCHED_SUBMODULES = 64
 
 # These hear of each deep or frozen copy of a watched module, and get a part of that copy.
 copy_listeners: list[Callable[[Callee, object], None]] = []
+
+# `run` sees every call anyway. This takes a hook's place, at a fraction of its cost.
+see_calls: Callable[[torch.nn.Module, Callable[[FrameType], None]], Any] | None = None
 
 
 class _Hook:
@@ -110,6 +114,9 @@ class Watch:
 
     def _watch(self, module: torch.nn.Module) -> None:
         _watch_derived_modules()
+        if see_calls and not self.state:
+            self._handles.append(see_calls(module, self._outermost.begin))
+            return
         # The module's copies and pickles lack the hook, so they load without weighthost.
         table = torch_private.forward_pre_hooks(module)
         table.__reduce_ex__ = functools.partial(_reduce_table, weakref.ref(table))
@@ -196,11 +203,6 @@ def unguard(module: Any, binding: Binding) -> None:
     """Remove the module's hooks, if they are still those that were made for `binding`."""
     if (watch := _guarded.get(module)) and watch.binding is binding:
         _guarded.pop(module).remove()
-
-
-def is_called(layer: torch.nn.Module) -> bool:
-    """Whether a call is running of a bound module that has this layer."""
-    return any(id(layer) in each.members and each.attached.calls for each in [*_guarded.values()])
 
 
 def report(module: torch.nn.Module) -> None:

@@ -98,7 +98,7 @@ class Outermost:
         """`call` is about to use the module. Begin its outermost call, unless that has begun."""
         seen = self.callee.calls
         frame: FrameType | None = call
-        while frame is not None:
+        while seen and frame is not None:
             if id(frame) in seen:
                 return
             frame = frame.f_back

@@ -1,9 +1,11 @@
 """Seeing each module's first call, and finding the model that a layer belongs to.
 
-Every call of a module begins by reading `_compiled_call_impl`, which is None on `nn.Module`. A
-property takes the place of that None. So no frame is added to a call, a module has no hook that
-would take it off a fast path, and nothing is stored on a module that a copy or a pickle could take
-along. tests/client/test_first_calls.py fails when torch changes a private name that is used here.
+Every call of a module passes through `Module.__call__`, which gets one more statement. So no frame
+is added to a call, a module has no hook that would take it off a fast path, and nothing is stored
+on a module that a copy or a pickle could take along. A wrapper or a property would each cost
+several times as much, and a model makes hundreds of such calls.
+
+tests/client/test_first_calls.py fails when torch changes a private name that is used here.
 """
 
 from __future__ import annotations
@@ -13,27 +15,46 @@ import sys
 import traceback
 import weakref
 from collections.abc import Callable, Container, Iterable
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from weighthost._common import torch_private
 from weighthost._common._weighthost_imports import when_imported
-from weighthost._common.patches import Wrapper, patch, replace
+from weighthost._common.patches import Wrapper, patch, prepend
 from weighthost._common.torch import torch
 from weighthost._common.torch_private import BUFFERS, PARAMETERS, SUBMODULES
+from weighthost._eager import hooks
 from weighthost._run import pinned, weights
 from weighthost._share import private
-from weighthost._weights import plain_layers
+from weighthost._weights import awake, graphs, mapping
 
 if TYPE_CHECKING:
     from torch.nn import Module
 
 Listener = Callable[["Module"], None]
 
-_COMPILED_CALL = "_compiled_call_impl"
-
 # These go by a module's id, since a module may define its own equality, or have no hash.
 _seen: dict[int, weakref.ref[Module]] = {}
 _parents: dict[int, weakref.ref[Module]] = {}
+_watchers: dict[int, tuple[_Watcher, ...]] = {}
+# The modules whose calls need nothing of us, until that changes.
+_passing: dict[int, weakref.ref[Module]] = {}
+
+
+class _Watcher:
+    """Gives `begin` the frame of each call of a module, until `remove` or the module's end."""
+
+    def __init__(self, module: Module, begin: Callable[[FrameType], None]) -> None:
+        self.begin, self._key = begin, id(module)
+        _watchers[self._key] = (*_watchers.get(self._key, ()), self)
+        _passing.pop(self._key, None)
+        self.remove = weakref.finalize(module, self._forget)
+        self.remove.atexit = False
+
+    def _forget(self) -> None:
+        _watchers[self._key] = tuple(each for each in _watchers[self._key] if each is not self)
+        if not _watchers[self._key]:
+            del _watchers[self._key]
 
 
 def watch(on_call: Listener, on_change: Listener) -> None:
@@ -43,28 +64,18 @@ def watch(on_call: Listener, on_change: Listener) -> None:
     """
     from torch.compiler import is_dynamo_compiling, is_exporting
 
-    call, parameter_class = torch.nn.Module._wrapped_call_impl.__code__, torch.nn.Parameter
+    parameter_class = torch.nn.Parameter
 
-    @torch.jit.unused  # TorchScript would compile the property.
-    def before_call(module: Module) -> Any:
-        # The compiler must not trace the rest, and guard on it. It compiles the layers anyway.
-        if is_dynamo_compiling():
-            return None
-        if id(module) not in _seen:
-            is_call = sys._getframe(1).f_code is call
-            if is_call and not (_is_bare(module) or _is_being_traced()):
-                on_call(module)
-        return module.__dict__.get(_COMPILED_CALL)
-
-    def before_layer(layer: Module) -> None:
-        if id(layer) not in _seen and not _is_being_traced():
-            on_call(layer)
-
-    def set_compiled_call(module: Module, compiled: object) -> None:
-        module.__dict__[_COMPILED_CALL] = compiled
-
-    def delete_compiled_call(module: Module) -> None:
-        module.__dict__.pop(_COMPILED_CALL, None)
+    def before_call(module: Module) -> None:
+        key = id(module)
+        if key not in _seen and not (_is_bare(module) or _is_being_traced()):
+            on_call(module)
+        for watcher in _watchers.get(key, ()):
+            watcher.begin(sys._getframe(1))
+        if _may_pass(key):
+            _note(_passing, key, module)
+            if not _may_pass(key):  # Another thread has come in between.
+                _passing.pop(key, None)
 
     def on_compile(wrap: Wrapper, builder: object, module: Module) -> Any:
         """Compiled code calls no modules, so the compiler's look at one stands for its calls."""
@@ -111,16 +122,38 @@ def watch(on_call: Listener, on_change: Listener) -> None:
         if id(module) in _seen:
             on_change(module)
 
-    plain_layers.before_layer = before_layer
-    for function in (before_call, before_layer, on_lookup, on_layer, on_parameter):
+    for function in (before_call, on_lookup, on_layer, on_parameter):
         torch_private.never_compile(function)
-    compiled_call = property(before_call, set_compiled_call, delete_compiled_call)
-    replace(torch.nn.Module, _COMPILED_CALL, compiled_call)
+    hooks.see_calls = _Watcher
+    graphs.on_capture.append(_passing.clear)
+    awake.before_first_sleep.append(_wait_for_unwatched_calls)
+    prepend(
+        torch.nn.Module._wrapped_call_impl,
+        # The compiler must not trace the rest, and guard on it. It compiles the layers anyway.
+        "if not {is_compiling}() and id(self) not in {passing}: {before_call}(self)",
+        is_compiling=is_dynamo_compiling,
+        passing=_passing,
+        before_call=before_call,
+    )
     patch(torch.nn.Module, "__setstate__", on_unpickle)
     patch(torch.jit._script.RecursiveScriptModule, "__getattr__", on_lookup)
     torch.nn.modules.module.register_module_module_registration_hook(on_layer)
     torch.nn.modules.module.register_module_parameter_registration_hook(on_parameter)
     when_imported("torch._dynamo.variables.builder", watch_compiler)
+
+
+def _may_pass(key: int) -> bool:
+    """Weights that never update need a watcher only for sleep, a capture, or ipc handles."""
+    if key not in _watchers:
+        return key in _seen
+    is_needed = awake.may_sleep or graphs.is_capturing()
+    return key in _seen and not is_needed and all(m.keeps_addresses for m in mapping.in_use())
+
+
+def _wait_for_unwatched_calls() -> None:
+    with pinned.turn():
+        mark_all_unseen()
+        pinned.wait_for_threads([layer for each in hooks.guarded() for layer in layers_of(each)])
 
 
 def _is_bare(module: Module) -> bool:
@@ -222,7 +255,9 @@ def mark_seen(modules: Iterable[Module]) -> None:
 def mark_unseen(modules: Iterable[Module]) -> None:
     for module in modules:
         _seen.pop(id(module), None)
+        _passing.pop(id(module), None)
 
 
 def mark_all_unseen() -> None:
     _seen.clear()
+    _passing.clear()

@@ -18,6 +18,7 @@ from weighthost._rpc import presence
 from weighthost._run import calls, pinned, weights
 from weighthost._share import content, loads, private
 from weighthost._share.options import Options, busy
+from weighthost._weights import graphs
 from weighthost.errors import LimitError, UsageError, WeightHostError
 
 if TYPE_CHECKING:
@@ -178,9 +179,9 @@ class Look:
             self._refuse(SHARDED, sizes if is_called else {})
         elif is_fleeting:
             self._refuse(FLEETING, sizes)
-        elif pinned.is_capturing() and torch.cuda.is_current_stream_capturing():
+        elif graphs.is_capturing() and torch.cuda.is_current_stream_capturing():
             self._refuse(CAPTURED, sizes)
-        elif pinned.is_capturing() or not self._has_layers_alone():
+        elif graphs.is_capturing() or not self._has_layers_alone():
             self._private[IN_USE] = sizes
         else:
             chances = presence.chances

@@ -16,7 +16,7 @@ from weighthost._common.patches import Wrapper
 from weighthost._model.attach import attach, load_package
 from weighthost._model.model import Model, attached_of
 from weighthost._rpc import presence
-from weighthost._run import following, joining, pinned, program
+from weighthost._run import following, joining, program
 from weighthost._share import private
 from weighthost._share.options import Options, busy
 from weighthost._weights import graphs
@@ -74,7 +74,7 @@ class Package:
     def join(self) -> None:
         """Take the shared model, if it has the same file and calls have left no state behind."""
         with self._lock, contextlib.suppress(WeightHostError):
-            if self.refused_at in (None, presence.chances) or pinned.is_capturing():
+            if self.refused_at in (None, presence.chances) or graphs.is_capturing():
                 return
             self.refused_at = presence.chances
             shared = self._shared()

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
-import threading
 import time
 import weakref
 from collections.abc import Iterator, Sequence
@@ -15,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from weighthost._common.patches import Wrapper, patch
 from weighthost._common.torch import torch
 from weighthost._eager.slots import fully_sharded, places_of
+from weighthost._weights import graphs
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -25,9 +24,6 @@ _LAYER_SECONDS = 2.0
 _CALLS = ("forward", "_call_impl", "_wrapped_call_impl")
 
 _optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
-# The CUDA graphs that any thread is capturing.
-_capturing: weakref.WeakSet[object] = weakref.WeakSet()
-_lock = threading.RLock()
 
 
 def watch() -> None:
@@ -35,25 +31,8 @@ def watch() -> None:
         _optimizers.add(optimizer)
         return add(optimizer, *args, **kwargs)
 
-    def begin_capture(begin: Wrapper, graph: object, /, *args: Any, **kwargs: Any) -> None:
-        with turn():
-            begin(graph, *args, **kwargs)
-            _capturing.add(graph)
-
-    def end_capture(end: Wrapper, graph: object, /, *args: Any, **kwargs: Any) -> None:
-        try:
-            end(graph, *args, **kwargs)
-        finally:
-            _capturing.discard(graph)
-
-    def leave_to_parent() -> None:
-        global _lock
-        _lock = threading.RLock()
-
     patch(torch.optim.Optimizer, "add_param_group", add_group)
-    patch(torch.cuda.CUDAGraph, "capture_begin", begin_capture)
-    patch(torch.cuda.CUDAGraph, "capture_end", end_capture)
-    os.register_at_fork(after_in_child=leave_to_parent)
+    graphs.watch()
 
 
 def is_training() -> bool:
@@ -80,16 +59,16 @@ def is_sharded(model: Module) -> bool:
     return bool(fully_sharded(model)) or any(isinstance(each, old) for each in model.modules())
 
 
-def is_capturing() -> bool:
-    """Whether any thread captures a CUDA graph, which sharing would spoil."""
-    return bool(_capturing)
-
-
 @contextlib.contextmanager
 def turn() -> Iterator[None]:
     """One thread shares at a time. A thread that waits here runs no operator."""
-    with _lock:
+    with graphs.lock:
         yield
+
+
+def is_within_call(modules: Sequence[Module]) -> bool:
+    """Whether this thread is running one of these modules."""
+    return _runs(sys._getframe(1), set(map(id, modules)))
 
 
 def wait_for_threads(layers: Sequence[Module]) -> bool:

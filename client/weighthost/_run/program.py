@@ -21,6 +21,7 @@ from weighthost._run.look import History, Look, Waste
 from weighthost._share import conversions, loads
 from weighthost._share.conversions import Conversion
 from weighthost._share.options import Options, busy, is_busy
+from weighthost._weights import graphs
 from weighthost.errors import IncompatibleError
 
 if TYPE_CHECKING:
@@ -198,10 +199,12 @@ class Program:
 
 
 def _may_convert(module: Module) -> bool:
-    is_for_one_call = calls.parent_of(module) is not None and hooks.is_called(module)
+    bound = set(map(id, hooks.guarded()))
+    line = calls.lineage(module)
+    is_for_one_call = len(line) > 1 and pinned.is_within_call([m for m in line if id(m) in bound])
     if is_for_one_call or _is_small_part(module):
         return False
-    return not (pinned.is_capturing() or pinned.is_trained(module))
+    return not (graphs.is_capturing() or pinned.is_trained(module))
 
 
 def _is_small_part(module: Module) -> bool:

@@ -79,6 +79,7 @@ def sleep_when_idle(seconds: float) -> None:
     global _watch
     if isinstance(seconds, bool) or not (isinstance(seconds, numbers.Real) and seconds >= 0):
         raise UsageError(f"sleep_when_idle takes 0 seconds or more, not {seconds!r}")
+    awake.expect_sleep()
     _watch = _watch or Watch(seconds)
     _watch.seconds = seconds
 

@@ -50,6 +50,7 @@ def sleep() -> None:
     """
     if awake.lock.entered:
         raise errors.UsageError("sleep() cannot be used inside hold() or a call")
+    awake.expect_sleep()
     if (report := uninterrupted(look)) and report.has_woken:
         wake()
     seconds = 0.25  # For running calls to end. It doubles, so that long calls cannot starve it.

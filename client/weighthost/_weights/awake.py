@@ -18,6 +18,18 @@ wake: Callable[[], None] | None = None
 # Whether weights or the CUDA context have left the GPU. A sleeper on the CPU gives nothing back.
 has_given_back = False
 
+# Until a process shows that it may sleep, `run` spares its calls the lock.
+may_sleep = False
+before_first_sleep: list[Callable[[], None]] = []
+
+
+def expect_sleep() -> None:
+    """From now on, every call of a model enters the lock."""
+    global may_sleep
+    may_sleep = True
+    while before_first_sleep:
+        before_first_sleep.pop()()
+
 
 def enter(entry: Entry) -> None:
     """The process is awake from now until `entry` ends."""

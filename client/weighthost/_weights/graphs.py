@@ -8,6 +8,8 @@ from __future__ import annotations
 import functools
 import gc
 import math
+import os
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -22,16 +24,27 @@ _ended: weakref.WeakKeyDictionary[object, float] = weakref.WeakKeyDictionary()
 # The addresses that torch's allocator had given out at those times.
 _addresses: set[int] = set()
 
+# No capture begins while another thread has this lock. `run` holds it while it moves weights.
+lock = threading.RLock()
+on_capture: list[Callable[[], None]] = []
+
 
 @functools.cache
 def watch() -> None:
     """From now on, see each capture."""
 
     def begin(method: Callable[..., None], graph: object, /, *args: Any, **kwargs: Any) -> None:
-        if not _ended:
-            _addresses.clear()
-        _ended[graph] = math.inf
-        method(graph, *args, **kwargs)
+        with lock:
+            if not _ended:
+                _addresses.clear()
+            _ended[graph] = math.inf
+            for listener in on_capture:
+                listener()
+            try:
+                method(graph, *args, **kwargs)
+            except BaseException:
+                _ended[graph] = time.monotonic()
+                raise
 
     def end(method: Callable[..., None], graph: object, /, *args: Any, **kwargs: Any) -> None:
         try:
@@ -42,6 +55,14 @@ def watch() -> None:
 
     patch(torch.cuda.CUDAGraph, "capture_begin", begin)
     patch(torch.cuda.CUDAGraph, "capture_end", end)
+
+
+def _leave_lock_to_parent() -> None:
+    global lock
+    lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_leave_lock_to_parent)
 
 
 def _allocator_lists_blocks() -> bool:
@@ -72,6 +93,11 @@ def captured_since(moment: float) -> bool:
     return any(end >= moment for end in _ended.copy().values())
 
 
+def is_capturing() -> bool:
+    """Whether any thread captures a graph, and has begun that after `watch`."""
+    return captured_since(math.inf)
+
+
 def may_read(device: torch.device) -> bool:
     """Whether a graph lives that may read any of the device's memory."""
     if device.type != "cuda":
@@ -85,4 +111,4 @@ def may_have_address(storage: torch.UntypedStorage) -> bool:
     if not may_read(storage.device):
         return False
     is_listed = _allocator_lists_blocks() and storages.is_allocated(storage)
-    return not is_listed or captured_since(math.inf) or storage.data_ptr() in _addresses
+    return not is_listed or is_capturing() or storage.data_ptr() in _addresses

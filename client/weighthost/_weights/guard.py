@@ -300,8 +300,8 @@ def _kernel(name: str, key: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any
 
 def _compiled(run: Callable[..., Any], graph: Any, inputs: Any) -> Any:
     """Inductor's kernels write through raw pointers, but it knows which inputs they write."""
-    with torch_private.no_torch_function():
-        for at in graph.mutated_input_idxs:
+    for at in graph.mutated_input_idxs:
+        with torch_private.no_torch_function():
             _before_write(inputs[at])
     with torch._C._ExcludeDispatchKeyGuard(_keys()):
         return run(graph, inputs)

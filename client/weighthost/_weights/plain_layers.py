@@ -3,6 +3,9 @@
 These layers only read their weights, but may pass them to an operator that writes something else,
 as in `output.add_(bias)`. Whether they do depends on the device and the input. Once a class has
 done so, its layers run with the guard's keys turned off. Any other class is called as on stock.
+
+Turning the keys off takes time too. To win that back, the layers' `forward` methods are repeated
+here without their slow look-ups of parameters. tests/client/test_guard.py compares the two.
 """
 
 from __future__ import annotations
@@ -15,9 +18,6 @@ from typing import Any
 from weighthost._common import torch_private
 from weighthost._common.torch import torch
 
-# Gets each layer that is called from here, where `run` would otherwise miss the call.
-before_layer: Callable[[Any], None] | None = None
-
 # The classes that are still called as on stock, by the function that calls their operator.
 _unspared = {
     "Linear.forward": ["Linear"],
@@ -26,6 +26,9 @@ _unspared = {
     "Conv3d._conv_forward": ["Conv3d"],
     "batch_norm": ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d"],
 }
+
+# A layer that has one of these as a plain attribute has been altered.
+_ALTERED = "forward", "weight", "bias", "running_mean", "running_var"
 
 
 def note_operator(caller: FrameType | None, keys: Any) -> None:
@@ -38,9 +41,33 @@ def note_operator(caller: FrameType | None, keys: Any) -> None:
             kind._compiled_call_impl = _call_without(keys, kind)
 
 
+def _quick_forward(kind: type) -> Callable[..., Any]:
+    """Takes a layer that is not training, its weight and bias, and its input."""
+    functional = torch.nn.functional
+
+    def linear(layer: Any, weight: Any, bias: Any, input: Any) -> Any:
+        return functional.linear(input, weight, bias)
+
+    def convolution(layer: Any, weight: Any, bias: Any, input: Any) -> Any:
+        return layer._conv_forward(input, weight, bias)
+
+    def norm(layer: Any, weight: Any, bias: Any, input: Any) -> Any:
+        state = layer.__dict__
+        mean, variance = state["_buffers"].get("running_mean"), state["_buffers"].get("running_var")
+        if mean is None or variance is None:
+            return layer.forward(input)
+        layer._check_input_dim(input)
+        momentum, eps = state["momentum"] or 0.0, state["eps"]
+        return functional.batch_norm(input, mean, variance, weight, bias, False, momentum, eps)
+
+    if kind is torch.nn.Linear:
+        return linear
+    return convolution if hasattr(kind, "_conv_forward") else norm
+
+
 def _call_without(keys: Any, kind: Any) -> Callable[..., Any]:
-    forward, is_tracing = kind.forward, torch._C._get_tracing_state
-    is_compiling = torch.compiler.is_dynamo_compiling
+    forward, quick_forward = kind.forward, _quick_forward(kind)
+    is_compiling, is_tracing = torch.compiler.is_dynamo_compiling, torch._C._get_tracing_state
     has_global_hooks: Callable[[], object] = torch.nn.modules.module._has_any_global_hook
 
     class Thread(threading.local):
@@ -53,15 +80,16 @@ def _call_without(keys: Any, kind: Any) -> Callable[..., Any]:
     def call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling():
             return layer._call_impl(*args, **kwargs)
-        if before_layer:
-            before_layer(layer)
         state = layer.__dict__
+        parameters = state["_parameters"]
         try:
             if (
                 state["training"]
                 or type(layer) is not kind
                 or kind.forward is not forward
-                or "forward" in state
+                or not state.keys().isdisjoint(_ALTERED)
+                or "weight" not in parameters
+                or "bias" not in parameters
                 or state["_forward_pre_hooks"]
                 or state["_forward_hooks"]
                 or state["_backward_pre_hooks"]
@@ -70,10 +98,12 @@ def _call_without(keys: Any, kind: Any) -> Callable[..., Any]:
                 or is_tracing()
             ):
                 return layer._call_impl(*args, **kwargs)
+            weight, bias = parameters["weight"], parameters["bias"]
             with thread.without_keys:
-                return forward(layer, *args, **kwargs)
-        except BaseException as error:  # The program's traceback is to lack this frame.
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+                return quick_forward(layer, weight, bias, *args, **kwargs)
+        except BaseException as error:  # The program's traceback is to lack this file's frames.
+            while error.__traceback__ and error.__traceback__.tb_frame.f_globals is globals():
+                error.__traceback__ = error.__traceback__.tb_next
             raise
 
     torch_private.never_compile(call, nor_its_callees=False)
