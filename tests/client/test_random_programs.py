@@ -1,19 +1,26 @@
 """Random programs give the same at each step under `run` as on stock PyTorch, and are shared.
 
-`PROGRAMS=1000 SEED=0 pytest tests/client/test_random_programs.py -k cuda` is a long run.
+`PROGRAMS=1000 SEED=0 pytest tests/client/test_random_programs.py -k cuda -n 10` is a long run.
 """
 
 import contextlib
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from processes import Worker
+from processes import Worker, together
 
 COUNT, FIRST = int(os.environ.get("PROGRAMS", "3")), int(os.environ.get("SEED", "0"))
-BATCHES = [range(at, min(at + 25, FIRST + COUNT)) for at in range(FIRST, FIRST + COUNT, 25)]
+BATCHES = [range(at, min(at + 100, FIRST + COUNT)) for at in range(FIRST, FIRST + COUNT, 100)]
+
+ENVIRONMENT = {
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    "OMP_NUM_THREADS": "1",
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+}
 
 GUARD = "import guarded; guarded.turn_on()"
 INSTALL = """
@@ -26,19 +33,23 @@ let_time_pass = calls.mark_all_unseen
 
 
 @pytest.fixture(scope="module")
-def parent():
-    environment = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "OMP_NUM_THREADS": "1"}
-    with contextlib.closing(Worker("/nonexistent", environment=environment)) as worker:
-        worker("import programs, random_programs, torch._dynamo")
-        yield worker
+def parents():
+    """One for each side, so that the two run at once."""
+    with contextlib.ExitStack() as stack:
+        sides = [Worker("/nonexistent", environment=ENVIRONMENT) for _ in range(2)]
+        for side in sides:
+            stack.callback(side.close)
+        # Sharing often searches the heap, and need not go through the imports each time.
+        together(sides, "import gc, programs, random_programs, torch._dynamo; gc.freeze()")
+        yield sides
 
 
-def run(parent, seeds, device, without, before):
+def start(parent, seeds, device, without, before):
     code = f"""{before}
 import random_programs
 [random_programs.steps(seed, {device!r}, let_time_pass, {without}) for seed in {seeds}]
 """
-    return parent(f"programs.forked({code!r})")
+    parent.send(f"programs.forked({code!r})")
 
 
 def numbers(answer):
@@ -46,20 +57,22 @@ def numbers(answer):
 
 
 @pytest.mark.parametrize("seeds", BATCHES, ids=lambda seeds: str(seeds.start))
-def test_each_step_is_as_on_stock(parent, daemon, device, seeds):
-    compare(parent, seeds, device, [], INSTALL.format(socket=daemon.socket))
+def test_each_step_is_as_on_stock(parents, daemon, device, seeds):
+    compare(parents, seeds, device, [], INSTALL.format(socket=daemon.socket))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seeds", BATCHES, ids=lambda seeds: str(seeds.start))
-def test_each_step_is_as_on_stock_under_a_gpu_s_guard(parent, daemon, seeds):
+def test_each_step_is_as_on_stock_under_a_gpu_s_guard(parents, daemon, seeds):
     """numpy cannot reach a GPU's memory, so the guard need not see its writes."""
-    compare(parent, seeds, "cpu", ["to_numpy"], GUARD + INSTALL.format(socket=daemon.socket))
+    compare(parents, seeds, "cpu", ["to_numpy"], GUARD + INSTALL.format(socket=daemon.socket))
 
 
-def compare(parent, seeds, device, without, install):
-    stock = run(parent, seeds, device, without, "let_time_pass = lambda: None")
-    shared = run(parent, seeds, device, without, install)
+def compare(parents, seeds, device, without, install):
+    for parent, before in zip(parents, ("let_time_pass = lambda: None", install), strict=True):
+        start(parent, seeds, device, without, before)
+    with ThreadPoolExecutor() as pool:  # A failure must leave no answer unread.
+        stock, shared = pool.map(Worker.result, parents)
     checked = 0
     for seed, theirs, ours in zip(seeds, stock, shared, strict=True):
         story = f"SEED={seed}:"

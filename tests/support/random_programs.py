@@ -232,11 +232,16 @@ class Program:
         for model in self.models:
             tensors += [*model.module.parameters(), *model.module.buffers()]
         storages = [each.untyped_storage().data_ptr() for each in tensors]
-        return [(*_described(each), storages.index(at)) for each, at in zip(tensors, storages)]  # noqa: B905
+        # A wait for each tensor is slow on a GPU that many processes use.
+        values = [each.detach().to("cpu", non_blocking=True) for each in tensors]
+        if self.device == "cuda":
+            torch.cuda.synchronize()
+        firsts = map(storages.index, storages)
+        return list(zip(map(_described, tensors, values), firsts, strict=True))
 
 
-def _described(tensor):
-    data = tensor.detach().cpu().flatten().clone().view(torch.uint8).numpy()
+def _described(tensor, values):
+    data = values.flatten().clone().view(torch.uint8).numpy()
     form = type(tensor).__name__, tensor.dtype, tensor.device, [*tensor.shape], tensor.stride()
     return str(form), tensor.requires_grad, zlib.crc32(data)
 
