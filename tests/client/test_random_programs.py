@@ -39,8 +39,7 @@ def parents():
         sides = [Worker("/nonexistent", environment=ENVIRONMENT) for _ in range(2)]
         for side in sides:
             stack.callback(side.close)
-        # Sharing often searches the heap, and need not go through the imports each time.
-        together(sides, "import gc, programs, random_programs, torch._dynamo; gc.freeze()")
+        together(sides, "import programs, random_programs, torch._dynamo")
         yield sides
 
 

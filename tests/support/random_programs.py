@@ -5,6 +5,7 @@ modules. `steps` runs one. After each step it notes every tensor that the progra
 """
 
 import copy
+import gc
 import io
 import random
 import warnings
@@ -252,12 +253,15 @@ WEIGHTS |= {"compile": 1, "train": 0.3, "to_numpy": 0.2, "wait": 1, "call": 7}
 
 def steps(seed, device, let_time_pass, without=(), count=16):
     """For each step: its words, its error, all tensors, the answer, and the private part."""
+    torch.compiler.reset()
+    # Sharing often searches the heap, and need not go through all that has been imported.
+    gc.collect()
+    gc.freeze()
     program, found = Program(seed, device), []
     program.let_time_pass = let_time_pass
     weights = {name: weight for name, weight in WEIGHTS.items() if name not in without}
     names = program.random.choices(list(weights), list(weights.values()), k=count)
     warnings.simplefilter("ignore")
-    torch.compiler.reset()
     for name in ["build", *names, "call"]:
         program.said, program.answer, program.private, error = [name], None, None, None
         try:
