@@ -125,6 +125,19 @@ def test_a_version_on_its_way_to_the_disk_gives_way_to_the_next(new_daemon):
     assert mark_of(daemon) == 4
 
 
+def test_staged_versions_are_written_together_as_far_as_they_fit(daemon):
+    daemon.configure('state = "kept"\nstate_limit = "5MB"')
+    for mark in range(1, 13):
+        publish(daemon, mark, stage=True)
+    for _ in range(2):  # Only one of these fits.
+        weights = {"w": torch.randn(3 << 18)}
+        weighthost.publish("large", weights, stage=True, socket=daemon.socket)
+    assert daemon.stop() == 0
+    reboot(daemon)
+    assert [mark_of(daemon, f"net@{mark}") for mark in range(1, 13)] == [*range(1, 13)]
+    assert sorted(daemon.states()[f"large@{each}"] for each in (1, 2)) == ["lost", "staged"]
+
+
 def test_a_full_disk_is_reported_and_a_damaged_file_is_never_served(daemon):
     for name in ("cut", "flipped", "cleaned"):
         weighthost.publish(name, {"w": torch.randn(len(name) << 10)}, socket=daemon.socket)

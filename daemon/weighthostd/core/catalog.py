@@ -1,6 +1,7 @@
 """The catalog: which versions of which models there are, and who holds a lease. No I/O."""
 
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 
 from weighthost._common import render
@@ -44,8 +45,8 @@ class Catalog:
 
     def of(self, name: str, *states: State) -> list[Replica]:
         """The name's replicas in these states, or in any. The newest come first."""
-        replicas = (r for state in states or State for r in self._by_state.get((name, state), ()))
-        return sorted(replicas, key=lambda replica: (-replica.version, replica.shard.order))
+        groups = [self._by_state.get((name, state), ()) for state in states or State]
+        return sorted(itertools.chain(*groups), key=operator.attrgetter("order"))
 
     def has(self, name: str) -> bool:
         return name in self._replicas
@@ -155,9 +156,9 @@ class Catalog:
             self.touch(replica)
         # A follower finds its name by a source in the history, so publishes push out no load.
         history = self.history[name]
-        held = {next(iter(history)), *(r.version for r in self._replicas[name])}
-        alike = [n for n, v in history.items() if v.is_published == about.is_published]
-        for number in [each for each in alike if each not in held][:-MAX_REMEMBERED]:
+        gone = history.keys() - {next(iter(history))} - {r.version for r in self._replicas[name]}
+        alike = sorted(n for n in gone if history[n].is_published == about.is_published)
+        for number in alike[:-MAX_REMEMBERED]:
             del history[number]
         # A staged version changes no other, of which there may be hundreds.
         self._let_go(name, replicas if state == State.STAGED else self.of(name), urgent=True)

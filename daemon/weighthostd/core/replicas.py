@@ -1,6 +1,7 @@
 """One version of a model on one device, and the states of its life. No I/O."""
 
 import enum
+import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -212,6 +213,11 @@ class Replica:
     def __str__(self) -> str:
         which = "" if self.shard.is_whole else f" ({self.shard})"
         return f"{self.name}@{self.version}{which} on {self.loaded.device}"
+
+    @functools.cached_property
+    def order(self) -> tuple[object, ...]:
+        """Sorts the newest version first, and its shards in their own order."""
+        return -self.version, self.shard.order
 
     @property
     def is_build(self) -> bool:

@@ -120,33 +120,39 @@ class RecordPacker:
     """Packs one name's records. Of its many versions, only those that changed are packed again."""
 
     def __init__(self) -> None:
-        # By the id of a replica or a version: its fields' values, and its packed form.
-        self._packed: dict[int, tuple[object, bytes]] = {}
+        # By the id of a replica or a version: its fields, whether it was slept on, and its bytes.
+        self._packed: dict[int, tuple[dict[str, object], bool, bytes]] = {}
 
     def pack(self, rest: Record, replicas: Sequence[Replica], history: Sequence[Version]) -> bytes:
         """The record `rest`, with these as its `copies` and its `history`."""
         before, self._packed = self._packed, {}
 
-        def entry(each: Replica | Version) -> bytes:
-            values = (*vars(each).values(), isinstance(each, Replica) and each.slept_on)
-            known, packed = before.get(id(each), (None, b""))
-            if known != values and isinstance(each, Replica):
-                packed = _REPLICA.pack(StoredReplica.of(each))
-            elif known != values and isinstance(each, Version):
-                packed = _VERSION.pack(each)
-            self._packed[id(each)] = values, packed
-            return packed
+        def entry(each: Replica | Version, slept_on: bool = False) -> bytes:
+            known = before.get(id(each))
+            if not known or known[0] != vars(each) or known[1] != slept_on:
+                known = dict(vars(each)), slept_on, _packed(each)
+            self._packed[id(each)] = known
+            return known[2]
 
+        lists = {
+            "copies": [entry(each, each.slept_on) for each in replicas],
+            "history": [entry(each) for each in history],
+        }
         packer, fields = msgpack.Packer(), msgpack.unpackb(_RECORD.pack(rest))
-        lists: dict[str, Sequence[Replica | Version]] = {"copies": replicas, "history": history}
         pieces = [packer.pack_map_header(len(fields))]
         for field, value in fields.items():
             pieces.append(packer.pack(field))
             if field in lists:
-                pieces += packer.pack_array_header(len(lists[field])), *map(entry, lists[field])
+                pieces += packer.pack_array_header(len(lists[field])), *lists[field]
             else:
                 pieces.append(packer.pack(value))
         return b"".join(pieces)
+
+
+def _packed(each: Replica | Version) -> bytes:
+    if isinstance(each, Replica):
+        return _REPLICA.pack(StoredReplica.of(each))
+    return _VERSION.pack(each)
 
 
 def state_directory(path: str) -> Path:

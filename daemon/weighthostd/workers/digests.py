@@ -79,7 +79,10 @@ class Digests:
             if not version.digest:  # A replica on another device may have come first.
                 digests = await self._of_version(due, version, results, fds)
                 version.digest, version.files_digest = digests
-            self._state.write(first.name)
+            if due.hurry.is_set():
+                self._state.write(first.name)
+            else:  # The next daemon can take it again.
+                self._state.write_soon(first.name)
 
         self._schedule(due, take).add_done_callback(lambda _: close_all(fds))
 

@@ -8,6 +8,7 @@ also has a synced copy of each such name's record. No request waits for any of t
 import asyncio
 import contextlib
 import dataclasses
+import itertools
 import logging
 import os
 import shutil
@@ -30,13 +31,15 @@ log = logging.getLogger(__name__)
 _PAUSE_SECONDS = 1.0
 # A failed write is tried so often at once, and then again after each `_RETRY_SECONDS`.
 _ATTEMPTS, _RETRY_SECONDS = 3, 30.0
+# Small staged versions share a loader and a record, up to so many bytes and parts.
+_BATCH_BYTES, _BATCH_PARTS = 256 << 20, 256
 
 
 class Saver:
     def __init__(self, state: DaemonState, loaders: Loaders) -> None:
         self._state, self._catalog, self._loaders = state, state.catalog, loaders
         self._folder = state.saved_records.directory
-        # The version that is being written, by its replicas, and the task that writes it.
+        # The versions that are being written, by their replicas, and the task that writes them.
         self._replicas: Sequence[Replica] = ()
         self._writing: asyncio.Task[None] | None = None
         # The names whose records in the folder may be out of date.
@@ -123,24 +126,28 @@ class Saver:
             for name in turns:
                 self._writing = asyncio.create_task(self._save_next(name))
                 await asyncio.wait([self._writing])
-            turns -= Counter(turns.keys())
+            still_due = {r.name for r in self._catalog if _is_due(r)}
+            turns = Counter({name: turns[name] - 1 for name in still_due if turns[name] > 1})
 
     async def _save_next(self, name: str) -> None:
         due = sorted(filter(_is_due, self._catalog.of(name)), key=_rank)
         if not due:
             return
-        replicas = self._replicas = [r for r in due if r.version == due[0].version]
+        replicas = self._replicas = _batch(due)
+        first = [r for r in replicas if r.version == due[0].version]
         for replica in replicas:
             replica.is_being_saved = True
         try:
             for _ in range(_ATTEMPTS - 1):
                 with contextlib.suppress(WeightHostError, OSError):
                     return await self._write(replicas)
-            await self._write(replicas)
+            for replica in replicas:
+                replica.saved = ()
+            await self._write(first)  # It may fit alone.
         except (WeightHostError, OSError) as error:
             if not due[0].save_failed_at:
                 log.error("%s is not on disk, so a restart may lose it: %s", due[0], error)
-            for replica in replicas:
+            for replica in first:
                 replica.saved, replica.not_saved = (), render.plain(str(error))
                 replica.save_failed_at = time.time()
         finally:
@@ -157,20 +164,22 @@ class Saver:
         await self._sync()
         saved = (r for r in self._catalog if r.saved)
         digests = {id: d for r in saved for id, d in zip(r.part_ids, r.saved, strict=True)}
-        for replica in replicas:
-            if new := [self._state.pool[id] for id in replica.part_ids if id not in digests]:
+        for gpu_uuid in {r.loaded.gpu_uuid for r in replicas}:
+            ids = {id for r in replicas if r.loaded.gpu_uuid == gpu_uuid for id in r.part_ids}
+            if new := [self._state.pool[id] for id in ids if id not in digests]:
                 parts = (
                     dataclasses.replace(e.part, kind="memfd" if e.parked else e.part.kind)
                     for e in new
                 )
-                job = jobs.Save(str(self._folder), replica.loaded.gpu_uuid, tuple(parts))
-                async with self._loaders.run(job, [e.fd for e in new], replica.name) as run:
+                job = jobs.Save(str(self._folder), gpu_uuid, tuple(parts))
+                async with self._loaders.run(job, [e.fd for e in new], replicas[0].name) as run:
                     digests.update(zip((e.part.id for e in new), run.done.digests, strict=True))
         for replica in replicas:
             replica.saved, replica.not_saved = tuple(digests[id] for id in replica.part_ids), ""
         self._state.write(replicas[0].name)
         await self._sync()
-        log.info("wrote %s@%d to %s", replicas[0].name, replicas[0].version, self._folder)
+        for version in sorted({r.version for r in replicas}):
+            log.info("wrote %s@%d to %s", replicas[0].name, version, self._folder)
 
     def _make_room(self, replicas: Sequence[Replica]) -> None:
         """Fit the disk and `state_limit`, if need be by giving up the name's old versions."""
@@ -245,6 +254,20 @@ class Saver:
             for name in found - needed:
                 (self._folder / name).unlink(missing_ok=True)
         return found
+
+
+def _batch(due: Sequence[Replica]) -> list[Replica]:
+    """The replicas of the first version and, if that is staged, of further staged ones."""
+    batch: list[Replica] = []
+    size = parts = 0
+    for _, group in itertools.groupby(due, lambda replica: replica.version):
+        replicas = list(group)
+        size, parts = size + _size(replicas), parts + sum(len(r.part_ids) for r in replicas)
+        is_small = size <= _BATCH_BYTES and parts <= _BATCH_PARTS
+        if batch and not (is_small and batch[0].state == replicas[0].state == State.STAGED):
+            break
+        batch += replicas
+    return batch
 
 
 def _is_due(replica: Replica) -> bool:
