@@ -161,7 +161,7 @@ def test_host_copies_keep_to_the_budget_for_parked_models_on_cuda(switching):
 
 
 def test_a_switch_moves_only_what_it_must_packed_on_cuda(new_daemon, cuda):
-    daemon = new_daemon("--budget", "6400MiB").supervised().start()
+    daemon = new_daemon("--budget", "6200MiB").configure("state_limit = 0").supervised().start()
     models = {
         name: {key: torch.randn(352 * MiB, device="cuda").bfloat16() for key in "uvwxyz"}
         for name in "ab"
@@ -175,7 +175,7 @@ def test_a_switch_moves_only_what_it_must_packed_on_cuda(new_daemon, cuda):
 
     for name, tensors in models.items():
         weighthost.publish(name, tensors, device="cuda", socket=daemon.socket)
-    # 2 GiB too many, and 1 GiB to spare: five of the six segments go. The other model's copies
+    # For 2.2 GiB too many and the loaders, five of the six segments go. The other model's copies
     # are made before anyone asks.
     assert daemon.client.status().resident_bytes == 7 * 704 * MiB
     (mover,) = warm(daemon)

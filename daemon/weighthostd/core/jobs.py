@@ -17,6 +17,9 @@ from weighthost._protocol.shards import WHOLE, Shard
 # Inside LoadResult, `bytes` is a field.
 PartId = bytes
 
+# For a context that has not been measured. A loader's takes 254 MiB of an H100.
+ASSUMED_CONTEXT_BYTES = 512 << 20
+
 
 class Job(Tagged):
     """A load. Every job's descriptors are sent ahead.
@@ -63,6 +66,7 @@ class Exchange(Tagged):
 
     Unparking may take `room` bytes of the GPU, and whatever parking has freed. `Done` carries the
     unparked segments. First of all, the loader unmaps the host copies of the parts in `unpin`.
+    With `in_turns` it leaves the bus to others now and then, as a waking process needs.
     """
 
     name: str
@@ -71,6 +75,7 @@ class Exchange(Tagged):
     back: tuple[Part, ...] = ()
     room: int = 0
     unpin: tuple[bytes, ...] = ()
+    in_turns: bool = False
 
 
 class Digest(Tagged):

@@ -26,9 +26,6 @@ from weighthostd.core import jobs
 from weighthostd.loader import placement
 from weighthostd.loader.daemon_channel import DaemonChannel
 
-# For a context that NVML cannot measure. A loader's takes 254 MiB of an H100.
-_ASSUMED_CONTEXT_BYTES = 512 << 20
-
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 _libc = ctypes.CDLL(None)
 
@@ -136,7 +133,7 @@ def may_stay() -> bool:
 def _context_bytes(gpu: cuda.Gpu) -> int:
     from weighthost._segments import nvml
 
-    return nvml.used_bytes(gpu.uuid, os.getpid()) or _ASSUMED_CONTEXT_BYTES
+    return nvml.used_bytes(gpu.uuid, os.getpid()) or jobs.ASSUMED_CONTEXT_BYTES
 
 
 def next_job(daemon: DaemonChannel) -> tuple[jobs.Message, list[int]]:

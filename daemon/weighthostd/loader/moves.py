@@ -48,7 +48,7 @@ def _copy(daemon: DaemonChannel, job: Exchange, fds: Sequence[int]) -> list[int]
             if part.id not in _pinned and (copy := parking.map_if_huge(gpu, memfd)):
                 _pinned[part.id] = copy
             batch.append((memfd, _pinned.get(part.id)))
-        returns.start(batch, may_wait=not leaving)
+        returns.start(batch, may_wait=job.in_turns and not leaving)
         close_all(memfd.fd for memfd, _ in batch)
         return room
 

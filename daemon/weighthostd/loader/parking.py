@@ -181,7 +181,7 @@ class Returns(Closing):
     def start(self, parked: Sequence[tuple[Handle, HostCopy | None]], *, may_wait: bool) -> None:
         """By a pinned copy as far as possible, and else a staged one.
 
-        Each handle has its segment's size. `may_wait` says that the caller has nothing else to do.
+        Each handle has its segment's size. `may_wait` lets this leave the bus to others.
         """
         in_turns = may_wait and all(copy and copy.pinned for _, copy in parked)
         kinds = [self._owned.enter_context(Vmm(self._gpu)) for _ in parked]

@@ -5,7 +5,7 @@ from weighthostd.core.eviction import in_order, size_of
 from weighthostd.core.pool import PARKED, PoolEntry
 from weighthostd.core.replicas import Residency, State
 from weighthostd.memory.budgets import Budgets
-from weighthostd.memory.parking import SPARE_BYTES, Mover
+from weighthostd.memory.parking import Mover
 from weighthostd.state.daemon_state import DaemonState
 
 # A smaller segment is parked in about a millisecond.
@@ -28,7 +28,7 @@ def next_to_copy(state: DaemonState, budgets: Budgets, mover: Mover) -> PoolEntr
     for each in replicas:
         if lacking.get(each.tier, 0) > 0 and each.on_device and not each.pinned:
             segments = [entry for entry in state.pool.of(each) if entry.part.kind == "vmm"]
-            leaving = mover.first_to_go(segments, lacking[each.tier] + SPARE_BYTES)
+            leaving = mover.first_to_go(segments, each.tier, lacking[each.tier])
             lacking[each.tier] -= size_of(leaving)
             for entry in leaving:
                 if entry.part.size >= _LEAST_BYTES and not mover.has_copy(entry):

@@ -30,9 +30,6 @@ log = logging.getLogger(__name__)
 
 Segments = Sequence[PoolEntry]
 
-# Parked beyond what is needed, so that the warm loaders' contexts fit as well.
-SPARE_BYTES = 1 << 30
-
 
 class Mover:
     """An unparked segment keeps its host copy, so that parking it again copies nothing.
@@ -59,8 +56,9 @@ class Mover:
     def has_copy(self, entry: PoolEntry) -> bool:
         return entry in self._copies
 
-    def first_to_go(self, segments: Segments, size: int) -> list[PoolEntry]:
-        """Enough of the segments for `size` bytes. Those with a host copy go for free."""
+    def first_to_go(self, segments: Segments, tier: str, size: int) -> list[PoolEntry]:
+        """Enough segments for `size` bytes and the loaders. Those with a host copy go for free."""
+        size += self._loaders.expected_context_bytes(tier)
         chosen = []
         for entry in sorted(segments, key=lambda each: each not in self._copies):
             if size > 0:
@@ -138,6 +136,7 @@ class Mover:
             tuple(dataclasses.replace(entry.part, samples=b"") for entry in out),
             tuple(dataclasses.replace(entry.part, samples=b"") for entry in back),
             room=size_of(back) - self._budgets.excess(tier, self._loaders.context_bytes(tier)),
+            in_turns=_has_sleepers(back),
         )
         return Run(job, [entry.fd for entry in (*out, *back)], name)
 
@@ -246,7 +245,7 @@ class Departures:
                 return 0
             group = next(self._groups())
             some = self._mover.first_to_go(
-                group, self.excess() - size_of(self._to_copy) + SPARE_BYTES
+                group, self._tier, self.excess() - size_of(self._to_copy)
             )
             self.send_away(some if self._can_park(some) else group)
 

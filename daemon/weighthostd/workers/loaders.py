@@ -150,6 +150,11 @@ class Loaders:
     def context_bytes(self, gpu_uuid: str) -> int:
         return sum(each.contexts.get(gpu_uuid, 0) for each in self.live)
 
+    def expected_context_bytes(self, gpu_uuid: str) -> int:
+        """Once a loader of each kind is warm."""
+        known = {each.kind for each in self.live if gpu_uuid in each.contexts}
+        return self.context_bytes(gpu_uuid) + len({*_WARM} - known) * jobs.ASSUMED_CONTEXT_BYTES
+
     @contextlib.asynccontextmanager
     async def run(
         self,
