@@ -112,6 +112,21 @@ def test_a_program_that_changes_what_it_loads_shows_as_behind(daemon, start, tmp
         daemon.client.promote("net@2", wait=True, timeout=0.1)
 
 
+def test_tensors_that_are_copied_by_hand_show_as_behind(daemon, start, tmp_path):
+    safetensors.torch.save_file(Twice(1).state_dict(), tmp_path / "net.safetensors")
+    daemon.client.load(tmp_path / "net.safetensors", device="cpu")
+    publish(daemon, 2)
+    worker = start("""
+with safetensors.safe_open("net.safetensors", "pt") as file:
+    for name, parameter in net.named_parameters():
+        parameter.data.copy_(file.get_tensor(name))
+""")
+    assert worker("ask()") == [1]
+    shows_as_behind(daemon, "has not given it to load_state_dict")
+    with pytest.raises(weighthost.WaitTimeoutError, match="has not given it"):
+        daemon.client.promote("net@2", wait=True, timeout=0.1)
+
+
 def test_a_checksum_shows_rows_that_a_program_has_put_in_another_order(device):
     weight = torch.randn(128, 64)
     interleaved = weight.view(2, 2, 32, 64).transpose(1, 2).reshape(128, 64)

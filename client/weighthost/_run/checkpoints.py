@@ -12,7 +12,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from weighthost._common import render
 from weighthost._common._weighthost_imports import when_imported
@@ -43,31 +43,30 @@ class _File:
     """A checkpoint that the program has read. `read` gives its tensors."""
 
     def __init__(self, path: str, options: Options, read: Callable[[], Tensors]) -> None:
-        self.path, self._options = Path(os.path.abspath(path)), options
+        self.path, self.options = Path(os.path.abspath(path)), options
         self._read: Callable[[], Tensors] | None = read
         self._origins: list[Origin] = []
-        self.is_hosted = False
 
     def name(self) -> str | None:
         """A model's folder is hosted as a whole."""
-        name = resolve(self.path, self._options, to_follow=True)
+        name = resolve(self.path, self.options, to_follow=True)
         if name is None and is_standard(self.path.name):
-            return resolve(self.path.parent, self._options, to_follow=True)
+            return resolve(self.path.parent, self.options, to_follow=True)
         return name
 
     def origins(self) -> list[Origin]:
         """Its tensors, or none if it is known not to be hosted."""
         read, self._read = self._read, None
-        if read and self._may_be_hosted():
+        if read and self.may_be_hosted:
             self._origins = [Origin(key, joining.checksums(tensor)) for key, tensor in read()]
         return self._origins
 
-    def _may_be_hosted(self) -> bool:
+    @functools.cached_property
+    def may_be_hosted(self) -> bool:
         try:
-            self.is_hosted = self.name() is not None
+            return self.name() is not None
         except WeightHostError as error:
             return isinstance(error, DaemonUnavailableError)
-        return self.is_hosted
 
 
 # A program may read a few checkpoints before it loads the first.
@@ -96,13 +95,16 @@ def load_file(load: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
     if running and isinstance(path, str | os.PathLike):
         file = _File(os.fspath(path), running.options, lambda: _tensors_in(loaded))
         file.origins()  # Before the program can change them.
-        _recent.appendleft(file)
-        if file.is_hosted and file.path not in _unused:
-            why = f"the program has read {file.path}, but has not given it to load_state_dict"
-            _unused[file.path] = joining.Refusal(
-                file.name, running.options, None, render.plain(why)
-            )
+        _note_read(file)
     return loaded
+
+
+def _note_read(file: _File) -> None:
+    """No update can reach what the program makes of the tensors by hand."""
+    _recent.appendleft(file)
+    if file.may_be_hosted and file.path not in _unused:
+        why = f"the program has read {file.path}, but has not given it to load_state_dict"
+        _unused[file.path] = joining.Refusal(file.name, file.options, None, render.plain(why))
 
 
 @functools.cache
@@ -116,14 +118,29 @@ def watch_safetensors() -> None:
             with original(path, "pt") as file:
                 yield from ((key, file.get_tensor(key)) for key in file.keys())  # noqa: SIM118
 
-        def new(cls: type, filename: Any, *args: Any, **kwargs: Any) -> Any:
-            opened = original(filename, *args, **kwargs)
-            if running := joining.following():
-                path = os.path.abspath(filename)
-                _recent.appendleft(_File(path, running.options, functools.partial(read, path)))
-            return opened
+        class safe_open:
+            """A program that asks only for names or metadata has read no weights."""
 
-        replace(library, "safe_open", type("safe_open", (), {"__new__": new}))
+            def __init__(self, filename: Any, *args: Any, **kwargs: Any) -> None:
+                self._opened = original(filename, *args, **kwargs)
+                running, path = joining.following(), os.path.abspath(filename)
+                read_again = functools.partial(read, path)
+                self._unread = running and _File(path, running.options, read_again)
+
+            def __getattr__(self, name: str) -> Any:
+                if name.startswith("get_") and self._unread:
+                    _note_read(self._unread)
+                    self._unread = None
+                return getattr(self._opened, name)
+
+            def __enter__(self) -> Self:
+                self._opened.__enter__()
+                return self
+
+            def __exit__(self, *exception: object) -> None:
+                self._opened.__exit__(*exception)
+
+        replace(library, "safe_open", safe_open)
 
     def watch_load_file(library: Any) -> None:
         patch(library, "load_file", load_file)
