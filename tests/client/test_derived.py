@@ -83,9 +83,25 @@ def test_a_cache_counts_in_a_layer_that_has_outlived_its_module(daemon, publish,
         assert values(layer(x)) == {2}
 
 
+SEEN, LARGEST = [], 0.0
+
+
+def keep_largest(weight):
+    global LARGEST
+    LARGEST = weight.max().item()
+
+
+def scaling_by(factor):
+    return lambda layer, inputs, output: output * factor
+
+
 def test_which_changes_to_a_module_count_as_derived(daemon, publish, x):
     def updates(change):
         class Own(Twice):
+            @torch.no_grad()
+            def remember(self):
+                keep_largest(self.encoder.weight)
+
             @functools.lru_cache  # noqa: B019
             def fused(self):
                 return self.encoder.weight * self.decoder.weight
@@ -112,6 +128,10 @@ def test_which_changes_to_a_module_count_as_derived(daemon, publish, x):
         setting(lambda weight: torch.nn.Linear(1, 1)),
         setting(lambda weight: types.SimpleNamespace(deep=[weight * 2])),
         setting(lambda weight: weight[0].repeat(3).argsort(descending=True) * 2),
+        setting(lambda weight: weight.item()),
+        setting(lambda weight: functools.partial(torch.mul, weight * 2)),
+        lambda module: module.decoder.register_forward_hook(scaling_by(module.encoder.weight * 2)),
+        lambda module: module.remember(),
         lambda module: module.fused(),
         lambda module: setattr(type(module), "cache", {"weight": module.encoder.weight * 2}),
         lambda module: setattr(module.scale, "factor", module.encoder.weight * 2),
@@ -122,7 +142,10 @@ def test_which_changes_to_a_module_count_as_derived(daemon, publish, x):
         None,
         setting(lambda weight: weight.t()),
         setting(lambda weight: torch.arange(3)),
-        setting(lambda weight: 0.5),
+        setting(lambda weight: 5),
+        setting(lambda weight: torch.nn.Dropout(0.25)),
+        setting(lambda weight: transformers.GenerationConfig(length_penalty=0.5)),
+        lambda module: module.register_forward_hook(lambda *_: SEEN.append(len(SEEN))),
         lambda module: setattr(module.rotary, "cos", torch.ones(3)),
     ]
     assert [*map(updates, derived)] == [False] * len(derived)

@@ -30,6 +30,7 @@ def test_a_module_s_tables():
     module = nn.Sequential(layer := nn.Linear(1, 1, bias=False))
     layer.register_buffer("table", torch.zeros(1), persistent=False)
     assert getattr(module, private.SUBMODULES) == {"0": layer}
+    assert getattr(module, private.HOOKS) == {module.register_forward_hook(print).id: print}
     assert getattr(layer, private.PARAMETERS) == {"weight": layer.weight, "bias": None}
     assert getattr(layer, private.BUFFERS) == {"table": layer.table}
     assert private.non_persistent_buffers(layer) == {"table"}

@@ -27,6 +27,8 @@ TORCH = Library("torch", "2.11", "2.14")
 
 # A module's dicts, by attribute. We read them, since `state_dict` runs hooks that rename or gather.
 PARAMETERS, BUFFERS, SUBMODULES = "_parameters", "_buffers", "_modules"
+# Its dicts of the hooks that run before and after `forward`.
+PRE_HOOKS, HOOKS = "_forward_pre_hooks", "_forward_hooks"
 # The attribute of a DTensor that holds this rank's part.
 LOCAL_TENSOR = "_local_tensor"
 # The name under which `torch.compile` registers a module in its wrapper.
@@ -53,7 +55,7 @@ VERSION = "_version"
 # A module's set of the buffers that `state_dict` leaves out.
 non_persistent_buffers = attrgetter("_non_persistent_buffers_set")
 # The OrderedDict of a module's hooks, which each call runs in order.
-forward_pre_hooks = attrgetter("_forward_pre_hooks")
+forward_pre_hooks = attrgetter(PRE_HOOKS)
 # The tensor that a view keeps alive, or None.
 base_of = attrgetter("_base")
 # An operator's schema, which says what it writes or aliases.

@@ -8,6 +8,6 @@ module that a library has filled from the shared views is found out by `Binding.
 `aliases` finds every tensor on a storage.
 
 Afterwards `hooks` sees the module's calls, and `outermost` the call that each is part of, so that
-no update interrupts one. `derived` finds what an update would leave out of date. A `tripwire` sees
-any use of a module's tensors, for a process that is idle or asleep.
+no update interrupts one. `derived` finds what an update would leave out of date, among all that is
+`reachable` from a call. A `tripwire` sees any use of a module's tensors, for an idle process.
 """

@@ -1,7 +1,7 @@
 """What a module has got since it was bound, and may have made from its weights.
 
 An update replaces the weights, and cannot reach a cache, a fused layer or a quantised copy. Nothing
-records where a tensor came from. So every new or changed tensor in a module counts as derived,
+records where a value came from. So all new or changed data that a call can read counts as derived,
 unless there is a reason why it cannot be.
 """
 
@@ -9,34 +9,25 @@ from __future__ import annotations
 
 import collections
 import functools
-import gc
 import inspect
 import re
-import sys
 import weakref
-from collections.abc import Iterable, Iterator
-from types import ModuleType
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from weighthost._common import torch_private
 from weighthost._common.torch import torch
-from weighthost._common.torch_private import BUFFERS, PARAMETERS, SUBMODULES
+from weighthost._common.torch_private import BUFFERS, HOOKS, PARAMETERS, PRE_HOOKS, SUBMODULES
+from weighthost._eager.reachable import ATOMS, Search
 from weighthost._eager.slots import places_of, slots_of
 from weighthost._eager.tensors import is_dense
-
-# How deep to look into an attribute's collections and objects.
-_DEPTH = 4
-
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
-
-_MEMOISED = type(functools.cache(id))
 
 # The names of what is made from a sequence's length, or lasts for only one sequence.
 _POSITIONAL = re.compile(r"rotary|(?<!p)rope|position|pos_?emb|sinusoid|kv_?cache", re.IGNORECASE)
 
 
 class State:
-    """The tensors that a module has now besides its weights, to compare with later."""
+    """The data that a module has now besides its weights, to compare with later."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._module = weakref.ref(module)
@@ -59,7 +50,7 @@ class State:
 
     def accept(self) -> None:
         """Nothing that the module has now is out of date."""
-        self._known = [(weakref.ref(value), _version(value)) for _, _, value in self._others()]
+        self._known = [(_reference(value), _version(value)) for _, _, value in self._others()]
 
     def derived(self, *, has_moved: bool = False) -> list[str]:
         """The names of what may be derived. A module that `has_moved` has all its buffers anew."""
@@ -109,8 +100,8 @@ class State:
         torch.clear_autocast_cache()
 
     def _others(self) -> Iterator[tuple[str, torch.nn.Module, Any]]:
-        """Each tensor that is no weight, with its name and its layer."""
-        seen, torchs = set[int](), _attributes_of_every_module()
+        """The data that is no weight, with its name and its layer."""
+        search, seen, torchs = Search(), set[int](), _attributes_of_every_module()
         pending = [("", root) for root in self.roots()]
         while pending:
             prefix, layer = pending.pop()
@@ -126,68 +117,30 @@ class State:
                     pending.append((f"{prefix}{name}.", child))
             if layer in self._positional:
                 continue
-            values = {} if id(type(layer)) in seen else _kept_in_classes(layer, seen)
-            for name in attributes.keys() - torchs:
-                if type(attributes[name]) not in _ATOMS:
-                    values[name] = attributes[name]
+            for name, value in search.class_attributes(type(layer)).items():
+                yield from ((at, layer, each) for at, each in search.data_in(name, value))
+            values = {
+                name: value
+                for name, value in attributes.items()
+                if name not in torchs and type(value) not in ATOMS
+            }
+            if attributes[PRE_HOOKS] or attributes[HOOKS]:
+                values["hooks"] = [*attributes[PRE_HOOKS].values(), *attributes[HOOKS].values()]
             for name, tensor in (*attributes[PARAMETERS].items(), *attributes[BUFFERS].items()):
                 if not (weights and name in weights):
                     values[name] = tensor
                 elif kept_on_weight := getattr(tensor, "__dict__", None):
                     values[name] = kept_on_weight
             for name, value in values.items():
-                if value is not None and id(value) not in seen:
-                    for each in _tensors_in(value, seen, _DEPTH):
-                        yield prefix + name, layer, each
+                if isinstance(value, float) and name in getattr(layer, "__constants__", ()):
+                    continue  # A setting of one of torch's layers, such as a dropout's rate.
+                for at, each in search.data_in(prefix + name, value, floats=not adapters):
+                    yield at, layer, each
 
 
 @functools.cache
 def _attributes_of_every_module() -> frozenset[str]:
     return frozenset(vars(torch.nn.Module()))
-
-
-def _kept_in_classes(layer: torch.nn.Module, seen: set[int]) -> dict[str, Any]:
-    """The attributes of the layer's classes, since a cache may be one, or a memoised method."""
-    kinds = [kind for kind in type(layer).__mro__ if id(kind) not in seen]
-    seen.update(map(id, kinds))
-    return {
-        name: value
-        for kind in kinds
-        for name, value in vars(kind).items()
-        if isinstance(value, dict | list | torch.Tensor | _MEMOISED) and not name.startswith("__")
-    }
-
-
-def _tensors_in(value: Any, seen: set[int], depth: int) -> list[Any]:
-    """Also numpy's arrays, and the opaque objects in which torch keeps packed weights."""
-    if isinstance(value, dict):
-        children: Iterable[Any] = value.values()
-    elif isinstance(value, list | tuple | set | collections.deque):
-        children = value
-    elif isinstance(value, torch.Tensor | torch.ScriptObject) or _is_array(value):
-        return [value]
-    elif isinstance(value, _MEMOISED):
-        children = gc.get_referents(value)
-    elif id(value) not in seen and _may_keep_tensors(value):
-        seen.add(id(value))
-        children = vars(value).values()
-    else:
-        return []
-    if not depth or _ATOMS.issuperset(map(type, children)):
-        return []
-    others = [child for child in children if type(child) not in _ATOMS]
-    return [each for child in others for each in _tensors_in(child, seen, depth - 1)]
-
-
-def _is_array(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ()))
-
-
-def _may_keep_tensors(value: object) -> bool:
-    # transformers keeps a key-value cache between two calls of `generate`, and resets it.
-    cache = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
-    is_elsewhere = isinstance(value, (type, ModuleType, torch.nn.Module, cache))
-    return hasattr(value, "__dict__") and not is_elsewhere
 
 
 def _is_harmless(layer: torch.nn.Module, name: str, value: Any) -> bool:
@@ -210,6 +163,11 @@ def _watches_versions(kind: type) -> bool:
     bases = (base for base in kind.__mro__ if not base.__module__.startswith("torch."))
     methods = (each for base in bases for each in vars(base).values() if inspect.isfunction(each))
     return any(torch_private.VERSION in inspect.unwrap(each).__code__.co_names for each in methods)
+
+
+def _reference(value: Any) -> Callable[[], Any]:
+    """A weak one, unless the value is a number. Whatever is computed anew is another object."""
+    return weakref.ref(value) if type(value).__weakrefoffset__ else lambda: value
 
 
 def _version(value: Any) -> int:

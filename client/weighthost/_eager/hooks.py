@@ -105,7 +105,8 @@ class Watch:
     def note_update(self) -> None:
         if self.state:
             self.state.note_update()
-            if self.binding and self.binding.load:  # That has made anew what it derives.
+            # The module's own loading code has made anew what it derives.
+            if self.binding and (self.binding.load or self.binding.extra_states):
                 self.state.accept()
 
     def note_copy(self, part: object) -> None:

@@ -26,13 +26,7 @@ from typing import Any
 
 from weighthost._common import torch_private
 from weighthost._common.torch import torch
-
-# The packages whose loading depends on its arguments alone.
-_KNOWN = sys.stdlib_module_names | {
-    *("accelerate", "bitsandbytes", "compressed_tensors", "diffusers", "huggingface_hub"),
-    *("kernels", "numpy", "packaging", "peft", "safetensors", "timm", "torch", "torchao"),
-    *("pybind11_builtins", "tqdm", "transformers", "typing_extensions", "weighthost"),
-}
+from weighthost._eager.reachable import KNOWN_PACKAGES
 
 # The modules whose functions do the step.
 _LOADERS = (
@@ -66,11 +60,11 @@ class OwnCode:
             if id(value) in seen:
                 continue
             seen[id(value)] = value
-            if not isinstance(value, (type, FunctionType)) or _package(value) in _KNOWN:
+            if not isinstance(value, (type, FunctionType)) or _package(value) in KNOWN_PACKAGES:
                 left += [each for each in _parts(value) if type(each) not in _PLAIN]
             elif isinstance(value, type) and _makes_a_model(value):
                 for kind in value.__mro__:
-                    left += [kind] if _package(kind) in _KNOWN else self._note_methods(kind)
+                    left += [kind] if _package(kind) in KNOWN_PACKAGES else self._note_methods(kind)
             else:
                 return value
         return None
@@ -131,7 +125,7 @@ def _globals() -> Iterator[object]:
 
 def _functions(method: object) -> Iterator[FunctionType]:
     """The functions of the program's own that make up a method, with its decorators."""
-    if isinstance(method, FunctionType) and _package(method) not in _KNOWN:
+    if isinstance(method, FunctionType) and _package(method) not in KNOWN_PACKAGES:
         yield method
     if isinstance(method, FunctionType | classmethod | staticmethod | property):
         for part in _parts(method):
