@@ -90,9 +90,8 @@ def _files_at(source: StrPath, variant: str | None, subfolder: str | None, role:
     from weighthost._source.storage.web import Web
 
     choose = functools.partial(Choice, variant=variant, subfolder=subfolder, role=role)
-    azure = clients.azure() if scheme == "az" else {}
-    if "endpoint" in azure and "sas_key" in azure and "account_key" not in azure:
-        return Container(text, choose, azure["endpoint"], azure["sas_key"])
+    if scheme == "az" and (access := clients.endpoint_with_sas()):
+        return Container(text, choose, *access)
     return Web(text, choose) if scheme in address.WEB else Bucket(text, choose)
 
 

@@ -54,7 +54,7 @@ def bucket(scheme: str, name: str) -> store.ObjectStore:
     """In Google Cloud Storage or Azure."""
     if scheme == "gs":
         return store.GCSStore(name, client_options=_OPTIONS, retry_config=RETRIES)
-    return store.AzureStore(name, client_options=_OPTIONS, retry_config=RETRIES, **azure())
+    return store.AzureStore(name, client_options=_OPTIONS, retry_config=RETRIES, **_azure())
 
 
 @functools.cache
@@ -126,7 +126,15 @@ class S3:
         return [each["Initiated"] for each in found.get("Uploads", ()) if each["Key"] == key]
 
 
-def azure() -> dict[str, Any]:
+def endpoint_with_sas() -> tuple[str, str] | None:
+    """The caller's own Azure endpoint and its SAS token, if requests go there with one."""
+    found = _azure()
+    if "endpoint" in found and "sas_key" in found and "account_key" not in found:
+        return found["endpoint"], found["sas_key"]
+    return None
+
+
+def _azure() -> dict[str, Any]:
     """The settings in the environment. obstore finds the other kinds of credentials by itself."""
     found = {key: os.environ[name] for name, key in _AZURE_VARIABLES.items() if os.getenv(name)}
     parts = os.environ.get("AZURE_STORAGE_CONNECTION_STRING", "").split(";")
