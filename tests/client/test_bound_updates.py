@@ -62,15 +62,17 @@ def test_a_later_version_brings_a_buffer_that_the_first_lacked(daemon, device, i
     weighthost.publish("net", scaled(1.0, device, 5), socket=daemon.socket)
     with pytest.raises(weighthost.MismatchError, match="another shape or dtype for scale"):
         model.refresh()
+    weighthost.publish("net", first, socket=daemon.socket)
+    assert model.refresh() and module.scale.tolist() == [1] * 4
 
 
-def test_a_buffer_moves_again_after_a_version_that_lacked_it(daemon, device):
+def test_a_buffer_is_the_module_s_own_in_a_version_that_lacks_it(daemon, device):
     weighthost.publish("net", scaled(1.0, device), socket=daemon.socket)
     module = (model := daemon.attach("net")).bind(scaled(0.0, device))
     for value, has_it in ((1.0, False), (3.0, True), (4.0, True), (4.0, False), (5.0, True)):
         new = scaled(value, device)
         weighthost.publish("net", new if has_it else new.state_dict(), socket=daemon.socket)
-        assert model.refresh() and module.scale.tolist() == [value] * 4
+        assert model.refresh() and module.scale.tolist() == [value if has_it else 0] * 4
 
 
 class Counting(torch.nn.Module):
@@ -152,14 +154,12 @@ def test_after_any_series_of_updates(daemon, checkpoint, device):
             else:
                 source = new if form == "module" else new.state_dict()
                 weighthost.publish(name, source, device=device, socket=daemon.socket)
-            table = module.table.cpu().clone()
             if model is None:
                 (model := daemon.attach(name, private=["own"])).bind(module)
             elif rng.random() < 0.2 or not model.refresh():
                 continue
-            (fresh := Assorted(0.0)).table = table  # It stays where a version lacks it.
             with daemon.attach(name, private=["own"]) as other:
-                other.bind(fresh)
+                fresh = other.bind(Assorted(0.0))
             assert torch.equal(module.table, fresh.table), (seed, value)
             for _ in range(rng.randrange(3)):
                 assert torch.equal(module(), fresh()), (seed, value)

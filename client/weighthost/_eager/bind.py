@@ -72,6 +72,8 @@ def bind(
     links: list[tuple[Slot, int | None, bool]] = []
     values: list[tuple[Slot, torch.Tensor]] = []
     computed: list[Slot] = []
+    # By name: what the module has computed for a buffer of which the version has other values.
+    own_values: dict[str, torch.Tensor | None] = {}
     for slot in slots:
         is_writable = slot.is_state
         found, offered = offer.find(weights, binding.names_of(slot))
@@ -82,6 +84,10 @@ def bind(
                 is_writable and weights.storage_key(found[0]) not in read_only
             )
             links.append((slot, found[0], own))
+            if not slot.persistent:
+                own_values[slot.name] = _if_other(
+                    _own_value(module, slot, strict=strict), offered[0]
+                )
         elif offered:
             values.append((slot, offered[0].to(weights.device_for(ours[slot.name]))))
             links.append((slot, None, is_writable))
@@ -126,7 +132,7 @@ def bind(
         # setattr would register a parameter.
         vars(owner)[place.attribute] = _replaced(held, successors)
     for slot, index, own in links:
-        binding.link(slot, index, own=own)
+        binding.link(slot, index, own=own).own_values = own_values.get(slot.name)
     for slot in computed:
         binding.link(slot, None, own=True)
     binding.set_extra_states()
@@ -187,6 +193,12 @@ def _own_value(module: torch.nn.Module, slot: Slot, *, strict: bool) -> torch.Te
     if slot.persistent:
         return None if strict or tensor.is_meta else tensor.detach()
     return _recompute(module, slot) if tensor.is_meta else tensor
+
+
+def _if_other(own: torch.Tensor | None, hosted: torch.Tensor) -> torch.Tensor | None:
+    if own is None or not is_dense(own) or torch.equal(own.to(hosted.device), hosted):
+        return None
+    return own.detach().clone()
 
 
 def _recompute(root: torch.nn.Module, slot: Slot) -> torch.Tensor | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from weighthost._common import render
 from weighthost._common.torch import torch
@@ -182,20 +182,17 @@ class Binding:
             _FURTHER: [] if self._convert else self._further(theirs),
             "it lacks": sorted(set(self.extra_states) - theirs),
             "it has another shape or dtype for": [
-                entry.name
-                for _, entry, tensor in self._brought(new.manifest)
-                if (entry.shape, f"torch.{entry.dtype}") != (tensor.shape, str(tensor.dtype))
+                link.names[0]
+                for link, index in self._brought(new.manifest).items()
+                if not _fits(link.tensor(), new.manifest.tensors[index])
             ],
         }
         check_faults(new, faults | self._library_faults(new))
 
-    def _brought(self, manifest: Manifest) -> Iterator[tuple[int, Tensor, torch.Tensor]]:
-        """The buffers that the module computed and the version has: index, entry and buffer."""
+    def _brought(self, manifest: Manifest) -> dict[Link, int]:
+        """The buffers that the module computed and the version has, with their indices there."""
         links = {name: link for link in self._links if link.is_computed for name in link.names}
-        for index, entry in enumerate(manifest.tensors):
-            tensor = links[entry.name].tensor() if entry.name in links else None
-            if tensor is not None:
-                yield index, entry, tensor
+        return {links[t.name]: at for at, t in enumerate(manifest.tensors) if t.name in links}
 
     def _further(self, hosted: Iterable[str]) -> list[str]:
         places = set(self._bare.values())
@@ -288,8 +285,12 @@ class Binding:
         for link in self._links:
             if link.index is not None and link.is_reassigned():
                 link.put(self.copies.view(link.index))
-        for index, _, buffer in self._brought(self.weights.manifest):
-            _overwrite(buffer, self.weights, index)
+        brought = self._brought(self.weights.manifest)
+        for link in self._links:
+            if link in brought:
+                link.overwrite(self.weights.view(brought[link]))
+            elif link.own_values is not None and link.is_computed:
+                link.overwrite(None)
         self.set_extra_states()
         if self.load:
             self.load(self.weights)
@@ -308,17 +309,9 @@ class Binding:
                 owners[entry.name].set_extra_state(self.weights.view(index).to("cpu", copy=True))
 
 
-def _overwrite(buffer: torch.Tensor, weights: Weights, index: int) -> None:
-    """Give a buffer the hosted values in place, since a captured graph may read it."""
-    hosted = weights.view(index).to(buffer.device)
-    if torch.equal(buffer, hosted):
-        return
-    if 0 in buffer.stride():  # An expanded tensor has no room for other values.
-        buffer.data = hosted.clone()
-    else:
-        with torch.inference_mode():  # The buffer may have been made in that mode.
-            buffer.copy_(hosted)
-    weights.synchronize()  # The next call may come on another stream.
+def _fits(buffer: torch.Tensor | None, entry: Tensor) -> bool:
+    hosted = entry.shape, f"torch.{entry.dtype}"
+    return buffer is None or (buffer.shape, str(buffer.dtype)) == hosted
 
 
 def _size(tensor: torch.Tensor) -> int:

@@ -87,6 +87,8 @@ class Link:
         # Whether an update may undo the module's writes: to its state, or to a private copy.
         self.own = own
         self.persistent = slot.persistent
+        # What the module computed for a non-persistent buffer, while a version has other values.
+        self.own_values: torch.Tensor | None = None
         # Whether the module has a part of the hosted tensor, or another shape of it.
         self.is_view = False
         # Whether a library made the tensor up, and no version has had it yet.
@@ -131,6 +133,22 @@ class Link:
         if self.persistent and tensor.data_ptr() != self.address and self.is_replaced():
             return not self.is_reassigned()
         return not self.own and is_written(tensor.untyped_storage())
+
+    def overwrite(self, brought: torch.Tensor | None) -> None:
+        """Give a computed buffer a version's values or, if that brings none, its own again."""
+        buffer, values = self.tensor(), self.own_values if brought is None else brought
+        if brought is None:
+            self.own_values = None
+        if buffer is None or values is None or torch.equal(buffer, values.to(buffer.device)):
+            return
+        if brought is not None and self.own_values is None:
+            self.own_values = buffer.clone()
+        if 0 in buffer.stride() or buffer.shape != values.shape:  # It has no room for them.
+            buffer.data = values.to(buffer.device, copy=True)
+        else:
+            # In place, since a graph may read it. It may have been made in inference mode.
+            with torch.inference_mode():
+                buffer.copy_(values)
 
     def put(self, value: torch.Tensor) -> None:
         """Give the module's tensor the memory of `value`. The tensor keeps its identity."""
