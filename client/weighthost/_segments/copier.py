@@ -1,16 +1,15 @@
 """Filling segments with many bytes, on as many threads as it takes to keep a GPU's bus busy.
 
-For a GPU, each thread reads into one pinned buffer while its other one is sent. It gives up the GIL
-only to read: with a second handover for each buffer, or with more threads, they queue for the GIL.
+For a GPU, each thread reads into a pinned buffer of its own, and sends it. Two buffers for each
+thread, so that it reads while it sends, are slower. So are more threads.
 """
 
 import collections
 import contextlib
-import itertools
 import mmap
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import TypeVar
 
@@ -37,24 +36,24 @@ T = TypeVar("T")
 Batch = list[tuple[T, int, int, Bytes]]
 
 
-def batches(copies: Iterable[tuple[T, int, Bytes]], limit: int) -> Generator[Batch[T], None, None]:
-    batch: Batch[T] = []
-    used = 0
+def batches(copies: Iterable[tuple[T, int, Bytes]], limit: int) -> list[Batch[T]]:
+    found: list[Batch[T]] = []
+    used = limit
     for segment, offset, source in copies:
         for start, piece in pieces(source, limit):
             if used + piece.size > limit:
-                yield batch
-                batch, used = [], 0
-            batch.append((segment, offset + start, used, piece))
+                found.append([])
+                used = 0
+            found[-1].append((segment, offset + start, used, piece))
             used = round_up(used + piece.size, 64)  # For any dtype that a source converts to.
-    if batch:
-        yield batch
+    return found
 
 
 class Lane:
     """A pinned buffer and a stream, for one thread at a time. `owned` frees them."""
 
     def __init__(self, gpu: cuda.Gpu, owned: contextlib.ExitStack) -> None:
+        self._gpu = gpu
         # In huge pages if there are any, which are pinned much sooner than the driver's own.
         pages = mmap.mmap(-1, BUFFER_BYTES, mmap.MAP_PRIVATE)
         with contextlib.suppress(OSError):
@@ -67,32 +66,20 @@ class Lane:
             cuda.call("cuMemHostRegister_v2", self._address, BUFFER_BYTES, 0)
             owned.callback(gpu.release, "cuMemHostUnregister", self._address)
 
-    def send(self, batch: Batch[GpuSegment], sent: list[int]) -> None:
-        """Read and queue the pieces, and put each one's size into `sent`."""
-        self.wait()
-        for segment, offset, at, source in batch:
-            size = source.size
-            source.read_into(self.buffer[at : at + size])
-            segment.put(offset, self._address + at, size, self._stream)
-            sent.append(size)
+    def send(self, batches: Iterator[Batch[GpuSegment]], sent: list[int]) -> None:
+        """Take batches until none is left. Each piece's size goes into `sent`.
 
-    def wait(self) -> None:
-        if not cuda.is_done(self._stream):
-            cuda.call("cuStreamSynchronize", self._stream)
-
-
-def _send(
-    gpu: cuda.Gpu, lanes: list[Lane], take: Callable[[], Batch[GpuSegment]], sent: list[int]
-) -> None:
-    """Until `take` has nothing left. This sets the thread's context: not for torch's threads."""
-    gpu.make_current()
-    turns = itertools.cycle(lanes)
-    try:
-        while batch := take():
-            next(turns).send(batch, sent)
-    finally:
-        for lane in lanes:
-            lane.wait()
+        This sets the thread's context, so it is not for a thread that torch uses.
+        """
+        self._gpu.make_current()
+        buffer, address, stream = self.buffer, self._address, self._stream
+        for batch in batches:
+            for segment, offset, at, source in batch:
+                size = source.size
+                source.read_into(buffer[at : at + size])
+                segment.put(offset, address + at, size, stream)
+                sent.append(size)
+            cuda.call("cuStreamSynchronize", stream)
 
 
 class Lanes(Closing):
@@ -161,25 +148,15 @@ class Copier(Closing):
             else:
                 to_host.append((segment, offset, source))
         for gpu, to_gpu in to_gpus.items():
-            self._upload(gpu, to_gpu)
+            self._upload(gpu, batches(to_gpu, BUFFER_BYTES))
         for copied in self.pool.map(self._fill, batches(to_host, self._run_bytes)):
             self.advance(copied)
 
-    def _upload(self, gpu: cuda.Gpu, copies: list[tuple[GpuSegment, int, Bytes]]) -> None:
-        # Cut as they are needed, so that the bus need not wait for that.
-        tasks, lock, counted = batches(copies, BUFFER_BYTES), threading.Lock(), 0
+    def _upload(self, gpu: cuda.Gpu, tasks: list[Batch[GpuSegment]]) -> None:
+        shared, counted = iter(tasks), 0
         sent: list[int] = []
-
-        def take() -> Batch[GpuSegment]:
-            with lock:
-                return next(tasks, [])
-
-        buffers = -(-sum(source.size for *_, source in copies) // BUFFER_BYTES)
-        threads = min(self._threads, buffers)
-        # Second lanes are worth making only for a large copy.
-        with self._lanes.take(gpu, max(threads, min(2 * THREADS, buffers // 8))) as lanes:
-            shares = (lanes[each::threads] for each in range(threads))
-            working = {self.pool.submit(_send, gpu, own, take, sent) for own in shares}
+        with self._lanes.take(gpu, min(self._threads, len(tasks))) as lanes:
+            working = {self.pool.submit(lane.send, shared, sent) for lane in lanes}
             try:
                 while working:
                     ended, working = wait(working, _REPORT_SECONDS, FIRST_EXCEPTION)
@@ -189,8 +166,7 @@ class Copier(Closing):
                     counted += len(new)
                     self.advance(sum(new))
             finally:
-                with lock:
-                    tasks.close()  # After an error, the other threads stop too.
+                collections.deque(shared, maxlen=0)  # After an error, the other threads stop too.
                 wait(working)
 
     def _fill(self, batch: Batch[HostSegment]) -> int:
