@@ -10,6 +10,7 @@ from processes import Worker, WorkerError, eventually
 START = """
 import copy, io, os, pickle, threading, time, warnings, torch, weighthost
 from torch import nn
+from processes import eventually
 from programs import private_share as own
 from weighthost._run import calls, look
 
@@ -29,6 +30,17 @@ def pickled(module):
 
 def builds():
     return len(weighthost.Client(socket).list())
+
+class Parts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows = nn.ParameterList(torch.randn(160, device=device) for _ in range(160))
+
+    def table(self):
+        return torch.stack([*self.rows])
+
+    def forward(self, x):
+        return x @ self.table()
 
 class Encoder(nn.Module):
     def __init__(self):
@@ -89,6 +101,8 @@ def test_a_module_is_shared_however_it_was_made_and_is_called(program):
             "exported": (exported, lambda m: m(x)),
             "lazy": (lambda: nn.LazyLinear(160, device=device), lambda m: m(x) + m(x)),
             "forward": (net, lambda m: m.forward(x)),
+            "forward alone": (lambda: net()[0], lambda m: m.forward(x)),
+            "forward through a helper": (Parts, lambda m: m.forward(x)),
             "a layer": (lambda: copy.deepcopy(net()), lambda m: m[1](x)),
             "a slice": (net, lambda m: m[1:](m[:1](x))),
             "a method": (lambda: copy.deepcopy(Encoder()), lambda m: m.encode(x)),
@@ -218,9 +232,8 @@ def test_a_module_in_training_and_a_tiny_one_are_left_alone(program, daemon):
             calls.mark_all_unseen()
         (tiny := nn.Linear(160, 8).to(device)).load_state_dict(tiny.state_dict())
         tiny(x), torch.jit.script(tiny)(x), module(x)
-        import processes
         ps = lambda: [each.reasons for each in weighthost.Client(socket).ps() if each.reasons]
-        builds(), [*processes.eventually(ps)[0]]
+        builds(), [*eventually(ps)[0]]
     """
     count, (reason,) = program(code, strict=False)
     assert count == 0 and "being trained" in reason
@@ -239,8 +252,7 @@ def test_a_model_that_changes_after_a_call_is_shared_again(program):
         module[0].weight = nn.Parameter(module[0].weight + 1)
         found.append((module(x), own(module))[1])
         [each.data.add_(1) for each in module.parameters()]
-        import processes
-        found.append(processes.eventually(lambda: (module(x), own(module))[1] == 0))
+        found.append(eventually(lambda: (module(x), own(module))[1] == 0))
         found
     """
     assert program(code) == [0, 0, True]
@@ -415,43 +427,94 @@ def test_weights_in_plain_attributes_are_shared_or_fail_strict(program, device):
         program(f"\n        import guarded; guarded.turn_on(){code}")
 
 
+def test_a_model_that_is_kept_is_shared_at_another_s_call(program):
+    code = """
+        from weighthost._share import uncalled
+        uncalled.LASTING_SECONDS = 3600
+        loaded, empty, viewed = pickled(net()), net(), pickled(net())
+        values, view = copy.deepcopy(loaded.state_dict()), viewed[0].weight.data
+        uncalled.LASTING_SECONDS = 0.01
+        lasting, called = net(), net()
+        def call():
+            return calls.mark_all_unseen(), called(x)
+        eventually(lambda: call() and own(loaded) + own(lasting) == 0)
+        torch.testing.assert_close(loaded.state_dict(), values)
+        own(empty), own(viewed), {type(each).__name__ for each in viewed.parameters()}
+    """
+    assert program(code) == (1, 1, {"Parameter"})
+
+
+def test_a_kept_model_loses_no_write_of_another_thread(program):
+    code = """
+        from weighthost._share import content
+        kept, take, writers = pickled(net()), content._take_equal, []
+        def write():
+            with torch.no_grad():
+                kept[0].weight.fill_(7)
+        def take_during_a_write(stem, tensors, *more):
+            if any(each is kept[0].weight for each in tensors.values()):
+                writers.append(threading.Thread(target=write))
+                writers[0].start(), writers[0].join(0.2)
+                assert writers[0].is_alive()
+            return take(stem, tensors, *more)
+        content._take_equal, called = take_during_a_write, net()
+        eventually(lambda: (calls.mark_all_unseen(), called(x), writers)[2])
+        writers[0].join()
+        kept[0].weight.unique().tolist(), own(kept[1])
+    """
+    assert program(code) == ([7], 0)
+
+
+def test_the_counts_of_uncalled_weights_come_to_an_end(program):
+    code = """
+        import math
+        from weighthost._share import uncalled
+        uncalled.LASTING_SECONDS, uncalled._LONGEST_PAUSE_SECONDS = 0.01, 0.05
+        def shown():
+            return sum(each.private_bytes for each in weighthost.Client(socket).ps())
+        module = net()
+        eventually(lambda: shown() and uncalled._next_count == math.inf)
+        del module
+        eventually(lambda: not shown())
+    """
+    assert program(code)
+
+
 def test_ps_counts_each_private_byte_once_and_the_warning_names_the_caller(program):
     code = """
-        import processes
-        from weighthost._share import private
-        private.UNCALLED_SECONDS = 0.05
-        module, by_name = net().cpu(), nn.Linear(160, 160, bias=False)
+        from weighthost._share import uncalled
+        uncalled.LASTING_SECONDS, module = 0.05, net().cpu()
         array, module.cache = module[0].weight.detach().numpy(), torch.ones(160, 160)
         with warnings.catch_warnings(record=True) as seen:
-            module(x.cpu()), by_name.forward(x.cpu())
+            module(x.cpu())
+        idle = nn.Linear(160, 160, bias=False)
 
         def shown(size):
             found = weighthost.Client(socket).ps()
             return [each.reasons for each in found if each.private_bytes == size * 160 * 160 * 4]
 
-        (reasons,) = processes.eventually(lambda: shown(3))
-        by_name(x.cpu())
-        processes.eventually(lambda: shown(2))
+        (reasons,) = eventually(lambda: shown(3))
+        idle(x.cpu())
+        eventually(lambda: shown(2))
         [*reasons], [each.filename for each in seen]
     """
     reasons, files = program(code, strict=False)
     assert len(reasons) == 3 and files == ["<program>"]
-    assert all(word in str(reasons) for word in ("numpy", "plain attributes", "no call"))
+    assert all(word in str(reasons) for word in ("numpy", "plain attributes", "not been called"))
 
 
 @pytest.mark.slow
 def test_ps_forgets_a_write_once_the_weight_is_shared_again(program):
     code = """
-        import processes
         def shown():
             return [(p.shared_bytes, p.private_bytes) for p in weighthost.Client(socket).ps()]
 
         (module := net())(x)
         module[0].weight.data.add_(1)
         weight, whole = 160 * 160 * 4, 2 * 161 * 160 * 4
-        processes.eventually(lambda: shown() == [(whole - weight, weight)])
+        eventually(lambda: shown() == [(whole - weight, weight)])
         module.load_state_dict({}, strict=False), module(x)
-        processes.eventually(lambda: shown() == [(whole, 0)])
+        eventually(lambda: shown() == [(whole, 0)])
     """
     assert program(code)
 

@@ -1,7 +1,9 @@
 """Under `--follow`, a program that has loaded its own files moves to the current version."""
 
+import contextlib
 import signal
 
+import psutil
 import pytest
 import safetensors.torch
 import torch
@@ -207,3 +209,26 @@ def test_a_package_that_is_loaded_while_the_daemon_is_away_joins(daemon, start, 
     daemon.start()
     eventually(lambda: daemon.pids("net") == [worker.pid])
     assert worker(ask) == stock.expected(second, "relu", device)
+
+
+def test_a_stuck_loader_is_waited_for_aloud_and_not_for_ever(daemon, new_worker, package):
+    daemon.client.load(package("tanh", "cpu"), "other")
+    (loader,) = eventually(lambda: not daemon.children() and daemon.idle_loaders())
+    path, worker = package("relu", "cpu"), new_worker()
+    loader.suspend()
+    try:
+        said = worker(f"""
+            import logging, stock, torch, warnings
+            from weighthost._rpc import waiting
+            weighthost.install()
+            waiting._QUIET_SECONDS, waiting.STALL_SECONDS, said = 0, 0.5, []
+            logging.getLogger("weighthost").addFilter(lambda record: said.append(record.msg))
+            with warnings.catch_warnings(record=True) as seen:
+                model = torch._inductor.aoti_load_package({str(path)!r})
+            said + [str(each.message) for each in seen if "weighthost:" in str(each.message)]
+        """)
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            loader.resume()
+    assert [f"waiting for the daemon to load {path}" in each for each in said] == [True, True]
+    assert worker("stock.answers(model, 'relu', 'cpu')") == stock.expected(path, "relu", "cpu")

@@ -57,6 +57,7 @@ def prepend(function: Any, statement: str, **names: object) -> None:
     This is for a function that is called too often for a wrapper. It keeps its identity, and
     tracebacks show its own lines.
     """
+    function = inspect.unwrap(function)
     aliases = {name: f"_weighthost_{name}" for name in names}
     function.__globals__.update({aliases[name]: value for name, value in names.items()})
     lines, first_line = inspect.getsourcelines(function)

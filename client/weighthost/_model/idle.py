@@ -161,7 +161,7 @@ class IdleUpdates:
         users = "frozen code" if is_frozen else subject.unseen_users()
         if users:
             return f"{users} may be using the weights unseen{_NEXT_CALL}"
-        if subject.watches() and _is_computing():
+        if subject.watches() and is_computing():
             return f"the process is computing, perhaps on the weights{_NEXT_CALL}"
         return ""
 
@@ -177,7 +177,7 @@ class IdleUpdates:
             subject.tell_why_behind(f"uses of its tensor subclasses cannot be seen{_NEXT_CALL}")
 
 
-def _is_computing() -> bool:
+def is_computing() -> bool:
     """Whether other threads are always at work. An operator may have begun before the tripwire."""
     for _ in range(5):
         if not any(map(_is_at_work, os.listdir("/proc/self/task"))):

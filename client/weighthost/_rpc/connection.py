@@ -16,6 +16,7 @@ from weighthost import _protocol, errors
 from weighthost._common.closing import Closing
 from weighthost._common.native import unpatched
 from weighthost._protocol import messages
+from weighthost._rpc import waiting
 from weighthost._rpc.deadline import Deadline
 from weighthost._rpc.waiting import Notice
 from weighthost._transport.address import Address, StrPath, candidates
@@ -110,8 +111,13 @@ class Connection(Closing):
             )
         # The deadline itself counts only once the daemon has said that the request has to wait.
         deadline = deadline or Deadline()
+        may_stall, done = deadline.seconds is None and waiting.is_unasked.get(), 0
+        if may_stall:
+            deadline = Deadline(waiting.STALL_SECONDS)
+            subject = f"{type(body).__name__.lower()} {getattr(body, 'name', '')}".strip()
+            waits_for = waits_for or f"the daemon to answer '{subject}'"
         limit = deadline.at_least(_GRACE_SECONDS)
-        notice = Notice(waits_for, deadline.seconds) if waits_for else None
+        notice = Notice(waits_for, None if may_stall else deadline.seconds) if waits_for else None
         with self._explained():
             dealer = _dealers().borrow(self.address.path)
         try:
@@ -124,13 +130,18 @@ class Connection(Closing):
             while isinstance(
                 reply := self._await_reply(dealer, limit, on_frame, notice), messages.Progress
             ):
+                if may_stall and reply.done > done:
+                    deadline, done = Deadline(waiting.STALL_SECONDS), reply.done
                 limit = deadline
                 # The program itself has asked for a long wait, unless it has to be told of it.
                 self._yields = not waits_for
                 if on_progress and reply.total:
                     on_progress(reply.done, reply.total)
-        except BaseException:
+        except BaseException as error:
             dealer.close()  # The answer may yet come, and no other request must get it.
+            if may_stall and isinstance(error, errors.WaitTimeoutError):
+                why = f"{error} without progress, waiting for {waits_for}; see the daemon's log"
+                raise errors.WaitTimeoutError(why) from None
             raise
         finally:
             self._yields = False

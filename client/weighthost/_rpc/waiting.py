@@ -1,11 +1,29 @@
 """Saying what a process waits for, once the wait has lasted longer than a person would expect."""
 
+import contextlib
+import contextvars
 import math
 import time
+from collections.abc import Iterator
 
 from weighthost._common import render
 
 _QUIET_SECONDS = 3.0
+
+# How long the daemon may make no progress on a request that the program never asked for.
+STALL_SECONDS = 60.0
+
+is_unasked = contextvars.ContextVar("weighthost.is_unasked", default=False)
+
+
+@contextlib.contextmanager
+def unasked() -> Iterator[None]:
+    """In the block, a request without a timeout has a `Notice`, and ends if the daemon stalls."""
+    outer = is_unasked.set(True)
+    try:
+        yield
+    finally:
+        is_unasked.reset(outer)
 
 
 class Notice:

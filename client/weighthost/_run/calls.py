@@ -5,6 +5,8 @@ is added to a call, a module has no hook that would take it off a fast path, and
 on a module that a copy or a pickle could take along. A wrapper or a property would each cost
 several times as much, and a model makes hundreds of such calls.
 
+`Module.__getattr__` gets such a statement too, for a `forward` that is run by name.
+
 tests/client/test_first_calls.py fails when torch changes a private name that is used here.
 """
 
@@ -14,7 +16,7 @@ import functools
 import sys
 import traceback
 import weakref
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -24,8 +26,8 @@ from weighthost._common.patches import Wrapper, patch, prepend
 from weighthost._common.torch import torch
 from weighthost._common.torch_private import BUFFERS, PARAMETERS, SUBMODULES
 from weighthost._eager import hooks
-from weighthost._run import pinned, weights
-from weighthost._share import private
+from weighthost._run import pinned
+from weighthost._share import uncalled
 from weighthost._weights import awake, graphs, mapping
 
 if TYPE_CHECKING:
@@ -77,6 +79,11 @@ def watch(on_call: Listener, on_change: Listener) -> None:
             if not _may_pass(key):  # Another thread has come in between.
                 _passing.pop(key, None)
 
+    def before_use(layer: Module) -> None:
+        """A `forward` that is run by name may call no layer, but it looks up its weights."""
+        if id(layer) not in _seen and _is_within_forward(layer) and not _is_being_traced():
+            on_call(layer)
+
     def on_compile(wrap: Wrapper, builder: object, module: Module) -> Any:
         """Compiled code calls no modules, so the compiler's look at one stands for its calls."""
         is_whole = SUBMODULES in vars(module)
@@ -104,41 +111,46 @@ def watch(on_call: Listener, on_change: Listener) -> None:
         if id(module) in _seen:
             on_change(module)
 
-    def note_parameter(module: Module, parameter: torch.Tensor | None) -> None:
-        if type(parameter) is parameter_class and weights.size_of(parameter) >= weights.TINY_BYTES:
-            private.note_uncalled(module)
-
     def on_unpickle(restore: Wrapper, module: Module, state: Any) -> None:
         """A module from `torch.load` or `deepcopy` registers neither its layers nor its weights."""
         restore(module, state)
         adopt_children([module])
-        for parameter in vars(module).get(PARAMETERS, {}).values():
-            note_parameter(module, parameter)
+        if vars(module).get(PARAMETERS) or vars(module).get(BUFFERS):
+            uncalled.note(module, is_loaded=True)
 
-    def on_parameter(module: Module, name: str, parameter: torch.Tensor) -> None:
+    def on_tensor(module: Module, name: str, tensor: torch.Tensor | None) -> None:
         if is_dynamo_compiling():
             return
-        note_parameter(module, parameter)
-        if id(module) in _seen:
+        if id(module) not in _seen:
+            uncalled.note(module, is_loaded=False)
+        elif isinstance(tensor, parameter_class):
             on_change(module)
 
-    for function in (before_call, on_lookup, on_layer, on_parameter):
+    for function in (before_call, before_use, on_lookup, on_layer, on_tensor):
         torch_private.never_compile(function)
     hooks.see_calls = _Watcher
     graphs.on_capture.append(_passing.clear)
     awake.before_first_sleep.append(_wait_for_unwatched_calls)
+    # The compiler must not trace the rest, and guard on it. It compiles the layers anyway.
     prepend(
         torch.nn.Module._wrapped_call_impl,
-        # The compiler must not trace the rest, and guard on it. It compiles the layers anyway.
         "if not {is_compiling}() and id(self) not in {passing}: {before_call}(self)",
         is_compiling=is_dynamo_compiling,
         passing=_passing,
         before_call=before_call,
     )
+    prepend(
+        torch.nn.Module.__getattr__,
+        "if not {is_compiling}() and {uncalled} and id(self) in {uncalled}: {before_use}(self)",
+        is_compiling=is_dynamo_compiling,
+        uncalled=uncalled.entries,
+        before_use=before_use,
+    )
     patch(torch.nn.Module, "__setstate__", on_unpickle)
     patch(torch.jit._script.RecursiveScriptModule, "__getattr__", on_lookup)
     torch.nn.modules.module.register_module_module_registration_hook(on_layer)
-    torch.nn.modules.module.register_module_parameter_registration_hook(on_parameter)
+    torch.nn.modules.module.register_module_parameter_registration_hook(on_tensor)
+    torch.nn.modules.module.register_module_buffer_registration_hook(on_tensor)
     when_imported("torch._dynamo.variables.builder", watch_compiler)
 
 
@@ -171,6 +183,18 @@ def _is_being_traced() -> bool:
         return False
     with pinned.turn():  # Such a call may read the weights, which another thread may be moving.
         return True
+
+
+def _is_within_forward(layer: Module) -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name == "forward" and code.co_argcount:
+            receiver = frame.f_locals.get(code.co_varnames[0])
+            if any(each is receiver for each in lineage(layer)):
+                return True
+        frame = frame.f_back
+    return False
 
 
 def _is_within_jit() -> bool:
@@ -247,7 +271,8 @@ def layers_of(module: Module, without: Container[int] = ()) -> list[Module]:
     return list(found.values())
 
 
-def mark_seen(modules: Iterable[Module]) -> None:
+def mark_seen(modules: Collection[Module]) -> None:
+    uncalled.forget(modules)
     for module in modules:
         _note(_seen, id(module), module)
 

@@ -15,7 +15,7 @@ from weighthost._common import torch_private
 from weighthost._common.patches import Wrapper
 from weighthost._model.attach import attach, load_package
 from weighthost._model.model import Model, attached_of
-from weighthost._rpc import presence
+from weighthost._rpc import presence, waiting
 from weighthost._run import following, joining, program
 from weighthost._share import private
 from weighthost._share.options import Options, busy
@@ -55,6 +55,7 @@ class Package:
             if options.follow:
                 self._latecomer = _Latecomer(self, options)
 
+    @waiting.unasked()
     def _shared(self) -> Model:
         options = self._options
         given: dict[str, Any] = self.given | {"socket": options.socket, "label": options.label}

@@ -10,9 +10,13 @@ from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from weighthost._common import torch_private
 from weighthost._common.patches import Wrapper, patch
 from weighthost._common.torch import torch
+from weighthost._eager import derived
 from weighthost._eager.slots import fully_sharded, places_of
+from weighthost._eager.tripwire import Tripwire
+from weighthost._model import idle
 from weighthost._weights import graphs
 
 if TYPE_CHECKING:
@@ -79,6 +83,26 @@ def wait_for_threads(layers: Sequence[Module]) -> bool:
             return True
         time.sleep(0.001)
     return False
+
+
+@contextlib.contextmanager
+def unused(model: Module) -> Iterator[bool]:
+    """Within a `turn`: whether no thread can be using the weights, or begin to during the block.
+
+    Outside a call, another thread may be doing anything with a model, such as loading it.
+    """
+
+    def wait() -> None:
+        with turn():
+            pass
+
+    wire = Tripwire([model], wait)
+    try:
+        with torch_private.no_torch_function():
+            is_viewed = derived.viewed([*model.parameters(), *model.buffers()])
+        yield wire.is_complete and not is_viewed and not idle.is_computing()
+    finally:
+        wire.remove()
 
 
 def _runs(frame: FrameType | None, members: set[int]) -> bool:

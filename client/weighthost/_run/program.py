@@ -18,7 +18,7 @@ from weighthost._eager import hooks
 from weighthost._rpc import lease_monitor, presence
 from weighthost._run import calls, pinned, weights
 from weighthost._run.look import History, Look, Waste
-from weighthost._share import conversions, loads
+from weighthost._share import conversions, loads, uncalled
 from weighthost._share.conversions import Conversion
 from weighthost._share.options import Options, busy, is_busy
 from weighthost._weights import graphs
@@ -147,7 +147,17 @@ class Program:
                     calls.adopt_children(calls.layers_of(model))
                     self._look_at(model, is_called=True)
                     calls.mark_seen(calls.layers_of(model))
+                    self._share_uncalled()
         self._plan_look()
+
+    def _share_uncalled(self) -> None:
+        """A program that makes calls may keep further models, such as one that it has copied."""
+        if pinned.is_training() or self._is_thrifty():
+            return
+        for model in _lasting_uncalled():
+            with pinned.unused(model) as is_unused:
+                if is_unused and model not in self.left_alone:
+                    self._look_at(model, is_called=False)
 
     def _look_at(self, module: Module, *, is_called: bool) -> None:
         presence.register(self.options)
@@ -196,6 +206,28 @@ class Program:
     def _look_again(self) -> None:
         self._pause, self._next_look = min(4 * self._pause, LONGEST_PAUSE_SECONDS), math.inf
         calls.mark_all_unseen()
+
+
+def _lasting_uncalled() -> list[Module]:
+    """The whole models that have had no call, are not waiting for their load, and are not tiny."""
+    models, young, now = {}, set(), time.monotonic()
+    for entry in uncalled.entries.copy().values():
+        if (layer := entry.layer()) is not None:
+            model = calls.model_of(layer)
+            models[id(model)] = model
+            if entry.due > now:
+                young.add(id(model))
+    lasting = []
+    for key, model in models.items():
+        if key in young:
+            continue
+        layers = calls.layers_of(model)
+        is_usual = all(isinstance(each, Hashable) for each in layers)
+        if calls.is_seen(model) or weights.are_tiny(layers):
+            uncalled.forget(layers)
+        elif is_usual and not weights.are_stand_ins(model, model):
+            lasting.append(model)
+    return lasting
 
 
 def _may_convert(module: Module) -> bool:

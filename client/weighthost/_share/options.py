@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from weighthost._common.torch import torch
+from weighthost._rpc import waiting
 from weighthost._rpc.contact import Contact
 from weighthost._share.private import report, warn
 from weighthost._weights.awake import stay_awake
@@ -34,7 +35,8 @@ class Options(Contact):
     def attempt(self, what: str | torch.nn.Module, outcome: str = _NOT_SHARED) -> Iterator[None]:
         """Forgive a block that fails to share. `weightctl ps` shows the reason for a module."""
         try:
-            yield
+            with waiting.unasked():
+                yield
         except WeightHostError as error:
             if not isinstance(what, str):
                 is_lazy = torch.nn.parameter.is_lazy
@@ -61,7 +63,7 @@ def busy() -> Iterator[None]:
     """In the block, this thread's loads and conversions are part of one that is being shared."""
     before, _thread.busy = is_busy(), True
     try:
-        with stay_awake():
+        with stay_awake(), waiting.unasked():
             yield
     finally:
         _thread.busy = before

@@ -21,8 +21,8 @@ from typing import Any, NamedTuple
 from weighthost._common import torch_private
 from weighthost._common.patches import Adapter, adapt, patch
 from weighthost._common.torch import torch
-from weighthost._common.torch_private import TORCH
-from weighthost._weights import plain_layers
+from weighthost._common.torch_private import TORCH, pytree
+from weighthost._weights import extensions, plain_layers
 
 # A storage's attribute: what to call, with the storage, before a write.
 _ON_WRITE = "_weighthost_on_write"
@@ -48,13 +48,15 @@ _RESHAPING = {
 _FAULTS = "illegal memory access", f"Unrecognized tensor type ID: {_UPPER}"
 _ADVICE = (
     "weighthost: this process shares weights on the GPU, where they are read-only. If a kernel "
-    "writes them through a raw pointer, or asks for their C++ `type()`, name those tensors with "
+    "writes them through a raw pointer, or C++ code refuses their type, name those tensors with "
     "private=[PATTERN], or `weightctl run --private PATTERN`; '*' names them all."
 )
 
 # By operator: the schema for which it has kernels, and the library that keeps those registered.
 _registered: dict[str, tuple[Any, Any]] = {}
 _registering = threading.RLock()
+# The operators that must not see the keys: see `extensions`.
+_keyless: set[str] = set()
 
 
 def is_needed(device: torch.device) -> bool:
@@ -120,11 +122,20 @@ def _has_keys(tensor: torch.Tensor) -> bool:
     return bool(torch._C._dispatch_keys(tensor).raw_repr() & _keys().raw_repr())
 
 
-def _before_write(value: object) -> None:
+def _is_guarded(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and _has_keys(value)
+
+
+def _is_plain(value: object) -> bool:
+    """Such a tensor may be on a watched storage too, if it comes from `_without_keys`."""
+    return type(value) is torch.Tensor and torch_private.has_storage(value)
+
+
+def _before_write(value: Any) -> None:
     if isinstance(value, list | tuple):
         for each in value:
             _before_write(each)
-    elif isinstance(value, torch.Tensor) and _has_keys(value):
+    elif _is_guarded(value) or _is_plain(value):
         _before_storage_write(value.untyped_storage())
 
 
@@ -153,19 +164,24 @@ def _install() -> Any:
     dispatched, both = set(torch._C._dispatch_get_all_op_names()), generic & specific
     # A factory chooses its backend by itself, and cannot fall through a key of its arguments.
     factories = set(having("BackendSelect")) - (generic - specific)
+    old_extensions = extensions.loaded()
     for schema in torch._C._jit_get_all_schemas():
         name = _name_of(schema)
         if name not in dispatched:
             continue
-        if name in factories or _may_write(schema) or _wraps_a_number(schema):
+        if not name.startswith("aten::"):
+            _register_custom(schema, old_extensions)
+        elif name in factories or _may_write(schema) or _wraps_a_number(schema):
             _register(schema, has_kernel=True)
-        elif name in both or not name.startswith("aten::"):
+        elif name in both:
             _register(schema, has_kernel=False)
     patch(torch._ops, "_get_packet", _register_looked_up)
+    extensions.wrap_functions(_call_extension)
 
     _patch_what_passes_the_dispatcher_by()
     _hide_keys()
     torch_private.never_compile(_kernel)
+    torch_private.never_compile(_call_extension)
     adapt(Adapter(TORCH, "torch._inductor.output_code", {"CompiledFxGraph.__call__": _compiled}))
     patch(sys, "excepthook", _advise)
     patch(threading, "excepthook", _advise)
@@ -220,13 +236,19 @@ def _register(schema: Any, *, has_kernel: bool) -> None:
     _plan.cache_clear()
 
 
+def _register_custom(schema: Any, old_extensions: list[str]) -> None:
+    if extensions.may_define(old_extensions, schema.name):
+        _keyless.add(_name_of(schema))
+    _register(schema, has_kernel=_may_write(schema) or _name_of(schema) in _keyless)
+
+
 def _register_looked_up(get_packet: Callable[..., Any], name: str, *args: Any) -> Any:
     """An operator that is defined later gets its kernels when Python first looks it up."""
     if not name.startswith("aten::"):
         with _registering:
             for schema in torch._C._jit_get_schemas_for_operator(name):
                 if torch._C._dispatch_has_kernel(_name_of(schema)):
-                    _register(schema, has_kernel=_may_write(schema))
+                    _register_custom(schema, extensions.loaded())
     return get_packet(name, *args)
 
 
@@ -295,7 +317,39 @@ def _kernel(name: str, key: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any
         if tensors:
             args = _with_tensors(args, tensors)
         with native._ExcludeDispatchKeyGuard(_passed(key, keys.has(native.DispatchKey.Python))):
+            if name in _keyless:
+                return _call_without_keys(operator, args, kwargs)
             return operator(*args, **kwargs)
+
+
+def _call_extension(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """No schema says what the function writes, so the thread has the key in its tensors' place."""
+    if torch.compiler.is_compiling() or not any(
+        map(_is_guarded, pytree.tree_leaves((args, kwargs)))
+    ):
+        return function(*args, **kwargs)
+    with torch._C._IncludeDispatchKeyGuard(torch._C._dispatch_key_parse(_UPPER)):
+        return _call_without_keys(function, args, kwargs)
+
+
+def _call_without_keys(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    args, kwargs = pytree.tree_map_only(_is_guarded, _without_keys, (args, kwargs))
+    result = function(*args, **kwargs)
+    for each in pytree.tree_leaves(result):
+        if _is_plain(each) and is_watched(each.untyped_storage()):
+            add_keys(each)
+    return result
+
+
+def _without_keys(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of the whole tensor, through which gradients flow."""
+    with torch_private.no_torch_function(), torch._C._ExcludeDispatchKeyGuard(_keys()):
+        view = tensor.view_as(tensor)
+        with torch.inference_mode(view.is_inference()):
+            plain = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+            form = tensor.storage_offset(), tensor.shape, tensor.stride()
+            view.data = torch._C.TensorBase.set_(plain, tensor.untyped_storage(), *form)
+    return view
 
 
 def _compiled(run: Callable[..., Any], graph: Any, inputs: Any) -> Any:

@@ -21,5 +21,7 @@ if sys.argv[1] == "make":
 model = YOLO("yolo.pt")
 for _ in sys.stdin:
     (result,) = model(ASSETS / "bus.jpg", imgsz=160, conf=1e-5, max_det=5, device=sys.argv[1])
-    weights = sum(each.nbytes for each in model.predictor.model.model.parameters())
+    # It keeps the model as it was loaded, and calls a fused copy.
+    both = torch.nn.ModuleList([model.model, model.predictor.model.model])
+    weights = sum(each.nbytes for each in both.parameters())
     print(json.dumps({"answer": result.boxes.data.tolist(), "weights": weights}), flush=True)
