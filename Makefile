@@ -20,7 +20,7 @@ export PATH := $(BIN):$(PATH):$(TOOLS)/bin
 # Compiling only what gets imported saves minutes of installing, if the result may be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-slow test-cluster test-vllm test-apps faults lint benchmark tools
+.PHONY: demo test test-quick test-slow test-cluster test-vllm test-vllm-gpu test-apps faults lint benchmark tools
 
 demo: $(VENV)/.installed
 	$(BIN)/weightctl demo
@@ -48,6 +48,11 @@ test-cluster: $(VENV)/.installed-dev tools
 
 # Real vLLM on the CPU: the oldest release, and then the newest. Each has an environment of its own.
 test-vllm: test-vllm-$(VLLM) test-vllm-newest
+
+# On a GPU of 80 GB. PYTHON must have vLLM for it, this checkout, hypothesis, pytest and pytest-timeout.
+test-vllm-gpu:
+	$(PYTHON) -m pytest tests/vllm/test_gpu.py
+	$(PYTHON) tests/vllm/support/speed.py
 
 test-vllm-%:
 	test -x .cache/vllm/$*/bin/python || $(PYTHON) -m venv .cache/vllm/$*

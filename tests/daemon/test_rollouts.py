@@ -160,6 +160,15 @@ def test_a_load_that_does_not_fit_the_followers_says_so(daemon, checkpoint):
     assert "w is float32 [8] instead of float32 [4]" in said.stdout
 
 
+def test_a_file_may_lack_the_buffers_of_a_published_module(daemon, checkpoint):
+    module = torch.nn.Linear(4, 4)
+    module.register_buffer("computed", torch.ones(4), persistent=False)
+    weighthost.publish("net", module, socket=daemon.socket)
+    with daemon.attach("net", follow=True) as model:
+        assert "computed" in model.state_dict()
+        assert daemon.client.load(checkpoint("next", module.state_dict()), "net").notes == ()
+
+
 def test_each_update_of_a_package_can_be_rolled_back(daemon, host, checkpoint, kind):
     host("relu", kind, "net")
     with daemon.attach("net") as model:

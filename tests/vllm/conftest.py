@@ -10,10 +10,11 @@ SUPPORT = Path(__file__).parent / "support"
 sys.path.insert(0, str(SUPPORT))
 
 import engines  # noqa: E402
+import servers  # noqa: E402
 
 import processes  # noqa: E402
 
-os.environ.update(engines.ENVIRONMENT)
+os.environ.update(engines.ON_THE_CPU | engines.OFFLINE)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -26,8 +27,6 @@ def cpu_kernels(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", f"{folder}:{SUPPORT}:{processes.TESTS}", prepend=":")
         patch.syspath_prepend(folder)
-        # vLLM starts a process to inspect each new architecture, and remembers the result here.
-        patch.setenv("VLLM_CACHE_ROOT", f"{sys.prefix}/cache")
         patch.setenv("VLLM_CONFIG_ROOT", str(folder / "config"))
         yield
 
@@ -71,3 +70,11 @@ def new_engine(daemon):
             return running.enter_context(contextlib.closing(engine))
 
         yield start
+
+
+@pytest.fixture
+def new_server(daemon):
+    with contextlib.ExitStack() as running:
+        yield lambda *given: running.enter_context(
+            contextlib.closing(servers.Server(daemon, *given))
+        )

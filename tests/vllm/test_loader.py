@@ -3,10 +3,12 @@
 import dataclasses
 import importlib
 import importlib.util
+import json
 import types
 
 import pytest
 import torch
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.v1.worker.gpu_worker import Worker
 
 from weighthost.errors import IncompatibleError, SourceError
@@ -39,10 +41,11 @@ def test_each_method_of_a_worker_that_touches_weights_is_accounted_for():
 
 
 def test_processing_never_writes_a_shared_tensor():
-    weight = torch.arange(6.0).view(2, 3)
+    weight = torch.nn.Parameter(torch.arange(6.0).view(2, 3), requires_grad=False)
     address = weight.data_ptr()
-    with Watched({"weight": weight}, {}) as watched:
+    with Watched({"weight": weight}) as watched:
         assert weight.data.t().copy_(weight.t() + 0).data_ptr() == address
+        assert weight.copy_(weight + 0) is weight
         with pytest.raises(IncompatibleError, match="changes weight in each engine"):
             weight[0].mul_(2)
         with pytest.raises(IncompatibleError):
@@ -53,7 +56,7 @@ def test_processing_never_writes_a_shared_tensor():
 
 def test_processing_notes_what_private_values_come_from():
     tensors = {name: torch.ones(4) for name in ("viewed", "kept", "copied", "read", "dropped")}
-    with Watched(tensors, {"scale": (scale := torch.ones(1))}) as watched:
+    with Watched(tensors | {"scale": (scale := torch.ones(1))}) as watched:
         alive = [tensors["viewed"].view(2, 2), torch.empty_like(tensors["viewed"])]
         alive += [(tensors["kept"] * scale).t(), torch.empty(4).copy_(tensors["copied"])]
         tensors["read"].sum().item()
@@ -75,3 +78,20 @@ def test_a_hub_models_commit_stands_for_its_weights(tmp_path, monkeypatch):
     assert cached[0].content() != cached[1].content()
     model.revision = "a" * 40
     assert Checkpoint.of(model) == cached[0]
+
+
+def test_the_key_is_of_all_the_files_that_vllm_reads(tmp_path):
+    index = {"weight_map": {"w": "shards/a.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    files = [tmp_path / "shards/a.safetensors", tmp_path / "audio/b.pt"]
+    for file in files:
+        file.parent.mkdir()
+        file.write_text("old")
+    config = types.SimpleNamespace(model=str(tmp_path), revision=None)
+    further = DefaultModelLoader.Source(str(tmp_path), None, subfolder="audio")
+    model = types.SimpleNamespace(secondary_weights=[further])
+    keys = {Checkpoint.of(config, model).content()}
+    for file in files:
+        file.write_text("new")
+        keys.add(Checkpoint.of(config, model).content())
+    assert len(keys) == 3

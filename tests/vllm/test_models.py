@@ -1,14 +1,13 @@
 """Other architectures and quantised checkpoints end as vLLM's own loader leaves them."""
 
-import json
-
 import pytest
-import safetensors.torch
 import torch
 import transformers
-from engines import llama
+from checkpoints import KINDS, make
 
 from processes import WorkerError
+
+FOLLOW = {"follow": "policy"}
 
 SMALL = {"vocab_size": 512, "hidden_size": 128, "num_hidden_layers": 2}
 ATTENTION = SMALL | {"num_attention_heads": 4, "num_key_value_heads": 4, "intermediate_size": 256}
@@ -24,22 +23,6 @@ CONFIGS = {
         **EXPERTS, n_routed_experts=4, first_k_dense_replace=2, q_lora_rank=None
     ),
 }
-
-
-def fp8(folder, seed, **quantisation):
-    """A checkpoint as published ones are: a scale for each weight."""
-    llama(seed, **ATTENTION).to(torch.bfloat16).save_pretrained(folder)
-    tensors = safetensors.torch.load_file(folder / "model.safetensors")
-    for name in [name for name in tensors if name.endswith("_proj.weight")]:
-        tensors[f"{name}_scale"] = scale = tensors[name].float().abs().max() / 448
-        tensors[name] = (tensors[name].float() / scale).to(torch.float8_e4m3fn)
-    safetensors.torch.save_file(tensors, folder / "new.safetensors")
-    (folder / "new.safetensors").replace(folder / "model.safetensors")
-    config = json.loads((folder / "config.json").read_text())
-    config["quantization_config"] = {"quant_method": "fp8", "activation_scheme": "dynamic"}
-    config["quantization_config"] |= quantisation
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
 
 
 def test_each_architecture_has_stock_vllms_tensors(daemon, new_engine, llamas, tmp_path, subtests):
@@ -62,21 +45,47 @@ def test_each_architecture_has_stock_vllms_tensors(daemon, new_engine, llamas, t
             assert engine.probe("state")[0] == states[1]
 
 
-def test_a_quantised_model_is_shared_and_updated(daemon, new_engine, stock, tmp_path):
-    first, second = fp8(tmp_path / "first", 1), fp8(tmp_path / "second", 2)
-    expected = [stock(each, dtype="bfloat16") for each in (first, second)]
-    assert expected[0] != expected[1]
-    engine = new_engine(first, {"follow": "policy"}, dtype="bfloat16")
-    assert engine.ready().ask() == expected[0]
+@pytest.mark.parametrize("kind", [each for each in KINDS if each != "plain"])
+def test_two_engines_have_stock_vllms_tokens(daemon, new_engine, stock, tmp_path, kind):
+    first, second = (make(tmp_path / str(seed), seed, **KINDS[kind]) for seed in (1, 2))
+    size = (first / "model.safetensors").stat().st_size
+    old, new = (stock(each, dtype="bfloat16") for each in (first, second))
+    assert old != new
+    one = new_engine(first, FOLLOW, dtype="bfloat16").ready()
     (first / "model.safetensors").unlink()
-    assert engine.begin(first, {"follow": "policy"}, dtype="bfloat16").ready().ask() == expected[0]
+    two = new_engine(first, FOLLOW, dtype="bfloat16", max_num_batched_tokens=1024).ready()
+    assert one.ask() == two.ask() == old
     daemon.client.load(second, "policy")
-    assert engine.ask() == expected[1]
+    assert one.ask() == two.ask() == new
+    assert "Loading weights took" not in two.log
+    (memory,) = two.probe("memory")
+    assert memory["shared"] > 0.99 * size
+
+
+def test_an_adapter_stays_on_through_an_update(daemon, new_engine, stock_engine, tmp_path):
+    first, second = (make(tmp_path / str(seed), seed) for seed in (1, 2))
+    options = {"dtype": "bfloat16", "enable_lora": True, "max_lora_rank": 8}
+
+    def answers(engine):
+        return engine.ask(), engine.ask(first / "adapter")
+
+    old, new = (
+        answers(stock_engine.begin(each, load_format="auto", **options).ready())
+        for each in (first, second)
+    )
+    assert len({str(each) for each in (*old, *new)}) == 4
+    one, two = (new_engine(first, FOLLOW, **options).ready() for _ in range(2))
+    assert answers(one) == answers(two) == old
+    daemon.client.load(second, "policy")
+    assert answers(one) == answers(two) == new
+    assert "Loading weights took" not in two.log
+    (memory,) = two.probe("memory")
+    assert memory["shared"] > 0.99 * (first / "model.safetensors").stat().st_size
 
 
 def test_another_quantisation_is_refused_before_any_loading(daemon, new_engine, tmp_path):
     method = {"quant_method": "fbgemm_fp8", "modules_to_not_convert": ["lm_head"]}
-    folder = fp8(tmp_path, 1, **method, activation_scale_ub=1200.0)
+    folder = make(tmp_path, 1, quantization_config=method | {"activation_scale_ub": 1200.0})
     engine = new_engine(folder, dtype="bfloat16", allow_deprecated_quantization=True)
     with pytest.raises(WorkerError, match=r"does not let FBGEMM.*use another --load-format"):
         engine.ready()

@@ -1,11 +1,13 @@
 """Engines find each other's weights, and only the right ones."""
 
+import os
 import shutil
 
 import pytest
 from engines import without_weights
 
 from processes import WorkerError, eventually
+from weighthost._protocol.names import builder_in
 
 
 def test_one_copy_serves_every_engine_through_crashes(daemon, new_engine, llamas, stock, tmp_path):
@@ -18,7 +20,7 @@ def test_one_copy_serves_every_engine_through_crashes(daemon, new_engine, llamas
 
     assert sum(engine.log.count("Loading weights took") for engine in pair) == 1
     (build,) = daemon.client.list()
-    assert (build.version, len(build.clients)) == (1, 2)
+    assert (build.version, len(build.clients), builder_in(build.name)) == (1, 2, os.getuid())
     assert 0.99 * size < daemon.client.status().resident_bytes < 1.05 * size
     (unshared,) = private.probe("memory")
     for engine in pair:
@@ -83,7 +85,12 @@ def test_what_cannot_work_is_refused_at_the_start(daemon, new_engine, llamas):
     engine = new_engine(llamas(1), {"folow": "policy"})
     with pytest.raises(WorkerError, match=r"has 'folow'.*it takes follow"):
         engine.ready()
+    keeps = {"kv_connector": "ExampleConnector", "kv_role": "kv_both"}
+    several = keeps | {"kv_connector": "MultiConnector"}
+    several["kv_connector_extra_config"] = {"connectors": [keeps]}
     for extra, options, message in [
+        ({"follow": "a"}, {"kv_transfer_config": keeps}, "its connector would keep"),
+        ({"follow": "a"}, {"kv_transfer_config": several}, "its connector would keep"),
         ({"follow": "policy@2"}, {}, "takes a name without a version"),
         ({"follow": "a", "build": "b"}, {}, "leave one of them out"),
         ({"timeout": "soon"}, {}, "timeout"),

@@ -1,6 +1,7 @@
 """New versions, sleep, and vLLM's own ways of writing weights."""
 
 import shutil
+from importlib.metadata import version
 
 import pytest
 from engines import llama
@@ -27,7 +28,7 @@ def test_an_engine_follows_a_name(daemon, new_engine, llamas, stock):
     assert other.log.count("policy@1 is shared from") == 1
     other.close()
 
-    daemon.client.load(llamas(1), "policy")
+    assert daemon.client.load(llamas(1), "policy").notes == ()
     daemon.client.load(llamas(3), "policy", stage=True)
     assert engine.ask() == stock(llamas(1))
     daemon.client.promote("policy")
@@ -57,14 +58,14 @@ def test_a_version_that_does_not_fit_changes_nothing(daemon, new_engine, llamas,
     engine = new_engine(llamas(1), FOLLOW).ready()
     tensors = llama(2).state_dict()
     key, norm = "model.layers.1.self_attn.k_proj.weight", "model.norm.weight"
-    for version, reason in [
+    for weights, reason in [
         ({k: v for k, v in tensors.items() if k != key}, "layers.1.self_attn.qkv_proj"),
         ({k: v for k, v in tensors.items() if k != norm}, norm),
         (tensors | {"lm_head.weight": tensors["lm_head.weight"] * float("nan")}, "NaN"),
         (tensors | {"value_head.weight": tensors[norm]}, "value_head"),
         (llama(2, rms_norm_eps=0.1), "rms_norm_eps"),
     ]:
-        weighthost.publish("policy", version, socket=daemon.socket)
+        weighthost.publish("policy", weights, socket=daemon.socket)
         assert engine.ask() == stock(llamas(1))
         assert reason in eventually(lambda: behind(daemon).strip())
         assert reason in engine.log
@@ -111,9 +112,36 @@ def test_a_sleeper_never_wakes_on_other_files(daemon, new_engine, llamas, stock,
     assert engine("llm.llm_engine.is_sleeping()")
 
 
+def test_a_reload_moves_one_engine_to_the_checkpoint(new_engine, llamas, stock, tmp_path):
+    folder = shutil.copytree(llamas(1), tmp_path / "model")
+    engine, other = new_engine(folder).ready(), new_engine(folder).ready()
+
+    def reloaded(**arguments):
+        engine(
+            f"llm.collective_rpc('reload_weights', kwargs={arguments}), llm.reset_prefix_cache()"
+        )
+        return engine.ask()
+
+    assert reloaded(weights_path=str(llamas(2))) == stock(llamas(2))
+    assert other.ask() == other.begin(folder).ready().ask() == stock(llamas(1))
+    assert reloaded(weights_path=str(folder)) == stock(llamas(1))
+    shutil.copy(llamas(2) / "model.safetensors", folder)
+    assert reloaded() == stock(llamas(2))
+    assert other.ask() == stock(llamas(1))
+
+
+@pytest.mark.skipif(version("vllm").startswith("0.32."), reason="its update_config fails anyway")
+def test_a_reload_takes_the_model_from_update_config(new_engine, llamas, stock):
+    engine = new_engine(llamas(1)).ready()
+    changes = {"model_config": {"model": str(llamas(2))}}
+    engine(f"llm.collective_rpc('update_config', args=({changes},))")
+    engine("llm.collective_rpc('reload_weights')")
+    assert engine.ask() == stock(llamas(2))
+
+
 def test_vllms_own_writes_are_refused(new_engine, llamas, stock, tmp_path):
     folder = shutil.copytree(llamas(1), tmp_path / "model")
-    engine = new_engine(folder).ready()
+    engine = new_engine(folder, FOLLOW).ready()
     shutil.copy(llamas(2) / "model.safetensors", folder)
     for write in [
         "llm.collective_rpc('reload_weights')",
@@ -127,6 +155,6 @@ def test_vllms_own_writes_are_refused(new_engine, llamas, stock, tmp_path):
         "llm.update_weights({'update_info': {}})",
         "llm.finish_weight_update()",
     ]:
-        with pytest.raises(WorkerError, match=r"shared and read-only.*follow.*weightctl load"):
+        with pytest.raises(WorkerError, match=r"shared and read-only.*weightctl load"):
             engine(write)
     assert engine.ask() == stock(llamas(1))

@@ -75,7 +75,8 @@ class Description:
             self._seen[id(value)] = name, value
             return self._tensor(name, value, depth)
         if depth and kind in _COLLECTIONS.values():
-            return [kind.__name__, each(value)]
+            is_set = isinstance(value, set | frozenset)  # Its order differs among processes.
+            return [kind.__name__, each(sorted(value, key=repr) if is_set else value)]
         if depth and kind is dict:
             return ["dict", each(value), each(value.values())]
         if depth and is_record(value):

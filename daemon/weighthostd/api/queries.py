@@ -149,7 +149,8 @@ async def arrival(daemon: Daemon, replicas: Sequence[Replica]) -> tuple[ModelInf
     new = {(r.loaded.gpu_uuid, r.shard): r for r in replicas}
     notes: list[str] = []
     for old in daemon.catalog.of(replicas[0].name, State.CURRENT, State.DRAINING):
-        count = sum(each.follow for each in old.clients)
+        # A follower that shares none of the bytes converts whatever it gets.
+        count = sum(each.follow and each.shared_bytes != 0 for each in old.clients)
         if old in replicas or not count:
             continue
         same_place = new.get((old.loaded.gpu_uuid, old.shard))
@@ -159,7 +160,8 @@ async def arrival(daemon: Daemon, replicas: Sequence[Replica]) -> tuple[ModelInf
         elif same_place is None:
             why = f"it is not on {old.loaded.device}"
         elif (packed := same_place.loaded.manifest) != old.loaded.manifest:
-            why = await asyncio.to_thread(_misfit, old.loaded.manifest, packed)
+            has_more = old.source.published and not same_place.source.published
+            why = await asyncio.to_thread(_misfit, old.loaded.manifest, packed, has_more)
         if why:
             notes.append(f"this version does not fit {count} follower(s) of {old}: {why}")
     return tuple(dataclasses.replace(row, notes=(*row.notes, *notes)) for row in rows)
@@ -347,8 +349,11 @@ def _main_dtype(packed: bytes) -> str | None:
     return render.plain(sizes.most_common(1)[0][0]) if sizes else None
 
 
-def _misfit(old: bytes, new: bytes) -> str | None:
-    """Why a client that runs the `old` manifest probably cannot update to the `new` one."""
+def _misfit(old: bytes, new: bytes, has_more: bool) -> str | None:
+    """Why a client that runs the `old` manifest probably cannot update to the `new` one.
+
+    A published module `has_more` than a file: also the buffers that its followers compute.
+    """
     before, after = MANIFEST.unpack(old), MANIFEST.unpack(new)
     if before.runners:  # The client builds a runner of whatever code there is.
         return None if after.runners else "it has no code"
@@ -359,6 +364,6 @@ def _misfit(old: bytes, new: bytes) -> str | None:
         for name, form in had.items()
         if has.get(name, form) != form
     ]
-    if missing := render.some([name for name in had if name not in has], 4):
+    if not has_more and (missing := render.some([name for name in had if name not in has], 4)):
         faults.insert(0, f"it lacks {missing} (which is harmless for a non-persistent buffer)")
     return render.plain(render.some(faults, 3)) or None

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import shutil
 import signal
+import sys
 import tempfile
 import traceback
 from pathlib import Path
@@ -15,18 +16,24 @@ from processes import WorkerError
 # The first is longer than a block of the prefix cache.
 PROMPTS = [[3 + 7 * at % 500 for at in range(150)], [5, 9, 2, 44]]
 
-ENVIRONMENT = {
+ON_THE_CPU = {
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
     "TORCHDYNAMO_DISABLE": "1",
-    # Nothing leaves this machine, and nothing listens beyond it.
+    # vLLM starts a process to inspect each new architecture, and remembers the result here.
+    "VLLM_CACHE_ROOT": f"{sys.prefix}/cache",
+}
+
+# Nothing leaves this machine, and nothing listens beyond it.
+OFFLINE = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
 }
 
 
@@ -91,8 +98,8 @@ class Engine:
             raise WorkerError(value)
         return value
 
-    def ask(self):
-        return self("inside.ask(llm)")
+    def ask(self, adapter=None):
+        return self(f"inside.ask(llm, {adapter and str(adapter)!r})")
 
     def probe(self, what):
         return self(f"llm.collective_rpc('probe_{what}')")

@@ -1,5 +1,6 @@
 """What runs inside an engine's processes. `Engine` sends calls of these."""
 
+import contextlib
 import gc
 import hashlib
 import os
@@ -12,6 +13,7 @@ import vllm.model_executor.models.llama  # noqa: F401 (so that each engine need 
 from engines import PROMPTS
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
+from vllm.lora.request import LoRARequest
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.platforms.cpu import CpuPlatform
@@ -64,12 +66,13 @@ def requests(tokens):
     return prompts, SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
 
 
-def generate(llm, tokens=8):
-    return llm.generate(*requests(tokens), use_tqdm=False)
+def generate(llm, adapter=None):
+    lora = adapter and LoRARequest("tuned", 1, adapter)
+    return llm.generate(*requests(8), lora_request=lora, use_tqdm=False)
 
 
-def ask(llm):
-    return [list(each.outputs[0].token_ids) for each in generate(llm)]
+def ask(llm, adapter=None):
+    return [list(each.outputs[0].token_ids) for each in generate(llm, adapter)]
 
 
 def cached_tokens(llm):
@@ -161,14 +164,19 @@ class BudgetingWorker(CPUWorker):
     def init_device(self):
         super().init_device()
         loader = get_model_loader(self.load_config)
-        self.external_bytes = loader.get_external_weight_memory(self.vllm_config)
+        charges = getattr(self, "_external_weight_charges", None)  # 0.32 has none.
+        with charges.track() if charges else contextlib.nullcontext():
+            self.external_bytes = loader.get_external_weight_memory(self.vllm_config)
+        assert charges is None or charges.current_bytes == self.external_bytes
 
 
 class TwoHostsWorker(CPUWorker):
-    """Each rank has a daemon of its own."""
+    """Each rank has a daemon of its own, under one path, as two sidecars on a node have."""
 
     def init_device(self):
-        os.environ["WEIGHTHOST_SOCKET"] = os.environ["SOCKETS"].split()[self.rank]
+        socket = Path(os.environ["SOCKETS"].split()[self.rank])
+        os.chdir(socket.parent)
+        os.environ["WEIGHTHOST_SOCKET"] = f"/proc/self/cwd/{socket.name}"
         super().init_device()
 
 

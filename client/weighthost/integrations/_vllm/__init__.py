@@ -9,6 +9,7 @@ kernels. One engine does that, and hosts the result as a build. Every engine the
 | | `worker` | Hold the rank's shard, swap it, sleep, and refuse writes |
 | | `builds` | Find the build for a source and a layout, or have one engine make it |
 | | `converting`, `filling` | Make a shard from a checkpoint; put a hosted shard into a model |
+| | `twin`, `differences` | Find what loading has made, wherever a model keeps it |
 | | `sources` | Tell one checkpoint, or version, from another |
 | the engine's core | `engine` | Connect the core to its workers' shards |
 | | `following` | Update between steps |

@@ -1,8 +1,8 @@
 """Finding the build of a source, or having one engine make it.
 
-A checkpoint's build has a name of its own. A followed name's builds are the versions of one name,
-so that each has the layout of the one before, and swaps in place. Engines with one layout take
-turns, so that only one of them reads the source.
+A checkpoint's build has a name of its own. The builds that an engine moves on to are versions of
+one name, so that each has the layout of the one before, and swaps in place. Engines with one layout
+take turns, so that only one of them reads the source.
 """
 
 from __future__ import annotations
@@ -15,7 +15,6 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, TypeVar
 
 import vllm
@@ -27,6 +26,7 @@ from weighthost._common.torch import torch
 from weighthost._model.group import Group
 from weighthost._protocol import messages
 from weighthost._protocol.names import build_name, pack_metadata
+from weighthost._protocol.reports import DaemonStatus
 from weighthost._protocol.shards import Shard
 from weighthost._publish.replica import Contents, publish_replica
 from weighthost._rpc.contact import Contact
@@ -37,7 +37,7 @@ from weighthost._segments.cuda import Gpu
 from weighthost._share.builds import name_for, turn
 from weighthost._weights.devices import gpu_named
 from weighthost.errors import ModelNotFoundError, SourceError
-from weighthost.integrations._vllm import sources
+from weighthost.integrations._vllm import filling, sources
 from weighthost.integrations._vllm.converting import Conversion, VersionConversion
 from weighthost.integrations._vllm.options import Options, check_engine
 from weighthost.integrations._vllm.sources import Checkpoint, Source, Version
@@ -102,9 +102,9 @@ class Ranks(Group):
         for axis in reversed(axes):
             self.rank = self.rank * axis.world_size + axis.rank_in_group
 
-        def daemon() -> tuple[str, str]:
+        def daemon() -> str:
             with contact.connect() as connection:
-                return Path("/proc/sys/kernel/random/boot_id").read_text(), connection.address.path
+                return connection.request(messages.Status(), DaemonStatus).instance
 
         daemons = self.together(daemon)
         local = [rank for rank, each in enumerate(daemons) if each == daemons[self.rank]]
@@ -138,18 +138,22 @@ class Builds:
         check_engine(config, options, len({*ranks.hosts}))
         self.gpu = gpu_named("the engine", torch.device(config.device_config.device).type)
         self._family = _family_of(config, options.follow, ranks, self.gpu)
-        # The checkpoint's digest, once known. A sleeper wakes on that, whatever the files do.
-        self._content: str | None = None
+        # A checkpoint's digest, once known. A sleeper wakes on that, whatever the files do.
+        self._contents: dict[Checkpoint, str] = {}
+        self._name: str | None = None
         # Building a model changes the configuration.
         self._config = copy.deepcopy(config)
 
-    def checkpoint(self) -> Checkpoint:
-        return self.ranks.once(lambda: Checkpoint.of(self._config.model_config))
+    def checkpoint(self, path: str, revision: str | None) -> Checkpoint:
+        config = filling.spare_config(self._config)
+        config.model_config.model, config.model_config.revision = path, revision
+        model = self.ranks.each(lambda: filling.empty_model(config))
+        return self.ranks.once(lambda: Checkpoint.of(config.model_config, model))
 
-    def first(self) -> tuple[Source, Lease]:
+    def first(self, checkpoint: Checkpoint) -> tuple[Source, Lease]:
         """The source that a starting engine serves, and a lease on this rank's shard of it."""
         with contextlib.ExitStack() as held:
-            source = self.ranks.once(lambda: self._followed(held)) or self.checkpoint()
+            source = self.ranks.once(lambda: self._followed(held)) or checkpoint
             return source, self.lease(source)
 
     def _followed(self, held: contextlib.ExitStack) -> Version | None:
@@ -179,23 +183,21 @@ class Builds:
                 build = ranks.once(lambda: self._find(source) or self._find_by_content(source))
             assert build is not None
             if isinstance(source, Checkpoint):
-                self._content = build.metadata["content"]
+                self._contents[source] = build.metadata["content"]
             version = self._make(build, source)
             target = Target(build.name, version, self.gpu.uuid if self.gpu else None)
-            lease = ranks.each(lambda: undo.enter_context(self.hold(target)))
+            lease = ranks.each(lambda: self._hold(target, undo))
             undo.pop_all()
+        self._name = build.name
         did = "loaded and hosted as" if build.version is None else "shared from"
         log.info("weighthost: %s is %s %s@%d", source, did, build.name, version)
         return lease
 
-    def hold(self, target: Target) -> Lease:
-        """A lease, for this rank alone."""
+    def _hold(self, target: Target, undo: contextlib.ExitStack) -> Lease:
         pieces = [Piece(target.gpu_uuid, self.ranks.shard)]
-        with contextlib.ExitStack() as undo:
-            connection = undo.enter_context(self.options.connect())
-            lease = Lease(connection, target, self.options.label, follow=False, pieces=pieces)
-            undo.pop_all()
-        return lease
+        connection = undo.enter_context(self.options.connect())
+        lease = Lease(connection, target, self.options.label, follow=False, pieces=pieces)
+        return undo.enter_context(lease)
 
     def _hosted(self) -> list[_Build]:
         """The builds with this engine's layout, the newest first."""
@@ -221,12 +223,15 @@ class Builds:
         hosted = self._hosted()
         if isinstance(source, Version):
             return _having(hosted, "content", source.key)
-        if self._content and (found := _having(hosted, "content", self._content)):
+        content = self._contents.get(source)
+        if content and (found := _having(hosted, "content", content)):
             return found
-        if self._content and (self.options.build or not source.stamp):
+        if content and (self.options.build or not source.stamp):
             raise SourceError(f"the daemon has lost the weights of {source}; restart the engine")
         if name := self.options.build:
-            found = next((each for each in hosted if each.name == name), None)
+            # After a reload, a later version of the name has other weights.
+            first = (each for each in hosted if each.metadata["content"][:16] in name)
+            found = next((each for each in first if each.name == name), None)
             what = f"{name} is not hosted, or was made for other settings"
         elif source.stamp:
             return _having(hosted, "stamp", source.stamp)
@@ -240,16 +245,17 @@ class Builds:
         return found
 
     def _find_by_content(self, source: Source) -> _Build:
-        metadata = {"source": str(source)}
-        with self.options.connect() as connection:
-            family = build_name(self._family, connection.hello.uid)
         if isinstance(source, Version):
-            return _Build(family, None, metadata | {"content": source.key})
-        source.check_unchanged(self._config.model_config)
-        content = source.content()
-        name = family if self.options.follow else f"{family}-{content[:16]}"
-        new = _Build(name, None, metadata | {"content": content, "stamp": source.stamp})
-        return _having(self._hosted(), "content", content) or new
+            metadata = {"content": source.key}
+        else:
+            source.check_unchanged()
+            metadata = {"content": source.content(), "stamp": source.stamp or ""}
+        with self.options.connect() as connection:
+            name = build_name(self._family, connection.hello.uid)
+        if not self.options.follow:
+            name += f"-{metadata['content'][:16]}"
+        new = _Build(self._name or name, None, metadata | {"source": str(source)})
+        return _having(self._hosted(), "content", metadata["content"]) or new
 
     def _make(self, build: _Build, source: Source) -> int:
         """Other hosts may have to load, even if this one has the build."""

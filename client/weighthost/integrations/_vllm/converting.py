@@ -1,23 +1,20 @@
 """Having vLLM load a source as usual, into a model that lives only until it is published."""
 
-import copy
 import gc
 import json
 import time
 from collections.abc import Iterator
 from typing import Any
 
-from vllm.config import CompilationMode, set_current_vllm_config
+from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
-from weighthost._common import heap, render
+from weighthost._common import heap, render, storages
 from weighthost._common.patches import patch
 from weighthost._common.torch import torch
-from weighthost._common.torch_private import BUFFERS
-from weighthost._eager.description import Description
-from weighthost._eager.slots import ATTRIBUTES, Place, places_of
+from weighthost._eager.tensors import is_dense
 from weighthost._model.attach import attach
 from weighthost._model.model import Model, attached_of
 from weighthost._protocol.messages import ConfigurationFile
@@ -25,95 +22,68 @@ from weighthost._publish.replica import Contents
 from weighthost.errors import IncompatibleError, MismatchError
 from weighthost.integrations._huggingface.belongings import differing_settings
 from weighthost.integrations._vllm import filling
-from weighthost.integrations._vllm.options import Options, stock_load_config
+from weighthost.integrations._vllm.options import Options
 from weighthost.integrations._vllm.sources import Checkpoint, Source
+from weighthost.integrations._vllm.twin import Twin
 
 
 class Conversion(DefaultModelLoader):  # type: ignore[misc]
     """vLLM's own loader, for a checkpoint. `config` is the engine's, from before any model."""
 
     def __init__(self, config: Any, source: Source, options: Options) -> None:
-        super().__init__(stock_load_config(config.load_config))
-        self._config, self._source, self._options = config, source, options
-        self._model: Any = None
-        self._buffers: dict[Place, torch.Tensor] = {}
-        self._named: dict[str, torch.Tensor] = {}
-
-    def _spare_config(self) -> Any:
-        """A model enters its layers in its configuration, so each needs one of its own."""
-        config = copy.deepcopy(self._config)
-        config.compilation_config.mode = CompilationMode.NONE
-        config.load_config = self.load_config
-        return config
+        configs = [filling.spare_config(config) for _ in range(2)]
+        if isinstance(source, Checkpoint):
+            for each in configs:
+                each.model_config.model, each.model_config.revision = source.locations[0][:2]
+        self._config, self._twin = configs[0], Twin(configs[1])
+        super().__init__(self._config.load_config)
+        self._source, self._options = source, options
+        self._model = torch.nn.Module()
 
     def run(self) -> Contents:
-        config = self._spare_config()
-        with set_current_vllm_config(config):
-            empty = filling.empty_model(config)
-        config = self._spare_config()
-        with set_current_vllm_config(config):
-            model = self._load(config)
-        description, wanted = Description(model), filling.unfilled(empty)
-        tensors = [
-            [*place, description.value(place.name, tensor)]
-            for place, _, tensor in places_of(model, filling.REGISTRIES, torch.Tensor | None)
-            if not (tensor is not None and tensor.is_meta)
-            and (place in wanted or self._has_filled(place, tensor))
-        ]
-        scalars = [[*at, value] for at, value in _scalars(model) if (at, value) not in self._before]
-        described = {"modules": filling.outline(empty), "tensors": tensors, "scalars": scalars}
-        files = [ConfigurationFile(filling.DESCRIPTION, json.dumps(described).encode())]
-        self._named = description.hosted
-        _check_can_be_hosted(model, self._named, torch.device(config.device_config.device))
-        return Contents(list(self._named.items()), files, in_steps=True)
+        with set_current_vllm_config(self._config):
+            self._load()
+        modules = self._model.modules()
+        if any(hasattr(each, "cpu_linear") and not each.weight.numel() for each in modules):
+            raise IncompatibleError(
+                "vLLM's build for the CPU packs the weights into memory of its own, so they cannot "
+                "be shared; use another --load-format"
+            )
+        described = json.dumps(self._twin.describe()).encode()
+        files = [ConfigurationFile(filling.DESCRIPTION, described)]
+        return Contents(list(self._twin.hosted.items()), files, in_steps=True)
 
-    def _load(self, config: Any) -> Any:
+    def _load(self) -> None:
         assert isinstance(self._source, Checkpoint)
-        model = self.load_model(config, config.model_config)
-        self._source.check_unchanged(config.model_config)
-        return model
+        self.load_model(self._config, self._config.model_config)
+        self._source.check_unchanged()
 
     def close(self) -> None:
         # vLLM's registries may keep the layers, which must not keep the memory.
-        parameters = self._model.parameters() if self._model is not None else ()
-        for tensor in (*self._named.values(), *parameters):
-            if not tensor.is_meta:
-                tensor.data = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-        self._model, self._named, self._buffers = None, {}, {}
+        for each in filter(is_dense, (*self._twin.hosted.values(), *self._model.parameters())):
+            storages.exchange(each.untyped_storage(), torch.UntypedStorage(0, device=each.device))
+        vars(self).clear()
         gc.collect()
         heap.trim()
         torch.cuda.empty_cache()
 
     def create_model(self, *args: Any, **kwargs: Any) -> Any:
-        """Also notes what the model is like before it is filled."""
-        self._model = model = super().create_model(*args, **kwargs)
-        self._before = {*_scalars(model)}
-        self._buffers = {
-            place: tensor.clone()
-            for place, owner, tensor in places_of(model, [BUFFERS])
-            if not (place.is_persistent(owner) or tensor.is_meta)
-        }
-        return model
-
-    def _has_filled(self, place: Place, tensor: torch.Tensor | None) -> bool:
-        """Each engine makes its own rotary tables and workspaces, to suit its limits."""
-        if tensor is None or place.registry == ATTRIBUTES:
-            return False
-        return place not in self._buffers or not filling.are_same(self._buffers[place], tensor)
+        self._model = super().create_model(*args, **kwargs)
+        self._twin.stand_beside(self._model)
+        return self._model
 
 
 class VersionConversion(Conversion):
     """Takes the weights from a hosted version."""
 
-    def _load(self, config: Any) -> Any:
-        with attach(str(self._source), socket=self._options.socket) as hosted:
-            _check_configuration(hosted, config.model_config)
-            self._hosted = hosted
-            return self.load_model(config, config.model_config)
+    def _load(self) -> None:
+        with attach(str(self._source), socket=self._options.socket) as self._version:
+            _check_configuration(self._version, self._config.model_config)
+            self.load_model(self._config, self._config.model_config)
 
     def get_all_weights(self, *_: Any) -> Iterator[tuple[str, torch.Tensor]]:
         self.counter_before_loading_weights = time.perf_counter()
-        for name, view in self._hosted.state_dict().items():
+        for name, view in self._version.state_dict().items():
             # A published module brings its rotary tables, which no checkpoint has.
             if not name.endswith("inv_freq"):
                 yield name, view.clone()  # Some models rearrange what they read, in place.
@@ -143,18 +113,12 @@ class VersionConversion(Conversion):
                 )
             return loaded
 
-        # vLLM checks a quantised model itself, where `enable_weights_track` asks for that.
         if model_config.quantization is None:
-            patch(model, "load_weights", checked)
+            with patch(model, "load_weights", checked):
+                super().load_weights(model, model_config)
         else:
-            self.enable_weights_track = True
-        super().load_weights(model, model_config)
-
-
-def _scalars(model: Any) -> Iterator[tuple[tuple[str, str], object]]:
-    for place, _, value in places_of(model, [ATTRIBUTES], object):
-        if type(value) in (bool, int, float, str) and place.attribute != "training":
-            yield (place.prefix, place.attribute), value
+            self.enable_weights_track = True  # With that, vLLM checks a quantised model itself.
+            super().load_weights(model, model_config)
 
 
 def _check_configuration(hosted: Model, model_config: Any) -> None:
@@ -169,18 +133,4 @@ def _check_configuration(hosted: Model, model_config: Any) -> None:
             f"the config.json of {hosted.name}@{hosted.version} differs from that of "
             f"{model_config.model} in {render.some(differences, 4)}; start an engine whose MODEL "
             "has that configuration"
-        )
-
-
-def _check_can_be_hosted(model: Any, named: dict[str, torch.Tensor], device: torch.device) -> None:
-    filled = {name: each for name, each in named.items() if each.numel()}
-    if elsewhere := [name for name, each in filled.items() if each.device.type != device.type]:
-        raise IncompatibleError(
-            f"this model keeps {render.some(elsewhere, 4)} off its {device.type} device, so it "
-            "cannot be shared; use another --load-format"
-        )
-    if any(hasattr(each, "cpu_linear") and not each.weight.numel() for each in model.modules()):
-        raise IncompatibleError(
-            "vLLM's build for the CPU packs the weights into memory of its own, so they cannot be "
-            "shared; use another --load-format"
         )

@@ -1,5 +1,11 @@
-"""Building vLLM's model without weights, and giving it a hosted shard."""
+"""Building vLLM's model without weights, and giving it a hosted shard.
 
+A shard's description has rows: a path, and the value that belongs there, if any. Some are put
+`before` vLLM's last loading step, which on processed weights mostly chooses kernels, and the others
+`after` it. `twin` decides which rows there are.
+"""
+
+import copy
 import enum
 import gc
 import hashlib
@@ -7,33 +13,36 @@ import json
 import weakref
 from typing import Any
 
+from vllm.config import CompilationMode
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.model_loader.utils import initialize_model, process_weights_after_loading
 from vllm.model_executor.utils import weights_already_processed
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from weighthost._common import render
 from weighthost._common.torch import torch
-from weighthost._common.torch_private import BUFFERS, PARAMETERS, SCHEMA, dispatch, pytree
+from weighthost._common.torch_private import PARAMETERS, SCHEMA, dispatch, pytree
 from weighthost._eager.binding import Binding
 from weighthost._eager.description import Rebuilder
 from weighthost._eager.empty import empty_parameters
-from weighthost._eager.slots import ATTRIBUTES, Place, dense_slots, places_of
+from weighthost._eager.slots import dense_slots
 from weighthost._eager.tensors import is_dense
 from weighthost._rpc.lease import Lease
 from weighthost.errors import IncompatibleError
+from weighthost.integrations._vllm.differences import ABSENT, are_alike, get, put
+from weighthost.integrations._vllm.options import stock_load_config
 
 DESCRIPTION = "weighthost-vllm.json"
 
 # vLLM writes scales in place, and so each engine has its own. A weight is far larger.
 _MOST_SCALE_BYTES = 128
 
-# vLLM also keeps tensors, such as views of its weights, in plain attributes.
-REGISTRIES = PARAMETERS, BUFFERS, ATTRIBUTES
 
-
-def unfilled(model: Any) -> set[Place]:
-    return {place for place, _, tensor in places_of(model, REGISTRIES) if tensor.is_meta}
+def spare_config(config: Any) -> Any:
+    """A model enters its layers in its configuration, so each needs one of its own."""
+    config = copy.deepcopy(config)
+    config.compilation_config.mode = CompilationMode.NONE
+    config.load_config = stock_load_config(config.load_config)
+    return config
 
 
 def empty_model(config: Any, prefix: str = "") -> Any:
@@ -52,7 +61,7 @@ def empty_model(config: Any, prefix: str = "") -> Any:
                 f"{type(method).__name__} (of {name}) run on weights that another engine has "
                 "processed; use another --load-format, or another quantisation"
             )
-    return model
+    return model.eval()
 
 
 def outline(model: Any) -> str:
@@ -71,78 +80,70 @@ def outline(model: Any) -> str:
     return hashlib.sha256(json.dumps(rows).encode()).hexdigest()
 
 
-def scalars_of(lease: Lease) -> set[tuple[str, str]]:
-    """The modules' numbers and flags that loading has set, by name."""
-    rows = json.loads(lease.files()[DESCRIPTION])["scalars"]
-    return {(f"{prefix}.{key}".lstrip("."), repr(value)) for prefix, key, value in rows}
+def description_of(lease: Lease) -> Any:
+    return json.loads(lease.files()[DESCRIPTION])
 
 
-def fill(model: Any, model_config: Any, binding: Binding) -> set[str]:
-    """Give an empty model the shard. Returns the tensors that vLLM has derived others from."""
+def fill(model: Any, model_config: Any, binding: Binding) -> None:
+    """Give an empty model the shard. It shares what lies in a parameter's memory."""
     weights = binding.weights
-    described = json.loads(weights.lease.files()[DESCRIPTION])
+    described = description_of(weights.lease)
     if described["modules"] != outline(model):
         raise IncompatibleError(
             f"{weights.lease.model.name} was made by an engine with other layers or kernels; "
             "give both engines the same options and libraries, or unload it"
         )
-    nodes = {Place(*place): node for *place, node in described["tensors"]}
     storages = {name: weights.storage_key(index) for name, index in binding.indices.items()}
-    named = [(place.registry, node[1]) for place, node in nodes.items() if node]
-    of_parameters = {storages.get(name) for registry, name in named if registry == PARAMETERS}
-    buffers = {name for registry, name in named if registry == BUFFERS}
+    of_parameters = {
+        storages.get(node[1]) for path, node in described["before"] if PARAMETERS in path
+    }
     shared: dict[str, torch.Tensor] = {}
-    private: dict[str, torch.Tensor] = {}
 
     def tensor_named(name: str) -> torch.Tensor:
         _, _, size = storages[name]
-        if size <= _MOST_SCALE_BYTES or (name in buffers and storages[name] not in of_parameters):
-            return private.setdefault(name, binding.private(name))
+        if size <= _MOST_SCALE_BYTES or storages[name] not in of_parameters:
+            return binding.private(name)
         return shared.setdefault(name, binding.shared(name))
 
     rebuilder = Rebuilder(model, tensor_named, weights.device)
-    for place, node in nodes.items():
-        if node is not None:
-            place.put(model, rebuilder.value(node))
-    watched = Watched(shared, private)
-    with set_default_torch_dtype(model_config.dtype), weights_already_processed(), watched:
-        process_weights_after_loading(model, model_config, weights.device)
-    derived_from = watched.derived_from()
-    for prefix, key, value in described["scalars"]:
-        vars(model.get_submodule(prefix))[key] = value
-    _drop_consumed(model, nodes)
+    put_rows(rebuilder, described["before"])
+    take_last_step(rebuilder, model_config, shared)
+    put_rows(rebuilder, described["after"])
     binding.count_rest(dense_slots(model).values())
     binding.report()
-    return derived_from
 
 
-def _drop_consumed(model: Any, nodes: dict[Place, Any]) -> None:
-    """What the builder's processing used up has no values here either."""
-    for place in unfilled(model):
-        if place not in nodes:
-            place.clear(model)
-        elif nodes[place] is None:
-            place.put(model, None)
-    if left := sorted(place.name for place in unfilled(model)):
-        raise IncompatibleError(
-            f"vLLM leaves {render.some(left, 4)} without values when the weights are already "
-            "processed, so this model cannot be shared; use another --load-format"
-        )
+def put_rows(rebuilder: Rebuilder, rows: list[Any]) -> None:
+    for path, *node in rows:
+        match node:
+            case []:
+                value = ABSENT
+            case [{"path": other}]:
+                value = get(rebuilder.root, other)
+            case _:
+                value = rebuilder.value(*node)
+        put(rebuilder.root, path, value)
+
+
+def take_last_step(
+    rebuilder: Rebuilder, model_config: Any, read_only: dict[str, torch.Tensor]
+) -> "Watched":
+    watched = Watched(read_only)
+    with set_default_torch_dtype(model_config.dtype), weights_already_processed(), watched:
+        process_weights_after_loading(rebuilder.root, model_config, rebuilder.device)
+    return watched
 
 
 class Watched(dispatch.TorchDispatchMode):
-    """Drops writes that would change no shared tensor, refuses others, and follows the reads.
+    """Drops writes that would change no hosted tensor, refuses others, and follows the reads.
 
-    On processed weights, vLLM's last loading step mostly chooses kernels. But some layers also
-    write their result over itself, which would fault, and some compute further tensors, which an
-    update would leave behind.
+    Some layers write their result over itself, which would fault, and some compute further
+    values, which an update would leave behind.
     """
 
-    def __init__(self, shared: dict[str, torch.Tensor], private: dict[str, torch.Tensor]) -> None:
+    def __init__(self, hosted: dict[str, torch.Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._read_only = {_address(each): name for name, each in shared.items()}
-        self._hosted = self._read_only | {_address(each): name for name, each in private.items()}
-        self._hosted.pop(0, None)
+        self._hosted = {_address(each): name for name, each in hosted.items() if _address(each)}
         # A storage's Python object lasts as long as the storage.
         self._origins = weakref.WeakKeyDictionary[torch.UntypedStorage, set[str]]()
         self._in_numbers: set[str] = set()
@@ -151,6 +152,9 @@ class Watched(dispatch.TorchDispatchMode):
         """The names of the hosted tensors whose values have gone into something private."""
         gc.collect()
         return self._in_numbers.union(*self._origins.values())
+
+    def has_derived(self, value: Any) -> bool:
+        return is_dense(value) and value.untyped_storage() in self._origins
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         schema = getattr(func, SCHEMA)
@@ -162,21 +166,21 @@ class Watched(dispatch.TorchDispatchMode):
             written = []
         read = set[str]().union(*map(self._origins_of, _tensors((args, kwargs))))
 
-        originals = {id(each): each for each in written if _address(each) in self._read_only}
+        originals = {id(each): each for each in written if _address(each) in self._hosted}
         spares = {key: each.clone() for key, each in originals.items()}
         args, kwargs = pytree.tree_map(lambda each: spares.get(id(each), each), (args, kwargs))
         result = func(*args, **kwargs)
         for key, original in originals.items():
-            if not are_same(original, spares[key]):
+            if not are_alike(original, spares[key]):
                 raise IncompatibleError(
-                    f"vLLM changes {self._read_only[_address(original)]} in each engine, so this "
+                    f"vLLM changes {self._hosted[_address(original)]} in each engine, so this "
                     "model cannot be shared; use another --load-format"
                 )
         back = {id(spares[key]): original for key, original in originals.items()}
         result = pytree.tree_map(lambda each: back.get(id(each), each), result)
 
         name = schema.name.partition("::")[2]
-        if name == "_local_scalar_dense":
+        if isinstance(result, int | float):
             self._in_numbers |= read
         elif read and not (name.startswith("new_") or name.endswith("_like")):
             for each in _tensors((result, written)):
@@ -196,11 +200,3 @@ def _tensors(tree: object) -> list[torch.Tensor]:
 
 def _address(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
-
-
-def are_same(*pair: torch.Tensor) -> bool:
-    """Bit for bit, so that NaN equals itself."""
-    if len({(each.dtype, each.shape, each.device) for each in pair}) > 1:
-        return False
-    left, right = (each.detach().reshape(-1).contiguous().view(torch.uint8) for each in pair)
-    return left.equal(right)

@@ -16,6 +16,7 @@ from weighthost import errors
 from weighthost._common.patches import patch
 from weighthost._model.fetch import Connect, Fetch, refuse_to_go_back
 from weighthost._model.follower import Follower, State
+from weighthost._protocol import messages
 from weighthost._protocol.reports import ModelInfo
 from weighthost._rpc import lease_monitor
 from weighthost._rpc.deadline import PASSING, Deadline
@@ -164,6 +165,7 @@ class Following:
         old, new = self._follower.lease, fetch.lease
         assert new is not None
         fetch.take()
+        new.notify(messages.Usage(0))  # So the daemon does not expect a like layout of the next.
         self._follower.moved_to(new)
         if old:
             old.close()

@@ -1,5 +1,7 @@
 """The model loader that `--load-format weighthost` names."""
 
+import contextlib
+import gc
 from typing import Any
 
 import vllm
@@ -8,6 +10,7 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from weighthost._common.torch import torch
 from weighthost.errors import IncompatibleError
+from weighthost.integrations._vllm import LOAD_FORMAT
 from weighthost.integrations._vllm.engine import VLLM
 from weighthost.integrations._vllm.options import Options, stock_load_config
 
@@ -41,13 +44,23 @@ class Loader(BaseModelLoader):  # type: ignore[misc]
 
         from weighthost.integrations._vllm.worker import HeldShard
 
+        reserved = torch.cuda.memory_reserved()
         # Some layers ask for a workspace as they are built, and the worker has none yet.
         workspace.init_workspace_manager(torch.device(vllm_config.device_config.device))
         try:
             held = _hosted_early[id(vllm_config)] = HeldShard(vllm_config)
         finally:
             workspace.reset_workspace_manager()
-        return held.size
+        # What the spare models free after the worker's note would be given to the KV cache twice.
+        gc.collect()
+        torch.cuda.empty_cache()
+        # They leave a little that the engine's model will use, such as rotary tables.
+        size = held.size + torch.cuda.memory_reserved() - reserved
+        with contextlib.suppress(ImportError):  # Later releases may redo the budget from this.
+            from vllm.preload.utils import record_external_weight_charge
+
+            record_external_weight_charge(LOAD_FORMAT, size)
+        return size
 
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
         from weighthost.integrations._vllm.worker import HeldShard

@@ -69,3 +69,19 @@ def check_engine(config: Any, options: Options, hosts: int) -> None:
             "once: they must be on one host, and have one scheduler (no data-parallel experts, and "
             "no external launcher); leave out follow, and restart the engine to change its weights"
         )
+    if options.follow and (config.ec_transfer_config or _cannot_reset(config.kv_transfer_config)):
+        raise UsageError(
+            f"this engine cannot follow {options.follow}, since its connector would keep a cache "
+            "of the old weights' results; leave out follow, or take a KV connector with reset_cache"
+        )
+
+
+def _cannot_reset(transfer: Any) -> bool:
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+    from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+
+    if transfer is None or transfer.kv_connector is None:
+        return False
+    inner = (type(transfer)(**each) for each in transfer.get_from_extra_config("connectors", ()))
+    reset = KVConnectorFactory.get_connector_class(transfer).reset_cache
+    return reset is KVConnectorBase_V1.reset_cache or any(map(_cannot_reset, inner))

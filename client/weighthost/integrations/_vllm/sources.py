@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,14 @@ from weighthost._segments.hashing import digests_of_files
 from weighthost._share.checkpoint import stamp_of
 from weighthost.errors import ModelNotFoundError, SourceError
 
-# vLLM reads the first of these that a folder has.
+# vLLM reads the first of these that a folder has, unless the model names others.
 _WEIGHTS = ("*.safetensors", "*.bin", "*.pt")
 
 # These choose among the files, or are a sentence-transformers model's further layers.
 _BESIDE = ("*.index.json", "[0-9]*_*/*.safetensors", "[0-9]*_*/*.bin")
+
+# Where vLLM reads: a folder or a hub model, its revision, a subfolder, and the files' patterns.
+_Location = tuple[str, str | None, str | None, Sequence[str] | None]
 
 
 def _digest(value: object) -> str:
@@ -38,45 +42,66 @@ class Checkpoint:
 
     path: str
     stamp: str | None
-    files: tuple[Path, ...] = ()
+    files: tuple[Path, ...]
+    commits: tuple[str, ...]
+    locations: tuple[_Location, ...] = field(compare=False)
 
     def __str__(self) -> str:
         return self.path
 
     @classmethod
-    def of(cls, model_config: Any) -> Checkpoint:
-        if not os.path.isdir(model_config.model):
-            return cls(model_config.model, _commit(model_config))
-        folder = Path(model_config.model).resolve()
-        files = next(filter(None, (sorted(folder.glob(each)) for each in _WEIGHTS)), [])
-        if not (files := [file for file in files if file.exists()]):
-            return cls(str(folder), None)
-        files += [file for pattern in _BESIDE for file in sorted(folder.glob(pattern))]
-        return cls(str(folder), _digest([*map(stamp_of, files)]), tuple(files))
+    def of(cls, model_config: Any, model: Any = None) -> Checkpoint:
+        """The `model` may know of further weights."""
+        patterns = getattr(model, "allow_patterns_overrides", None)
+        further = (
+            (each.model_or_path, each.revision, each.subfolder, each.allow_patterns_overrides)
+            for each in getattr(model, "secondary_weights", ())
+        )
+        return cls._at((model_config.model, model_config.revision, None, patterns), *further)
 
-    def check_unchanged(self, model_config: Any) -> None:
-        if Checkpoint.of(model_config) != self:
+    @classmethod
+    def _at(cls, *locations: _Location) -> Checkpoint:
+        commits = tuple(_commit(*each[:2]) for each in locations if not os.path.isdir(each[0]))
+        found = [_files(*each) for each in locations]
+        files, path = tuple(file for each in found for file in each), locations[0][0]
+        if os.path.isdir(path):
+            path = os.path.realpath(path)
+            if not found[0]:
+                return cls(path, None, (), (), locations)
+        return cls(path, _digest([commits, *map(stamp_of, files)]), files, commits, locations)
+
+    def check_unchanged(self) -> None:
+        if self._at(*self.locations) != self:
             raise SourceError(f"{self} has changed since the engine began; restart the engine")
 
     def content(self) -> str:
         """Reads the files."""
-        if not self.files:
-            return _digest(self.stamp)
-        names = [str(file.relative_to(self.path)) for file in self.files]
-        return _digest([names, [each.hex() for each in digests_of_files(self.files)]])
+        names = [os.path.relpath(file, self.path) for file in self.files]
+        return _digest([self.commits, names, [each.hex() for each in digests_of_files(self.files)]])
 
 
-def _commit(model_config: Any) -> str:
+def _files(
+    path: str, _: object, subfolder: str | None, patterns: Sequence[str] | None
+) -> list[Path]:
+    folder = Path(path, subfolder or "").resolve()
+    files = next(filter(None, ({*folder.glob(each)} for each in patterns or _WEIGHTS)), set())
+    for index in folder.glob("*.index.json"):
+        shards = json.loads(index.read_bytes()).get("weight_map", {})
+        files.update(folder / name for name in shards.values())
+    weights = sorted(file for file in files if file.exists())
+    return weights and weights + [file for each in _BESIDE for file in sorted(folder.glob(each))]
+
+
+def _commit(model: str, revision: str | None) -> str:
     from huggingface_hub import try_to_load_from_cache
 
     # vLLM has just fetched the configuration, into a folder that is named for the commit.
     for name in ("config.json", "params.json"):
-        path = try_to_load_from_cache(model_config.model, name, revision=model_config.revision)
-        if isinstance(path, str):
+        if isinstance(path := try_to_load_from_cache(model, name, revision=revision), str):
             return Path(path).parent.name
     raise SourceError(
-        f"{model_config.model} is neither a folder nor a model of the Hugging Face hub; download "
-        "it, and give vLLM the folder"
+        f"{model} is neither a folder nor a model of the Hugging Face hub; download it, and give "
+        "vLLM the folder"
     )
 
 

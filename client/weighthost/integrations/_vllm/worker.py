@@ -41,34 +41,37 @@ class HeldShard:
     def __init__(self, config: Any) -> None:
         self._builds = builds = Builds(config)
         self.options, self._ranks = builds.options, builds.ranks
-        self._checkpoint = builds.checkpoint()
-        self.source, lease = builds.first()
+        self._checkpoint = builds.checkpoint(
+            config.model_config.model, config.model_config.revision
+        )
+        self.source, lease = builds.first(self._checkpoint)
         with torch.inference_mode(False):
             self._weights = Weights(lease, builds.gpu, ())
         self.size = self._weights.size
-        self._scalars = filling.scalars_of(lease)
+        self._fixed = filling.description_of(lease)["fixed"]
         self._next: tuple[Source, Lease] | None = None
 
     def model(self, config: Any, prefix: str) -> Any:
         model = filling.empty_model(config, prefix)
         self._binding = Binding(self._weights)
-        self._derived_from = filling.fill(model, config.model_config, self._binding)
+        filling.fill(model, config.model_config, self._binding)
         refusal = functools.partial(refuse, self.options, "load_weights")
         for module in model.modules():
             if hasattr(module, "load_weights"):
                 replace(module, "load_weights", refusal)
         setattr(model, _ATTRIBUTE, self)
-        return model.eval()
+        return model
 
-    def prepare(self, version: Version) -> bool:
-        """Have the version's build at hand. Returns whether it differs from what is served."""
+    def prepare(self, source: Source) -> bool:
+        """Have the source's build at hand. Returns whether it differs from what is served."""
         self.discard()
-        if isinstance(self.source, Version) and self.source.key == version.key:
-            self.source = version
+        old = self.source
+        if isinstance(old, Version) and isinstance(source, Version) and old.key == source.key:
+            self.source = source
             return False
-        lease = self._builds.lease(version)
-        self._next = version, lease
-        self._ranks.each(lambda: self._check_fits(version, lease))
+        lease = self._builds.lease(source)
+        self._next = source, lease
+        self._ranks.each(lambda: self._check_fits(source, lease))
         return True
 
     def discard(self) -> None:
@@ -78,21 +81,11 @@ class HeldShard:
 
     def _check_fits(self, source: Source, new: Lease) -> None:
         """CUDA graphs and compiled code keep the addresses, and the numbers, that they saw."""
-        old, why = self._weights, None
-        if not old.mapping.fits(new.manifest):
+        fixed, why = filling.description_of(new)["fixed"], None
+        if not self._weights.mapping.fits(new.manifest):
             why = "its tensors are laid out differently"
-        elif others := sorted({name for name, _ in self._scalars ^ filling.scalars_of(new)}):
+        elif others := sorted({name for name, _ in self._fixed.items() ^ fixed.items()}):
             why = f"it has other values for {render.some(others, 4)}"
-        elif self._derived_from and not old.mapping.asleep:
-            # A mapping owns its lease.
-            theirs = Weights(self._builds.hold(new.model), old.gpu, ())
-            if changed := [
-                entry.name
-                for index, entry in enumerate(old.manifest.tensors)
-                if entry.name in self._derived_from
-                and not filling.are_same(old.view(index), theirs.view(index))
-            ]:
-                why = f"vLLM has derived private values from {render.some(changed, 4)}"
         if why:
             raise MismatchError(f"{source} cannot be swapped in, since {why}; restart the engine")
 
@@ -126,14 +119,32 @@ class HeldShard:
         self._ranks.each(wake)
 
     def reload(
-        self, weights_iterator: Any = None, weights_path: Any = None, *_: Any, **__: Any
+        self,
+        worker: Any,
+        weights_iterator: Any = None,
+        weights_path: Any = None,
+        *_: Any,
+        **__: Any,
     ) -> None:
-        """After a sleep of level 2, programs ask for the same weights again. Those are there."""
-        if weights_iterator is not None or weights_path is not None:
+        """Move to the checkpoint, unless it is the same, as after a sleep of level 2."""
+        if weights_iterator is not None:
             refuse(self.options, "reload_weights")
-        now = self._builds.checkpoint()
-        if any(self._ranks.gather(now.stamp not in (None, self._checkpoint.stamp))):
-            refuse(self.options, f"reload_weights, now that {now} has changed,")
+        model, old = worker.vllm_config.model_config, self._checkpoint
+        wanted = (weights_path, None) if weights_path else (model.model, model.revision)
+        new = self._builds.checkpoint(*wanted)
+        if all(self._ranks.gather(new.path == old.path and new.stamp in (None, old.stamp))):
+            return
+        if self.options.follow or self.options.build:
+            refuse(self.options, f"reload_weights of {new}")
+        self.wake()
+        try:
+            self.prepare(new)
+            self.commit()
+        finally:
+            self.discard()
+        self._checkpoint, (model.model, model.revision) = new, wanted
+        worker.reset_encoder_cache()
+        worker.reset_mm_cache()
 
 
 def refuse(options: Options, what: str, /, *_: object, **__: object) -> NoReturn:
@@ -172,7 +183,7 @@ def adapt(wrapper: Any) -> Source:
     patch(worker, "sleep", sleep_too)
     patch(worker, "wake_up", wake_too)
     for owner in (worker, worker.model_runner):
-        replace(owner, "reload_weights", held.reload)
+        replace(owner, "reload_weights", functools.partial(held.reload, worker))
     for name in WRITERS:
         replace(worker, name, functools.partial(refuse, held.options, name))
     # `Following` calls these by name.
