@@ -79,7 +79,7 @@ def test_direct_use_of_a_parameter_puts_an_idle_update_off(daemon, model, publis
     # The next look comes only after a further use.
     used = threading.Semaphore(0)
     monkeypatch.setattr(idle.IdleUpdates, "_pause", lambda _: (used.acquire(), used.acquire()))
-    monkeypatch.setattr(idle, "_is_computing", lambda: False)
+    monkeypatch.setattr(idle, "is_computing", lambda: False)
     publish(2)
 
     def use():
