@@ -133,6 +133,12 @@ def test_demo(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
+def test_the_demo_without_a_compiler(tmp_path):
+    done = weightctl("demo", env=os.environ | {"CXX": str(tmp_path / "c++")})
+    assert_fails(done, "install a C++ compiler")
+
+
 def test_ctrl_c_during_the_import_prints_no_traceback():
     program = """if True:
         import os, signal, sys, weightctl

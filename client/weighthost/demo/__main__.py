@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+import shutil
 import sys
 import time
 from typing import Any
@@ -34,6 +36,8 @@ def compile_(path: str, device: str) -> None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     elif device == "cuda" and not torch.cuda.is_available():
         raise click.ClickException("torch finds no GPU; run `weightctl doctor`")
+    if not shutil.which(compiler := os.environ.get("CXX", "g++")):
+        raise click.ClickException(f"{compiler} was not found; install a C++ compiler, or set CXX")
     first, second, third = WIDTHS[device]
     torch.manual_seed(0)
     with torch.device(device):
