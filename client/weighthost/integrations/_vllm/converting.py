@@ -1,18 +1,20 @@
 """Having vLLM load a source as usual, into a model that lives only until it is published."""
 
+import contextlib
 import gc
 import json
 import time
 from collections.abc import Iterator
 from typing import Any
 
+from vllm import envs
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from weighthost._common import heap, render, storages
-from weighthost._common.patches import patch
+from weighthost._common.patches import patch, replace
 from weighthost._common.torch import torch
 from weighthost._eager.tensors import is_dense
 from weighthost._model.attach import attach
@@ -30,6 +32,8 @@ from weighthost.integrations._vllm.twin import Twin
 class Conversion(DefaultModelLoader):  # type: ignore[misc]
     """vLLM's own loader, for a checkpoint. `config` is the engine's, from before any model."""
 
+    enable_weights_track: bool | None
+
     def __init__(self, config: Any, source: Source, options: Options) -> None:
         configs = [filling.spare_config(config) for _ in range(2)]
         if isinstance(source, Checkpoint):
@@ -39,9 +43,16 @@ class Conversion(DefaultModelLoader):  # type: ignore[misc]
         super().__init__(self._config.load_config)
         self._source, self._options = source, options
         self._model = torch.nn.Module()
+        self._may_lack: tuple[type[Exception], ...] = ()
+        # vLLM checks a quantised model only on request. The check changes what the layers keep, so
+        # every source gets it, but a checkpoint may fail it wherever vLLM would not have looked.
+        if self._config.model_config.quantization and not self.enable_weights_track:
+            self.enable_weights_track = True
+            self._may_lack = (ValueError,) if isinstance(source, Checkpoint) else ()
 
     def run(self) -> Contents:
-        with set_current_vllm_config(self._config):
+        # In its other modes vLLM keeps records for reloading in place, which no build allows.
+        with set_current_vllm_config(self._config), replace(envs, "VLLM_RELOAD_MODE", "layerwise"):
             self._load()
         modules = self._model.modules()
         if any(hasattr(each, "cpu_linear") and not each.weight.numel() for each in modules):
@@ -71,6 +82,10 @@ class Conversion(DefaultModelLoader):  # type: ignore[misc]
         self._model = super().create_model(*args, **kwargs)
         self._twin.stand_beside(self._model)
         return self._model
+
+    def track_weights_loading(self, *args: Any, **kwargs: Any) -> None:
+        with contextlib.suppress(*self._may_lack):
+            super().track_weights_loading(*args, **kwargs)
 
 
 class VersionConversion(Conversion):
@@ -117,7 +132,6 @@ class VersionConversion(Conversion):
             with patch(model, "load_weights", checked):
                 super().load_weights(model, model_config)
         else:
-            self.enable_weights_track = True  # With that, vLLM checks a quantised model itself.
             super().load_weights(model, model_config)
 
 
