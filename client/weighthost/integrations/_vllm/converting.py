@@ -42,7 +42,7 @@ class Conversion(DefaultModelLoader):  # type: ignore[misc]
         self._config, self._twin = configs[0], Twin(configs[1])
         super().__init__(self._config.load_config)
         self._source, self._options = source, options
-        self._model = torch.nn.Module()
+        self._model: Any = torch.nn.Module()
         self._may_lack: tuple[type[Exception], ...] = ()
         # vLLM checks a quantised model only on request. The check changes what the layers keep, so
         # every source gets it, but a checkpoint may fail it wherever vLLM would not have looked.
@@ -73,7 +73,7 @@ class Conversion(DefaultModelLoader):  # type: ignore[misc]
         # vLLM's registries may keep the layers, which must not keep the memory.
         for each in filter(is_dense, (*self._twin.hosted.values(), *self._model.parameters())):
             storages.exchange(each.untyped_storage(), torch.UntypedStorage(0, device=each.device))
-        vars(self).clear()
+        self.__dict__.clear()
         gc.collect()
         heap.trim()
         torch.cuda.empty_cache()
