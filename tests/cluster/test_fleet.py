@@ -268,9 +268,11 @@ def test_staging_promoting_and_discarding(do, nodes, version):
     third = do("load", version(3), "policy", stage=True).digest
     assert serving(nodes) == [1, 1, 1] and states(nodes) == [["ready", "staged", "staged"]] * 3
 
-    with nodes[1].daemon.attach("policy", follow=True):
-        done = do("promote", "policy", wait=True, timeout=8)
+    with nodes[1].daemon.attach("policy", follow=True) as follower:
+        with follower.hold():
+            done = do("promote", "policy", wait=True, timeout=8)
         assert done.digest == third and "followers have not updated" in done["reason"][1]
+        assert do("promote", "policy", wait=True).error is None
         assert "in use by 1 client" in do("unload", "policy").error
     # A repeat does not go on to the older staged version.
     assert do("promote", "policy")["outcome"] == ["unchanged"] * 3
@@ -288,7 +290,8 @@ def test_rolling_back(do, nodes, version):
     assert done["outcome"] == ["promoted"] * 3 and serving(nodes) == [2, 2, 2]
 
     nodes[1].daemon.client.unload("policy")
-    assert do("rollback", "policy")["received_bytes"] == [0, MiB, 0]
+    # The name has kept its float16.
+    assert do("rollback", "policy")["received_bytes"] == [0, MiB // 2, 0]
     assert serving(nodes) == [2, 2, 2]
 
     version(9, "v1.safetensors")
