@@ -9,18 +9,22 @@ ROUNDS ?= 1000
 VLLM ?= 0.32.0
 # The torch of `make test-apps`. Its torchvision must be of the same build.
 APPS_TORCH ?= 2.14.1
+# Where the image of `make test-kubernetes` gets torch, such as the index of its CPU build.
+TORCH_INDEX_URL ?=
 # More than there are cores, since tests also wait.
 JOBS ?= $(shell n=$$(nproc); echo $$((n < 7 ? n + 2 : 8)))
 QUICK := tests/unit tests/compat/test_protocol.py tests/daemon/test_daemon.py tests/client/test_cli.py
 
 BIN := $(abspath $(VENV))/bin
 TOOLS := $(abspath .cache/tools)
+NODE := $(abspath .cache/kubernetes)
 export PATH := $(BIN):$(PATH):$(TOOLS)/bin
 
 # Compiling only what gets imported saves minutes of installing, if the result may be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-slow test-cluster test-vllm test-vllm-gpu test-apps faults lint benchmark tools
+.PHONY: demo test test-quick test-slow test-cluster test-kubernetes test-vllm test-vllm-gpu test-apps \
+	faults lint benchmark tools
 
 demo: $(VENV)/.installed
 	$(BIN)/weightctl demo
@@ -45,6 +49,31 @@ test-cluster: $(VENV)/.installed-dev tools
 	@PATH=$$PATH:/usr/sbin:/sbin command -v tc >/dev/null || \
 		{ apt-get update -qq && apt-get install -qq -y --no-install-recommends iproute2; }
 	CI=1 $(BIN)/pytest -s tests/cluster
+
+# The image and the chart under a real kubelet. Needs root, cgroup v1, apt and micromamba.
+test-kubernetes: $(VENV)/.installed-dev tools $(NODE)/images
+	tests/kubernetes/isolate.sh $(BIN)/pytest -v -p no:cacheprovider tests/kubernetes
+
+# Debian's packages are only unpacked, so that none starts a service.
+$(NODE)/.tools:
+	rm -rf $(NODE) && mkdir -p $(NODE)
+	micromamba create --quiet --yes --prefix $(NODE)/tools --channel conda-forge \
+		'kubernetes-node=1.34' 'kubernetes-client=1.34' buildah cni-plugins netavark runc
+	cd $(NODE) && apt-get download containerd debootstrap && \
+		for each in *.deb; do dpkg --extract $$each debian && rm $$each || exit; done
+	touch $@
+
+$(NODE)/base.tar: $(NODE)/.tools
+	rm -rf $(NODE)/base
+	DEBOOTSTRAP_DIR=$(NODE)/debian/usr/share/debootstrap unshare --mount --pid --fork \
+		$(NODE)/debian/usr/sbin/debootstrap --variant=minbase \
+		--include=ca-certificates,python3-venv,python-is-python3 bookworm $(NODE)/base >/dev/null
+	tar --create --file $@.part --directory $(NODE)/base --exclude '*.deb' .
+	rm -r $(NODE)/base && mv $@.part $@
+
+$(NODE)/images: $(NODE)/base.tar Dockerfile pyproject.toml $(shell find client daemon -name '*.py' -o -name '*.c')
+	PATH=$(NODE)/tools/bin:$$PATH TORCH=$(TORCH) TORCH_INDEX_URL=$(TORCH_INDEX_URL) \
+		tests/kubernetes/images.sh $(NODE)
 
 # Real vLLM on the CPU: the oldest release, and then the newest. Each has an environment of its own.
 test-vllm: test-vllm-$(VLLM) test-vllm-newest

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import secrets
+import shutil
 import socket
 import ssl
 import subprocess
@@ -12,7 +13,6 @@ from chart import helm, tool
 from processes import eventually
 
 NODE = "node"
-CONTROLLERS = "deployment,replicaset,daemonset,serviceaccount,resource-claim-controller"
 
 
 def _object(**properties):
@@ -39,6 +39,8 @@ def _free_ports(count):
 
 
 class Cluster(contextlib.ExitStack):
+    CONTROLLERS = "deployment,replicaset,daemonset,serviceaccount,resource-claim-controller"
+
     def __init__(self, directory):
         super().__init__()
         self._directory, self._processes = directory, {}
@@ -72,6 +74,7 @@ class Cluster(contextlib.ExitStack):
             f"--cert-dir={directory}",
             f"--token-auth-file={directory}/tokens",
             "--authorization-mode=RBAC",
+            "--kubelet-preferred-address-types=InternalIP",
             "--service-account-issuer=test",
             f"--service-account-key-file={key}",
             f"--service-account-signing-key-file={key}",
@@ -94,7 +97,7 @@ class Cluster(contextlib.ExitStack):
         self._kubeconfig.touch(0o600)
         self._kubeconfig.write_text(json.dumps(config))
         common = (f"--kubeconfig={self._kubeconfig}", "--leader-elect=false", "--secure-port=0")
-        self._run("kube-controller-manager", *common, f"--controllers={CONTROLLERS}")
+        self._run("kube-controller-manager", *common, f"--controllers={self.CONTROLLERS}")
         self._run("kube-scheduler", *common)
         self._furnish()
         return self
@@ -124,9 +127,13 @@ class Cluster(contextlib.ExitStack):
         self.create(definitions, "podmonitors.monitoring.coreos.com", spec=definition)
         self._await("/apis/monitoring.coreos.com/v1/podmonitors")
 
-    def _run(self, name, *arguments):
+    def _run(self, name, *arguments, path=None):
+        program = shutil.which(name, path=path) if path else tool(name)
         with open(self._directory / f"{name}.log", "w") as log:
-            process = subprocess.Popen([tool(name), *arguments], stdout=log, stderr=log, env={})
+            environment = {"PATH": path, "TMPDIR": str(self._directory)} if path else {}
+            process = subprocess.Popen(
+                [program, *arguments], stdout=log, stderr=log, env=environment
+            )
         self._processes[name] = process
         self.callback(process.wait)
         self.callback(process.kill)
@@ -165,21 +172,24 @@ class Cluster(contextlib.ExitStack):
         labels = {f"pod-security.kubernetes.io/{verb}": level for verb in ("enforce", "warn")}
         self.create("/api/v1/namespaces", name, labels)
         for claim in ("models", "hub-cache"):
-            # Bound from the start, since no controller of volumes runs.
-            common = {"accessModes": ["ReadWriteMany"]}
-            size, volume = {"storage": "1Gi"}, f"{name}-{claim}"
-            self.create(
-                "/api/v1/persistentvolumes",
-                volume,
-                spec=common | {"capacity": size, "hostPath": {"path": "/nonexistent"}},
-            )
-            self.create(
-                f"/api/v1/namespaces/{name}/persistentvolumeclaims",
-                claim,
-                annotations={"pv.kubernetes.io/bind-completed": "yes"},
-                spec=common | {"resources": {"requests": size}, "volumeName": volume},
-            )
+            self.claim(name, claim, "/nonexistent")
         self._await(f"/api/v1/namespaces/{name}/serviceaccounts/default")
+
+    def claim(self, namespace, name, path):
+        """Bound from the start to this path on the node, since no controller of volumes runs."""
+        common = {"accessModes": ["ReadWriteMany"]}
+        size, volume = {"storage": "1Gi"}, f"{namespace}-{name}"
+        claims = f"/api/v1/namespaces/{namespace}/persistentvolumeclaims"
+        self.create(
+            claims,
+            name,
+            annotations={"pv.kubernetes.io/bind-completed": "yes"},
+            spec=common | {"resources": {"requests": size}, "volumeName": volume},
+        )
+        uid = self.get(f"{claims}/{name}")["metadata"]["uid"]
+        owner = {"claimRef": {"namespace": namespace, "name": name, "uid": uid}}
+        spec = common | owner | {"capacity": size, "hostPath": {"path": str(path)}}
+        self.create("/api/v1/persistentvolumes", volume, spec=spec)
 
     def install(self, namespace, values):
         """Install or upgrade. A warning, of Pod Security or of an unknown field, is a failure."""
