@@ -1,4 +1,4 @@
-"""The user unit under a real systemd, which needs a machine of its own as much as a kubelet does."""
+"""The user unit under a real systemd, which needs a machine of its own, as a kubelet does."""
 
 import os
 import shutil
