@@ -169,11 +169,12 @@ def _install() -> Any:
         name = _name_of(schema)
         if name not in dispatched:
             continue
-        if not name.startswith("aten::"):
-            _register_custom(schema, old_extensions)
-        elif name in factories or _may_write(schema) or _wraps_a_number(schema):
+        is_custom = not name.startswith("aten::")
+        if is_custom:
+            _note_if_keyless(schema, old_extensions)
+        if name in factories or name in _keyless or _may_write(schema) or _wraps_a_number(schema):
             _register(schema, has_kernel=True)
-        elif name in both:
+        elif name in both or is_custom:
             _register(schema, has_kernel=False)
     patch(torch._ops, "_get_packet", _register_looked_up)
     extensions.wrap_functions(_call_extension)
@@ -236,10 +237,9 @@ def _register(schema: Any, *, has_kernel: bool) -> None:
     _plan.cache_clear()
 
 
-def _register_custom(schema: Any, old_extensions: list[str]) -> None:
+def _note_if_keyless(schema: Any, old_extensions: list[str]) -> None:
     if extensions.may_define(old_extensions, schema.name):
         _keyless.add(_name_of(schema))
-    _register(schema, has_kernel=_may_write(schema) or _name_of(schema) in _keyless)
 
 
 def _register_looked_up(get_packet: Callable[..., Any], name: str, *args: Any) -> Any:
@@ -248,7 +248,8 @@ def _register_looked_up(get_packet: Callable[..., Any], name: str, *args: Any) -
         with _registering:
             for schema in torch._C._jit_get_schemas_for_operator(name):
                 if torch._C._dispatch_has_kernel(_name_of(schema)):
-                    _register_custom(schema, extensions.loaded())
+                    _note_if_keyless(schema, extensions.loaded())
+                    _register(schema, has_kernel=_may_write(schema) or _name_of(schema) in _keyless)
     return get_packet(name, *args)
 
 
