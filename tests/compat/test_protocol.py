@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,6 +13,7 @@ import zmq
 
 import weighthost
 import zoo
+from manual import blocks
 from processes import eventually
 from raw_client import Raw
 
@@ -28,7 +28,7 @@ def raw(daemon):
 
 def test_the_page_s_example_reads_a_tensor(daemon):
     weighthost.publish("net", {"w": torch.arange(4, dtype=torch.uint8)}, socket=daemon.socket)
-    (example,) = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+    (example,) = (code for kind, code in blocks("docs/protocol.md") if kind == "python")
     for kind in ("zmq.REQ", "zmq.DEALER"):
         exec(example.replace("zmq.REQ", kind), names := {})
         assert names["read_tensor"](daemon.socket, "net", "w") == bytes(range(4))

@@ -2,17 +2,16 @@
 
 import json
 import os
-import re
 import shutil
 import subprocess
 import tempfile
 import tomllib
-from pathlib import Path
 
 import pytest
 import yaml
 
-ROOT = Path(__file__).parents[2]
+from manual import ROOT, blocks
+
 CHART = ROOT / "helm/weighthost"
 GUIDE = (ROOT / "docs/kubernetes.md").read_text()
 
@@ -36,7 +35,8 @@ def tool(name):
 
 
 def example(name):
-    (text,) = re.findall(rf"```yaml\n# {name}\n(.*?)```", GUIDE, re.S)
+    files = (code for kind, code in blocks("docs/kubernetes.md") if kind == "yaml")
+    (text,) = (code for code in files if code.startswith(f"# {name}\n"))
     return yaml.safe_load(text)
 
 

@@ -1,6 +1,5 @@
 """Having vLLM load a source as usual, into a model that lives only until it is published."""
 
-import contextlib
 import gc
 import json
 import time
@@ -43,12 +42,12 @@ class Conversion(DefaultModelLoader):  # type: ignore[misc]
         super().__init__(self._config.load_config)
         self._source, self._options = source, options
         self._model: Any = torch.nn.Module()
-        self._may_lack: tuple[type[Exception], ...] = ()
+        self._may_lack_weights = False
         # vLLM checks a quantised model only on request. The check changes what the layers keep, so
         # every source gets it, but a checkpoint may fail it wherever vLLM would not have looked.
         if self._config.model_config.quantization and not self.enable_weights_track:
             self.enable_weights_track = True
-            self._may_lack = (ValueError,) if isinstance(source, Checkpoint) else ()
+            self._may_lack_weights = isinstance(source, Checkpoint)
 
     def run(self) -> Contents:
         # In its other modes vLLM keeps records for reloading in place, which no build allows.
@@ -84,8 +83,11 @@ class Conversion(DefaultModelLoader):  # type: ignore[misc]
         return self._model
 
     def track_weights_loading(self, *args: Any, **kwargs: Any) -> None:
-        with contextlib.suppress(*self._may_lack):
+        try:
             super().track_weights_loading(*args, **kwargs)
+        except ValueError:
+            if not self._may_lack_weights:
+                raise
 
 
 class VersionConversion(Conversion):
