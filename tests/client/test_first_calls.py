@@ -196,15 +196,19 @@ def test_a_further_call_runs_none_of_our_functions_until_the_process_may_sleep(p
         import sys
         from weighthost._run import program
         from weighthost._weights import awake
-        module, ours = nn.Sequential(nn.Embedding(160, 160), nn.Tanh()).to(device), []
+        module = nn.Sequential(nn.Linear(160, 160, bias=False), nn.Tanh()).to(device)
+        ours, ids = [], []  # `id` is slow in a process that has an audit hook.
         def note(frame, event, _):
             if event == "call" and frame.f_globals["__name__"].startswith("weighthost."):
                 ours.append(frame.f_code.co_name)
-        program.FIRST_PAUSE_SECONDS, words = 1000, x.long()  # No look is to come in between.
-        module(words), sys.setprofile(note), module(words), sys.setprofile(None)
-        weighthost.sleep_when_idle(1000), module(words)
+        program.FIRST_PAUSE_SECONDS = 1000  # No look is to come in between.
+        module(x), sys.setprofile(note), module(x), sys.setprofile(None)
+        sys.addaudithook(lambda event, _: event == "builtins.id" and ids.append(event))
+        module(x)
+        ours += ids
+        weighthost.sleep_when_idle(1000), module(x)
         before = awake.entries
-        [module(words) for _ in range(3)]
+        [module(x) for _ in range(3)]
         own(module), ours, awake.entries - before
     """
     assert program(code) == (0, [], 3)

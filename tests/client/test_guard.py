@@ -214,6 +214,17 @@ def test_the_layers_that_run_without_the_keys_answer_as_on_stock(daemon, guarded
     torch.testing.assert_close(layers.state_dict(), stock.state_dict())
 
 
+@pytest.mark.parametrize("max_norm", [None, 0.5])
+def test_an_embedding_leaves_the_guard_unless_it_writes(daemon, guarded_device, max_norm):
+    stock = nn.Embedding(64, 64, max_norm=max_norm, device=guarded_device).eval()
+    layers = [weighthost.share(copy.deepcopy(stock), socket=daemon.socket) for _ in range(2)]
+    words = torch.arange(4, device=guarded_device)
+    for layer in layers:  # The first call that reaches the guard changes how the class is called.
+        assert torch.equal(layer(words), copy.deepcopy(stock)(words))
+        assert written(layer) == (["weight"] if max_norm else [])
+    assert max_norm or entries_into_python(lambda: layers[0](words)) == 0
+
+
 def test_an_encoder_keeps_its_fused_path(daemon, guarded_device):
     layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).to(guarded_device)
     encoder, x = nn.TransformerEncoder(layer, 2).eval(), Net(guarded_device).x

@@ -306,7 +306,9 @@ def test_quantising_a_hosted_model(daemon, tmp_path, device):
     programs.make(tmp_path, "llama")
 
     def options():
-        int8 = transformers.TorchAoConfig(quantization.Int8WeightOnlyConfig(version=2))
+        # By default torchao 0.17 would turn TF32 on, for all later tests in this process.
+        config = quantization.Int8WeightOnlyConfig(version=2, set_inductor_config=False)
+        int8 = transformers.TorchAoConfig(config)
         return {"quantization_config": int8, "device_map": device}
 
     stock = AUTO.from_pretrained(tmp_path / "llama", **options())

@@ -115,7 +115,7 @@ def switching(new_daemon, checkpoint, cuda):
     """Two models of three segments each, under a budget for one and the loaders' contexts."""
 
     def start(configuration=""):
-        daemon = new_daemon("--budget", "3500MiB").supervised().configure(configuration).start()
+        daemon = new_daemon("--budget", "3000MiB").supervised().configure(configuration).start()
         for number, name in enumerate("ab", 1):
             tensors = {key: torch.full((176 * MiB,), float(number)) for key in "uvw"}
             daemon.client.load(file := checkpoint(name, tensors))
@@ -129,7 +129,8 @@ def serves_all(daemon, name, number):
     with daemon.attach(name) as model:
         right = all(each.min() == each.max() == number for each in model.state_dict().values())
     eventually(lambda: not daemon.pids(name))
-    return right and daemon.client.status().resident_bytes == 3 * 704 * MiB
+    assert daemon.client.status().resident_bytes == 3 * 704 * MiB
+    return right
 
 
 def test_a_model_that_returns_keeps_its_host_copy_on_cuda(switching):

@@ -39,8 +39,10 @@ Listener = Callable[["Module"], None]
 _seen: dict[int, weakref.ref[Module]] = {}
 _parents: dict[int, weakref.ref[Module]] = {}
 _watchers: dict[int, tuple[_Watcher, ...]] = {}
-# The modules whose calls need nothing of us, until that changes.
+# The modules whose calls need nothing of us, until that changes. Each call looks here, and `id`
+# would run the process's audit hooks, such as filelock's, at ten times the cost.
 _passing: dict[int, weakref.ref[Module]] = {}
+_passing_key = object.__hash__
 
 
 class _Watcher:
@@ -49,7 +51,7 @@ class _Watcher:
     def __init__(self, module: Module, begin: Callable[[FrameType], None]) -> None:
         self.begin, self._key = begin, id(module)
         _watchers[self._key] = (*_watchers.get(self._key, ()), self)
-        _passing.pop(self._key, None)
+        _passing.pop(_passing_key(module), None)
         self.remove = weakref.finalize(module, self._forget)
         self.remove.atexit = False
 
@@ -75,9 +77,9 @@ def watch(on_call: Listener, on_change: Listener) -> None:
         for watcher in _watchers.get(key, ()):
             watcher.begin(sys._getframe(1))
         if _may_pass(key):
-            _note(_passing, key, module)
+            _note(_passing, _passing_key(module), module)
             if not _may_pass(key):  # Another thread has come in between.
-                _passing.pop(key, None)
+                _passing.pop(_passing_key(module), None)
 
     def before_use(layer: Module) -> None:
         """A `forward` that is run by name may call no layer, but it looks up its weights."""
@@ -134,8 +136,9 @@ def watch(on_call: Listener, on_change: Listener) -> None:
     # The compiler must not trace the rest, and guard on it. It compiles the layers anyway.
     prepend(
         torch.nn.Module._wrapped_call_impl,
-        "if not {is_compiling}() and id(self) not in {passing}: {before_call}(self)",
+        "if not {is_compiling}() and {key}(self) not in {passing}: {before_call}(self)",
         is_compiling=is_dynamo_compiling,
+        key=_passing_key,
         passing=_passing,
         before_call=before_call,
     )
@@ -280,7 +283,7 @@ def mark_seen(modules: Collection[Module]) -> None:
 def mark_unseen(modules: Iterable[Module]) -> None:
     for module in modules:
         _seen.pop(id(module), None)
-        _passing.pop(id(module), None)
+        _passing.pop(_passing_key(module), None)
 
 
 def mark_all_unseen() -> None:

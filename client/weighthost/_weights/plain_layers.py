@@ -21,6 +21,7 @@ from weighthost._common.torch import torch
 # The classes that are still called as on stock, by the function that calls their operator.
 _unspared = {
     "Linear.forward": ["Linear"],
+    "embedding": ["Embedding"],
     "Conv1d._conv_forward": ["Conv1d"],
     "Conv2d._conv_forward": ["Conv2d"],
     "Conv3d._conv_forward": ["Conv3d"],
@@ -48,6 +49,9 @@ def _quick_forward(kind: type) -> Callable[..., Any]:
     def linear(layer: Any, weight: Any, bias: Any, input: Any) -> Any:
         return functional.linear(input, weight, bias)
 
+    def embedding(layer: Any, weight: Any, bias: None, input: Any) -> Any:
+        return layer.forward(input)
+
     def convolution(layer: Any, weight: Any, bias: Any, input: Any) -> Any:
         return layer._conv_forward(input, weight, bias)
 
@@ -60,13 +64,14 @@ def _quick_forward(kind: type) -> Callable[..., Any]:
         momentum, eps = state["momentum"] or 0.0, state["eps"]
         return functional.batch_norm(input, mean, variance, weight, bias, False, momentum, eps)
 
-    if kind is torch.nn.Linear:
-        return linear
-    return convolution if hasattr(kind, "_conv_forward") else norm
+    if hasattr(kind, "_conv_forward"):
+        return convolution
+    return {torch.nn.Linear: linear, torch.nn.Embedding: embedding}.get(kind, norm)
 
 
 def _call_without(keys: Any, kind: Any) -> Callable[..., Any]:
     forward, quick_forward = kind.forward, _quick_forward(kind)
+    is_embedding = kind is torch.nn.Embedding
     is_compiling, is_tracing = torch.compiler.is_dynamo_compiling, torch._C._get_tracing_state
     has_global_hooks: Callable[[], object] = torch.nn.modules.module._has_any_global_hook
 
@@ -89,7 +94,8 @@ def _call_without(keys: Any, kind: Any) -> Callable[..., Any]:
                 or kind.forward is not forward
                 or not state.keys().isdisjoint(_ALTERED)
                 or "weight" not in parameters
-                or "bias" not in parameters
+                # An embedding with a `max_norm` writes its weight.
+                or (state["max_norm"] is not None if is_embedding else "bias" not in parameters)
                 or state["_forward_pre_hooks"]
                 or state["_forward_hooks"]
                 or state["_backward_pre_hooks"]
@@ -98,7 +104,7 @@ def _call_without(keys: Any, kind: Any) -> Callable[..., Any]:
                 or is_tracing()
             ):
                 return layer._call_impl(*args, **kwargs)
-            weight, bias = parameters["weight"], parameters["bias"]
+            weight, bias = parameters["weight"], parameters.get("bias")
             with thread.without_keys:
                 return quick_forward(layer, weight, bias, *args, **kwargs)
         except BaseException as error:  # The program's traceback is to lack this file's frames.
