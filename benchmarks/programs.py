@@ -58,7 +58,7 @@ def under_run(daemon: Daemon) -> list[str]:
 
 def commands(run: Run, daemon: Daemon) -> dict[str, list[str]]:
     (script := run.on_disk / "program.py").write_text(_SOURCE)
-    stock = [sys.executable, str(script), str(run.llama.path.parent), run.device]
+    stock = [sys.executable, str(script), str(run.stored_llama.path.parent), run.device]
     return {
         STOCK: stock,
         COLD: [*under_run(daemon), "--", *stock],

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -80,10 +81,18 @@ class Run:
     def llama(self) -> File:
         return self._owned.enter_context(self.written(self.weights))
 
+    @functools.cached_property
+    def stored_llama(self) -> File:
+        """Where programs usually find a model: on a disk, written back, and in the page cache."""
+        file = self._owned.enter_context(self.written(self.weights, self.on_disk))
+        with file.path.open("rb") as opened:
+            os.fsync(opened)
+        return file
+
     @contextlib.contextmanager
-    def written(self, contents: Weights) -> Iterator[File]:
+    def written(self, contents: Weights, first: Path | None = None) -> Iterator[File]:
         """A file in memory or, without room, in the page cache. transformers loads its folder."""
-        for parent in (self.in_memory, self.on_disk):
+        for parent in (first or self.in_memory, self.on_disk):
             if shutil.disk_usage(parent).free > contents.size:
                 break
         else:
