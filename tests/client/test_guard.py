@@ -362,7 +362,7 @@ def test_an_uncaught_fault_names_the_cure(where):
     code = f"""
 import threading, torch
 from weighthost._weights import guard
-guard.empty(torch.float32, torch.device("cpu"))
+guard.prepare()
 def fail():
     raise RuntimeError("CUDA error: an illegal memory access was encountered")
 {where}

@@ -49,7 +49,7 @@ def _memory_of(storage: torch.UntypedStorage) -> _Memory:
 
 def exchange(one: torch.UntypedStorage, other: torch.UntypedStorage) -> None:
     """Give each of two storages the other's memory, with its size and its device."""
-    left, right = (memoryview(_memory_of(each)).cast("B") for each in (one, other))
+    left, right = memoryview(_memory_of(one)).cast("B"), memoryview(_memory_of(other)).cast("B")
     # One statement, which no signal's handler can cut in two.
     left[:], right[:] = bytes(right), bytes(left)
     setattr(one, _GIVEN, one.data_ptr())

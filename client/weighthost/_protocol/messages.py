@@ -264,7 +264,7 @@ class Park(_Named):
 
 class Show(_Named):
     version: int | None = None
-    # Leaves out the other versions, of which clients may hold hundreds.
+    # For a publisher. Leaves out the dtype, and the other versions, of which there may be hundreds.
     current: bool = False
 
 

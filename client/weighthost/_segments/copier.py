@@ -1,15 +1,16 @@
 """Filling segments with many bytes, on as many threads as it takes to keep a GPU's bus busy.
 
-For a GPU, each thread reads into a pinned buffer of its own, and sends it. Two buffers for each
-thread, so that it reads while it sends, are slower. So are more threads.
+For a GPU, each thread reads into one pinned buffer while its other one is sent. It gives up the GIL
+only to read: with a second handover for each buffer, the threads queue for the GIL.
 """
 
 import collections
 import contextlib
+import itertools
 import mmap
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import TypeVar
 
@@ -20,6 +21,9 @@ from weighthost._segments.spans import THREADS, Bytes, pieces
 
 # A thread that reads a streamed source mostly waits for the network.
 STREAM_THREADS = 32
+
+# So many fill a PCIe 5 bus. Sixteen are a tenth slower.
+_SENDING_THREADS = min(12, THREADS)
 
 # With larger buffers, all the threads' together leave the processor's cache. With smaller ones,
 # the threads queue for the interpreter.
@@ -36,24 +40,24 @@ T = TypeVar("T")
 Batch = list[tuple[T, int, int, Bytes]]
 
 
-def batches(copies: Iterable[tuple[T, int, Bytes]], limit: int) -> list[Batch[T]]:
-    found: list[Batch[T]] = []
-    used = limit
+def batches(copies: Iterable[tuple[T, int, Bytes]], limit: int) -> Generator[Batch[T], None, None]:
+    batch: Batch[T] = []
+    used = 0
     for segment, offset, source in copies:
         for start, piece in pieces(source, limit):
             if used + piece.size > limit:
-                found.append([])
-                used = 0
-            found[-1].append((segment, offset + start, used, piece))
+                yield batch
+                batch, used = [], 0
+            batch.append((segment, offset + start, used, piece))
             used = round_up(used + piece.size, 64)  # For any dtype that a source converts to.
-    return found
+    if batch:
+        yield batch
 
 
 class Lane:
     """A pinned buffer and a stream, for one thread at a time. `owned` frees them."""
 
     def __init__(self, gpu: cuda.Gpu, owned: contextlib.ExitStack) -> None:
-        self._gpu = gpu
         # In huge pages if there are any, which are pinned much sooner than the driver's own.
         pages = mmap.mmap(-1, BUFFER_BYTES, mmap.MAP_PRIVATE)
         with contextlib.suppress(OSError):
@@ -66,20 +70,32 @@ class Lane:
             cuda.call("cuMemHostRegister_v2", self._address, BUFFER_BYTES, 0)
             owned.callback(gpu.release, "cuMemHostUnregister", self._address)
 
-    def send(self, batches: Iterator[Batch[GpuSegment]], sent: list[int]) -> None:
-        """Take batches until none is left. Each piece's size goes into `sent`.
+    def send(self, batch: Batch[GpuSegment], sent: list[int]) -> None:
+        """Read and queue the pieces, and put each one's size into `sent`."""
+        self.wait()
+        for segment, offset, at, source in batch:
+            size = source.size
+            source.read_into(self.buffer[at : at + size])
+            segment.put(offset, self._address + at, size, self._stream)
+            sent.append(size)
 
-        This sets the thread's context, so it is not for a thread that torch uses.
-        """
-        self._gpu.make_current()
-        buffer, address, stream = self.buffer, self._address, self._stream
-        for batch in batches:
-            for segment, offset, at, source in batch:
-                size = source.size
-                source.read_into(buffer[at : at + size])
-                segment.put(offset, address + at, size, stream)
-                sent.append(size)
-            cuda.call("cuStreamSynchronize", stream)
+    def wait(self) -> None:
+        if not cuda.is_done(self._stream):
+            cuda.call("cuStreamSynchronize", self._stream)
+
+
+def _send(
+    gpu: cuda.Gpu, lanes: list[Lane], take: Callable[[], Batch[GpuSegment]], sent: list[int]
+) -> None:
+    """Until `take` has nothing left. This sets the thread's context: not for torch's threads."""
+    gpu.make_current()
+    turns = itertools.cycle(lanes)
+    try:
+        while batch := take():
+            next(turns).send(batch, sent)
+    finally:
+        for lane in lanes:
+            lane.wait()
 
 
 class Lanes(Closing):
@@ -123,12 +139,12 @@ class Copier(Closing):
         streamed: bool = False,
         lanes: Lanes = _LANES_OF_THE_PROCESS,
     ) -> None:
-        self._threads = STREAM_THREADS if streamed else THREADS
+        self._senders = STREAM_THREADS if streamed else _SENDING_THREADS
         self._run_bytes, self._piece_bytes = _RUN_BYTES, FILL_BYTES
         if streamed:  # Each piece is a request: as large as leaves one for each thread.
             share = round_up(total // STREAM_THREADS, FILL_BYTES)
             self._run_bytes = self._piece_bytes = max(FILL_BYTES, min(share, _RUN_BYTES))
-        self.pool = ThreadPoolExecutor(self._threads, "weighthost-copy")
+        self.pool = ThreadPoolExecutor(STREAM_THREADS if streamed else THREADS, "weighthost-copy")
         self._lanes = lanes
         self._done, self._total, self._report, self._reported = 0, total, report, 0.0
 
@@ -148,15 +164,25 @@ class Copier(Closing):
             else:
                 to_host.append((segment, offset, source))
         for gpu, to_gpu in to_gpus.items():
-            self._upload(gpu, batches(to_gpu, BUFFER_BYTES))
+            self._upload(gpu, to_gpu)
         for copied in self.pool.map(self._fill, batches(to_host, self._run_bytes)):
             self.advance(copied)
 
-    def _upload(self, gpu: cuda.Gpu, tasks: list[Batch[GpuSegment]]) -> None:
-        shared, counted = iter(tasks), 0
+    def _upload(self, gpu: cuda.Gpu, copies: list[tuple[GpuSegment, int, Bytes]]) -> None:
+        # Cut as they are needed, so that the bus need not wait for that.
+        tasks, lock, counted = batches(copies, BUFFER_BYTES), threading.Lock(), 0
         sent: list[int] = []
-        with self._lanes.take(gpu, min(self._threads, len(tasks))) as lanes:
-            working = {self.pool.submit(lane.send, shared, sent) for lane in lanes}
+
+        def take() -> Batch[GpuSegment]:
+            with lock:
+                return next(tasks, [])
+
+        buffers = -(-sum(source.size for *_, source in copies) // BUFFER_BYTES)
+        threads = min(self._senders, buffers)
+        # Second lanes are worth making only for a large copy.
+        with self._lanes.take(gpu, max(threads, min(2 * _SENDING_THREADS, buffers // 8))) as lanes:
+            shares = (lanes[each::threads] for each in range(threads))
+            working = {self.pool.submit(_send, gpu, own, take, sent) for own in shares}
             try:
                 while working:
                     ended, working = wait(working, _REPORT_SECONDS, FIRST_EXCEPTION)
@@ -166,7 +192,8 @@ class Copier(Closing):
                     counted += len(new)
                     self.advance(sum(new))
             finally:
-                collections.deque(shared, maxlen=0)  # After an error, the other threads stop too.
+                with lock:
+                    tasks.close()  # After an error, the other threads stop too.
                 wait(working)
 
     def _fill(self, batch: Batch[HostSegment]) -> int:

@@ -137,6 +137,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p),
     "cuStreamWaitEvent": (c_void_p, c_void_p, c_uint),
     "cuStreamCreate": (POINTER(c_void_p), c_uint),
+    "cuStreamQuery": (c_void_p,),
     "cuStreamSynchronize": (c_void_p,),
     "cuStreamDestroy_v2": (c_void_p,),
     "cuEventCreate": (POINTER(c_void_p), c_uint),
@@ -172,7 +173,13 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
 }
 
 # These never wait, and handing the GIL to and fro for them would halve a load's speed.
-_QUICK = "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuMemcpyHtoDAsync_v2", "cuMemcpy2DAsync_v2"
+_QUICK = (
+    "cuCtxPushCurrent_v2",
+    "cuCtxPopCurrent_v2",
+    "cuMemcpyHtoDAsync_v2",
+    "cuMemcpy2DAsync_v2",
+    "cuStreamQuery",
+)
 
 _started_in: int | None = None
 
@@ -228,6 +235,11 @@ def fetch(name: str, *arguments: object) -> int:
     result = SIGNATURES[name][0]._type_()
     call(name, result, *arguments)
     return int(result.value)
+
+
+def is_done(stream: int) -> bool:
+    """False also after an error, which the next wait for the stream then raises."""
+    return not _function("cuStreamQuery")(stream)
 
 
 @contextlib.contextmanager

@@ -73,19 +73,37 @@ def is_watched(storage: torch.UntypedStorage) -> bool:
     return hasattr(storage, _ON_WRITE)
 
 
-def empty(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """An empty tensor with the keys, to be given a storage by `set_`.
-
-    torch lets only a wrapper subclass have further keys, but a plain alias of one keeps them.
-    """
+def prepare() -> None:
+    """Take now the tenth of a second that the first guarded tensor would take."""
     with _registering:
-        seed_class = _install()
-    with torch_private.no_torch_function(), torch._C._DisableTorchDispatch():
-        seed = torch.Tensor._make_wrapper_subclass(
-            seed_class, (0,), dtype=dtype, device=device, _extra_dispatch_keys=_keys()
-        )
-        with torch._C._AutoDispatchBelowADInplaceOrView():
-            alias: torch.Tensor = torch.ops.aten.alias.default(seed)
+        _install()
+
+
+def tensor_on(storage: torch.UntypedStorage, dtype: torch.dtype, *form: Any) -> torch.Tensor:
+    """A tensor with the keys. `form` is its offset, its shape and its strides."""
+    native = torch._C
+    with native.DisableTorchFunction(), native._DisableTorchDispatch():
+        seed = _seed(dtype, storage.device)
+        with native._AutoDispatchBelowADInplaceOrView():
+            alias: torch.Tensor = seed[...]
+        return native.TensorBase.set_(alias, storage, *form)
+
+
+@functools.cache
+def _seed(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """torch lets only a wrapper subclass have further keys, but a plain alias of one keeps them."""
+
+    class Wrapper(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
+            raise NotImplementedError
+
+    prepare()
+    wrapper = torch.Tensor._make_wrapper_subclass(
+        Wrapper, (0,), dtype=dtype, device=device, _extra_dispatch_keys=_keys()
+    )
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        alias: torch.Tensor = torch.ops.aten.alias.default(wrapper)
     return alias
 
 
@@ -95,8 +113,7 @@ def add_keys(tensor: torch.Tensor) -> None:
         if _has_keys(tensor):
             return
         form = tensor.storage_offset(), tensor.shape, tensor.stride()
-        keyed = empty(tensor.dtype, tensor.device)
-        torch._C.TensorBase.set_(keyed, tensor.untyped_storage(), *form)
+        keyed = tensor_on(tensor.untyped_storage(), tensor.dtype, *form)
         torch._C._set_conj(keyed, tensor.is_conj())
         torch._C._set_neg(keyed, tensor.is_neg())
         tensor.data = keyed
@@ -146,8 +163,8 @@ def _before_storage_write(storage: torch.UntypedStorage) -> None:
 
 
 @functools.cache
-def _install() -> Any:
-    """Register the kernels, and make the patches. Returns the wrapper class that `empty` needs."""
+def _install() -> None:
+    """Register the kernels, and make the patches."""
     fallbacks = torch._C._dispatch_library("IMPL", "_", "")
     for key in (_UPPER, _LOWER):
         fallbacks.fallback(key, torch.library.fallthrough_kernel)
@@ -187,13 +204,6 @@ def _install() -> Any:
     patch(sys, "excepthook", _advise)
     patch(threading, "excepthook", _advise)
 
-    class Seed(torch.Tensor):
-        @classmethod
-        def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
-            raise NotImplementedError
-
-    return Seed
-
 
 def _name_of(schema: Any) -> str:
     return f"{schema.name}.{schema.overload_name}".rstrip(".")
@@ -216,8 +226,8 @@ def _wraps_a_number(schema: Any) -> bool:
     torch cannot pass such a tensor to a Python kernel, so the keys have to be off by then. Only
     an operator with a number in place of its first tensor does that, as `2 ** weight` does.
     """
-    kinds = [str(each.type) for each in schema.arguments]
-    return kinds[:1] == ["number"] and "Tensor" in kinds
+    kinds = (str(each.type) for each in schema.arguments)
+    return next(kinds, None) == "number" and "Tensor" in kinds
 
 
 def _register(schema: Any, *, has_kernel: bool) -> None:

@@ -190,7 +190,7 @@ class Weights:
             storage = self.lend(index)
         form = entry.storage_offset, entry.shape, entry.strides
         if guard.is_watched(storage):
-            return guard.empty(_dtype(entry), storage.device).set_(storage, *form)
+            return guard.tensor_on(storage, _dtype(entry), *form)
         key = entry.dtype, entry.segment
         if (empty := self._empties.get(key)) is None:
             empty = self._empties[key] = torch.empty(0, dtype=_dtype(entry), device=storage.device)
