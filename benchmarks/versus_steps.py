@@ -82,15 +82,16 @@ class Steps:
         }
 
     def switch(self, *names: str) -> Samples:
+        """The later switches. A process's first `state_dict` has work of its own."""
         waits = []
-        for name in names:
+        for name in names * 2:
             assert self._client.show(name).state == "parked", f"{name} is not parked"
             began = self._finish()
             with self._weighthost.attach(name) as model:
                 model.state_dict()
                 waits.append(self._finish() - began)
             time.sleep(_REST_SECONDS / 2)
-        return {"switch": [statistics.mean(waits)]}
+        return {"switch": waits[1:]}
 
     def update(self, size: int) -> Samples:
         """Publish versions, with every byte changed, while another process follows."""

@@ -81,8 +81,11 @@ def watch(on_call: Listener, on_change: Listener) -> None:
             if not _may_pass(key):  # Another thread has come in between.
                 _passing.pop(_passing_key(module), None)
 
-    def before_use(layer: Module) -> None:
+    def before_use(layer: Module, name: str) -> None:
         """A `forward` that is run by name may call no layer, but it looks up its weights."""
+        state = vars(layer)
+        if name not in state.get(PARAMETERS, ()) and name not in state.get(BUFFERS, ()):
+            return
         if id(layer) not in _seen and _is_within_forward(layer) and not _is_being_traced():
             on_call(layer)
 
@@ -144,10 +147,10 @@ def watch(on_call: Listener, on_change: Listener) -> None:
     )
     prepend(
         torch.nn.Module.__getattr__,
-        "if not {is_compiling}() and {uncalled} and id(self) in {uncalled}: {before_use}(self)",
+        "if not {is_compiling}() and {uncalled} and id(self) in {uncalled}: {use}(self, name)",
         is_compiling=is_dynamo_compiling,
         uncalled=uncalled.entries,
-        before_use=before_use,
+        use=before_use,
     )
     patch(torch.nn.Module, "__setstate__", on_unpickle)
     patch(torch.jit._script.RecursiveScriptModule, "__getattr__", on_lookup)

@@ -15,6 +15,7 @@ from weighthost._share import builds
 from weighthost._share.attached_build import Build
 from weighthost._share.content import intact_marks
 from weighthost._share.options import Options
+from weighthost._weights import guard
 from weighthost._weights.devices import gpu_named
 
 
@@ -50,11 +51,20 @@ class Conversion(NamedTuple):
         return moves or self.form_of(tensor) != Conversion().form_of(tensor)
 
     def start_driver(self, module: torch.nn.Module) -> None:
-        """A move to a GPU needs the driver, which can start while the tensors are looked at."""
-        is_first = self.device and self.device.type == "cuda" and not torch.cuda.is_initialized()
+        """A move to a GPU needs a context, which can start while the tensors are looked at."""
+        device = self.device
+        if device is None or device.type != "cuda" or torch.cuda.is_initialized():
+            return
+
+        def start() -> None:
+            gpus = cuda.gpus()
+            # Of several, the current GPU is a matter of the program's thread.
+            if device.index is not None or len(gpus) == 1:
+                gpus[device.index or 0].make_current()
+
         # Moving a module without parameters does not start CUDA, and the program may yet fork.
-        if is_first and next(module.parameters(), None) is not None:
-            Background(cuda.gpus).wait(0)
+        if next(module.parameters(), None) is not None:
+            Background(start).wait(0)
 
 
 def convert(module: torch.nn.Module, conversion: Conversion, options: Options) -> list[Build]:
@@ -76,7 +86,10 @@ def convert(module: torch.nn.Module, conversion: Conversion, options: Options) -
         if slot.tensor.numel() and id(slot.tensor) not in left and conversion.alters(slot.tensor)
     }
     groups: dict[torch.device, dict[str, Mark]] = {}
-    for name, mark in intact_marks(slots).items():
+    intact = intact_marks(slots)
+    if intact and conversion.device is not None and guard.is_needed(conversion.device):
+        guard.prepare()  # While CUDA may still be starting.
+    for name, mark in intact.items():
         if mark.origin:
             groups.setdefault(conversion.form_of(slots[name].tensor)[0], {})[name] = mark
     stem, taken = builds.stem_of(module), []

@@ -7,6 +7,7 @@ the step. The builder watches for that, and the key names the methods.
 
 from __future__ import annotations
 
+import collections
 import functools
 import sys
 import threading
@@ -42,6 +43,8 @@ _IDLE = ("forward", "__init__", "__new__")
 # Values that lead to no Python code. Most of what is searched is of these types.
 _PLAIN = {type(None), bool, int, float, str, bytes, ModuleType}
 _PLAIN |= {BuiltinFunctionType, MethodDescriptorType, GetSetDescriptorType, WrapperDescriptorType}
+# Each layer has a dozen of these, mostly empty.
+_TABLES = {dict, collections.OrderedDict, set}
 
 
 class OwnCode:
@@ -61,7 +64,8 @@ class OwnCode:
                 continue
             seen[id(value)] = value
             if not isinstance(value, (type, FunctionType)) or _package(value) in KNOWN_PACKAGES:
-                left += [each for each in _parts(value) if type(each) not in _PLAIN]
+                parts = (each for each in _parts(value) if type(each) not in _PLAIN)
+                left += [each for each in parts if type(each) not in _TABLES or each]
             elif isinstance(value, type) and _makes_a_model(value):
                 for kind in value.__mro__:
                     left += [kind] if _package(kind) in KNOWN_PACKAGES else self._note_methods(kind)
