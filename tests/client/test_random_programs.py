@@ -14,7 +14,7 @@ import torch
 from processes import Worker, together
 
 COUNT, FIRST = int(os.environ.get("PROGRAMS", "3")), int(os.environ.get("SEED", "0"))
-BATCHES = [range(at, min(at + 100, FIRST + COUNT)) for at in range(FIRST, FIRST + COUNT, 100)]
+BATCHES = [range(at, min(at + 50, FIRST + COUNT)) for at in range(FIRST, FIRST + COUNT, 50)]
 
 ENVIRONMENT = {
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
