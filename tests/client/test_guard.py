@@ -131,6 +131,16 @@ def test_operators_take_numbers_beside_guarded_tensors(device, dtype):
     assert not failures and compared > 50
 
 
+@pytest.mark.parametrize("modes", [(False, True), (True, False)])
+def test_a_guarded_tensor_is_an_inference_tensor_only_if_it_was_one(device, modes):
+    guard._seed.cache_clear()
+    for mode in modes:
+        with torch.inference_mode(mode):
+            tensor = torch.ones(4, device=device)
+        guard.add_keys(tensor)
+        assert tensor.is_inference() == mode and tensor.tolist() == [1] * 4
+
+
 @pytest.mark.slow
 def test_compiled_writes_end_as_on_stock(daemon, guarded_device):
     compare(write_cases.COMPILED, daemon, guarded_device, copies=True)

@@ -206,7 +206,9 @@ class Program:
 
     def train(self, model):
         model.is_held = True
-        self.kept.append(optimizer := torch.optim.SGD(model.module.parameters(), 0.01))
+        # On a GPU, one kernel for all would race with itself where two parameters share memory.
+        optimizer = torch.optim.SGD(model.module.parameters(), 0.01, foreach=False)
+        self.kept.append(optimizer)
         model.module(self.input(model)).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -254,6 +256,7 @@ WEIGHTS |= {"compile": 1, "train": 0.3, "to_numpy": 0.2, "wait": 1, "call": 7}
 def steps(seed, device, let_time_pass, without=(), count=16):
     """For each step: its words, its error, all tensors, the answer, and the private part."""
     torch.compiler.reset()
+    torch.backends.cudnn.deterministic = True
     # Sharing often searches the heap, and need not go through all that has been imported.
     gc.collect()
     gc.freeze()

@@ -83,15 +83,18 @@ def tensor_on(storage: torch.UntypedStorage, dtype: torch.dtype, *form: Any) -> 
     """A tensor with the keys. `form` is its offset, its shape and its strides."""
     native = torch._C
     with native.DisableTorchFunction(), native._DisableTorchDispatch():
-        seed = _seed(dtype, storage.device)
+        seed = _seed(dtype, storage.device, torch.is_inference_mode_enabled())
         with native._AutoDispatchBelowADInplaceOrView():
             alias: torch.Tensor = seed[...]
         return native.TensorBase.set_(alias, storage, *form)
 
 
 @functools.cache
-def _seed(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """torch lets only a wrapper subclass have further keys, but a plain alias of one keeps them."""
+def _seed(dtype: torch.dtype, device: torch.device, is_inference: bool) -> torch.Tensor:
+    """torch lets only a wrapper subclass have further keys, but a plain alias of one keeps them.
+
+    An alias of an inference tensor is one too, so each mode needs a seed of its own.
+    """
 
     class Wrapper(torch.Tensor):
         @classmethod
