@@ -7,9 +7,9 @@ release `8d3d832`, with a daemon of its own, and the two take turns. A sleeper's
 GPU gets back when the sleeper exits. The alternative is a process that moves its own weights with
 `.to("cpu")` and back. The CPU cannot park a sleeper's model, and has no alternative.
 
-The gate's cost is measured on `x.add(1)` of 64 values, so that the launch is all of the time. Three
-stock processes take turns with three under `weightctl run --sleep-after`. A sample is the quickest
-of their bursts of 200 calls, since other work on the machine only ever adds time.
+The gate's cost is measured on `x.add(1)` of 64 values, so that the launch is all of the time. Seven
+stock processes take turns on one core with seven under `weightctl run --sleep-after`. A sample is
+one process's quickest burst of 200 calls, since other work on the machine only ever adds time.
 """
 
 import contextlib
@@ -39,13 +39,14 @@ MEMORY = "Memory left on the GPU"
 GATED, CALL = "Behind the gate", "Time per call"
 
 _LAUNCHES = """
-import sys, timeit, torch
+import os, sys, timeit, torch
 x = torch.ones(64, device=sys.argv[1])
+os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 for _ in sys.stdin:
     print(min(timeit.repeat(lambda: x.add(1), number=200, repeat=20)) / 200, flush=True)
 """
 # One process can be a few percent slower than its like throughout.
-_PROCESSES = 3
+_PROCESSES = 7
 
 
 def measure(run: Run, record: Record) -> None:
@@ -144,16 +145,17 @@ def _launches(run: Run, record: Record) -> None:
         daemon = owned.enter_context(Daemon(run.device))
         stock = [sys.executable, "-c", _LAUNCHES, run.device]
         gated = [*programs.under_run(daemon), "--sleep-after", "3600", "--", *stock]
-        sides = {
-            row: [owned.enter_context(Program(run, command)) for _ in range(_PROCESSES)]
-            for row, command in ((STOCK, stock), (GATED, gated))
+        count = min(_PROCESSES, max(run.sizes.workers))
+        rows = {
+            owned.enter_context(Program(run, command)): row
+            for row, command in [(STOCK, stock), (GATED, gated)] * count
         }
-        for program in sides[STOCK] + sides[GATED]:
+        for program in rows:
             owned.callback(program.dismiss)
             program.step()
-        for _ in range(5 * run.sizes.repeats):
-            for row, group in sides.items():
-                record.add(row, CALL, "s", [min(program.step() for program in group)])
+        turns = [[program.step() for program in rows] for _ in range(3 * run.sizes.repeats)]
+        for row, times in zip(rows.values(), zip(*turns, strict=True), strict=True):
+            record.add(row, CALL, "s", [min(times)])
 
 
 def _alternative(run: Run, record: Record, expected: int) -> None:
