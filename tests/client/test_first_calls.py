@@ -214,6 +214,22 @@ def test_a_further_call_runs_none_of_our_functions_until_the_process_may_sleep(p
     assert program(code) == (0, [], 3)
 
 
+def test_a_module_finds_its_attributes_as_on_stock(program):
+    code = """
+        module, found = nn.Module(), []
+        for table in ("_modules", "_buffers", "_parameters"):
+            vars(module)[table] |= {"all": table, f"no{table}": None}
+            found.append((module.all, getattr(module, f"no{table}")))
+        for each in (module, nn.Module.__new__(nn.Module)):
+            try:
+                each.absent
+            except AttributeError as error:
+                found.append(str(error))
+        found
+    """
+    assert program(code) == program(code, stock=True)
+
+
 def test_a_new_module_s_tensors_may_be_swapped(program):
     code = """
         torch.__future__.set_swap_module_params_on_conversion(True)

@@ -33,6 +33,22 @@ from weighthost._weights import awake, graphs, mapping
 if TYPE_CHECKING:
     from torch.nn import Module
 
+# What `Module.__getattr__` begins with. It finds what torch would, and sooner, which wins back time
+# that the statement in `Module.__call__` takes.
+_LOOK_UP = """
+if not {is_compiling}():
+    state = self.__dict__
+    table = state.get("_parameters", ())
+    if name not in table:
+        table = state.get("_buffers", ())
+    if name not in table:
+        table = state.get("_modules", ())
+    elif {uncalled} and id(self) in {uncalled}:
+        {before_use}(self)
+    if name in table:
+        return table[name]
+"""
+
 Listener = Callable[["Module"], None]
 
 # These go by a module's id, since a module may define its own equality, or have no hash.
@@ -81,11 +97,8 @@ def watch(on_call: Listener, on_change: Listener) -> None:
             if not _may_pass(key):  # Another thread has come in between.
                 _passing.pop(_passing_key(module), None)
 
-    def before_use(layer: Module, name: str) -> None:
+    def before_use(layer: Module) -> None:
         """A `forward` that is run by name may call no layer, but it looks up its weights."""
-        state = vars(layer)
-        if name not in state.get(PARAMETERS, ()) and name not in state.get(BUFFERS, ()):
-            return
         if id(layer) not in _seen and _is_within_forward(layer) and not _is_being_traced():
             on_call(layer)
 
@@ -147,10 +160,10 @@ def watch(on_call: Listener, on_change: Listener) -> None:
     )
     prepend(
         torch.nn.Module.__getattr__,
-        "if not {is_compiling}() and {uncalled} and id(self) in {uncalled}: {use}(self, name)",
+        _LOOK_UP,
         is_compiling=is_dynamo_compiling,
         uncalled=uncalled.entries,
-        use=before_use,
+        before_use=before_use,
     )
     patch(torch.nn.Module, "__setstate__", on_unpickle)
     patch(torch.jit._script.RecursiveScriptModule, "__getattr__", on_lookup)
