@@ -62,6 +62,7 @@ def measure(run: Run, record: Record) -> None:
         for _ in range(run.sizes.repeats):
             for row, turn in turns.items():
                 if row not in record.failures:
+                    daemon.await_idle()  # The driver may still be clearing what the last one freed.
                     with record.attempt(row):
                         add(row, turn())
         with record.attempt(SAFETENSORS.name):

@@ -520,6 +520,7 @@ def test_wrong_times_are_refused(seconds):
 
 
 @pytest.mark.slow
+@pytest.mark.alone_on_a_gpu  # Each cycle would queue for the driver behind the other tests.
 def test_many_cycles_leave_memory_and_descriptors_flat(daemon, load, new_worker, device):
     """CYCLES=20 makes it a short run."""
     load(1)

@@ -204,6 +204,7 @@ def test_a_budget_allows_for_the_loaders_contexts_on_cuda(new_daemon, checkpoint
         assert max(each.loader_bytes for each in daemon.client.status().devices) < context
 
 
+@pytest.mark.alone_on_a_gpu  # Each job would queue for the driver behind the other tests.
 @pytest.mark.slow
 def test_a_thousand_jobs_leave_the_warm_loaders_flat(new_daemon, checkpoint, device):
     daemon = new_daemon().start()
