@@ -28,6 +28,7 @@ from weighthost._common.torch_private import BUFFERS, PARAMETERS, SUBMODULES
 from weighthost._eager import hooks
 from weighthost._run import pinned
 from weighthost._share import uncalled
+from weighthost._share.options import is_busy
 from weighthost._weights import awake, graphs, mapping
 
 if TYPE_CHECKING:
@@ -99,7 +100,9 @@ def watch(on_call: Listener, on_change: Listener) -> None:
 
     def before_use(layer: Module) -> None:
         """A `forward` that is run by name may call no layer, but it looks up its weights."""
-        if id(layer) not in _seen and _is_within_forward(layer) and not _is_being_traced():
+        if id(layer) in _seen or is_busy():  # A load looks up thousands.
+            return
+        if _is_within_forward(layer) and not _is_being_traced():
             on_call(layer)
 
     def on_compile(wrap: Wrapper, builder: object, module: Module) -> Any:
