@@ -52,6 +52,12 @@ def test_a_dealer_and_a_req_with_heartbeats_get_an_answer_that_takes_a_while(dae
             assert peer.ask({"type": "Show", "name": "other"})["code"] == "not_found"
 
 
+@pytest.mark.parametrize("current", [False, True])
+def test_show_gives_the_dtype(daemon, raw, current):
+    weighthost.publish("net", {"w": torch.ones(4, dtype=torch.float16)}, socket=daemon.socket)
+    assert raw.ask({"type": "Show", "name": "net", "current": current})["dtype"] == "float16"
+
+
 def test_the_greeting_keeps_the_features_that_running_clients_look_for(raw):
     features = "builds key notices rollouts shards sleep small_files streams transfers"
     assert raw.hello["features"] == features.split()

@@ -264,7 +264,7 @@ class Park(_Named):
 
 class Show(_Named):
     version: int | None = None
-    # For a publisher. Leaves out the dtype, and the other versions, of which there may be hundreds.
+    # Leaves out the other versions, of which clients may hold hundreds.
     current: bool = False
 
 

@@ -93,8 +93,6 @@ async def show(daemon: Daemon, request: messages.Show, visible: Visible) -> Mode
     if failure := daemon.failures.get(name):
         note = f"the configured source did not load: {failure}"
         rows[0] = dataclasses.replace(rows[0], notes=(*rows[0].notes, note))
-    if request.current:
-        return ModelDetails.of(rows)
     # Only here, since a manifest may take long to read.
     packed = {(r.version, r.shard): r.loaded.manifest for r in replicas}
     dtypes = {each: await asyncio.to_thread(_main_dtype, each) for each in {*packed.values()}}
