@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -84,19 +84,20 @@ class Run:
     @functools.cached_property
     def stored_llama(self) -> File:
         """Where programs usually find a model: on a disk, written back, and in the page cache."""
-        file = self._owned.enter_context(self.written(self.weights, self.on_disk))
+        file = self._owned.enter_context(self.written(self.weights, [self.on_disk]))
         with file.path.open("rb") as opened:
             os.fsync(opened)
         return file
 
     @contextlib.contextmanager
-    def written(self, contents: Weights, first: Path | None = None) -> Iterator[File]:
+    def written(self, contents: Weights, parents: Sequence[Path] = ()) -> Iterator[File]:
         """A file in memory or, without room, in the page cache. transformers loads its folder."""
-        for parent in (first or self.in_memory, self.on_disk):
+        parents = parents or (self.in_memory, self.on_disk)
+        for parent in parents:
             if shutil.disk_usage(parent).free > contents.size:
                 break
         else:
-            raise OSError(f"neither {self.in_memory} nor {self.on_disk} has room for {contents}")
+            raise OSError(f"there is no room for {contents} in {' or '.join(map(str, parents))}")
         with tempfile.TemporaryDirectory(dir=parent) as folder:
             Path(folder, "config.json").write_text(json.dumps(contents.config))
             with self.worker() as worker:

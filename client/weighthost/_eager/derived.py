@@ -102,27 +102,23 @@ class State:
     def _others(self) -> Iterator[tuple[str, torch.nn.Module, Any]]:
         """The data that is no weight, with its name and its layer."""
         search, seen, torchs = Search(), set[int](), _attributes_of_every_module()
-        # Calls wait for this at each update, and a weak table is slow to ask.
-        weights_of = {id(layer): names for layer, names in self._weights.items()}
-        positional, kinds = set(map(id, self._positional)), set[type]()
         pending = [("", root) for root in self.roots()]
         while pending:
             prefix, layer = pending.pop()
-            if (key := id(layer)) in seen:
+            if id(layer) in seen:
                 continue
-            seen.add(key)
-            attributes, weights, kind = vars(layer), weights_of.get(key), type(layer)
+            seen.add(id(layer))
+            attributes = vars(layer)
+            weights = self._weights.get(layer)
             # PEFT names the parts of its layers that come from an adapter's file.
-            adapters = getattr(kind, "adapter_layer_names", ()) if weights is None else ()
+            adapters = getattr(type(layer), "adapter_layer_names", ()) if weights is None else ()
             for name, child in attributes[SUBMODULES].items():
                 if child is not None and name not in adapters:
                     pending.append((f"{prefix}{name}.", child))
-            if key in positional:
+            if layer in self._positional:
                 continue
-            if kind not in kinds:
-                kinds.add(kind)
-                for name, value in search.class_attributes(kind).items():
-                    yield from ((at, layer, each) for at, each in search.data_in(name, value))
+            for name, value in search.class_attributes(type(layer)).items():
+                yield from ((at, layer, each) for at, each in search.data_in(name, value))
             values = {
                 name: value
                 for name, value in attributes.items()

@@ -82,7 +82,7 @@ def prepare() -> None:
 def tensor_on(storage: torch.UntypedStorage, dtype: torch.dtype, *form: Any) -> torch.Tensor:
     """A tensor with the keys. `form` is its offset, its shape and its strides."""
     native = torch._C
-    with native.DisableTorchFunction(), native._DisableTorchDispatch():
+    with torch_private.no_torch_function(), native._DisableTorchDispatch():
         seed = _seed(dtype, storage.device, torch.is_inference_mode_enabled())
         with native._AutoDispatchBelowADInplaceOrView():
             alias: torch.Tensor = seed[...]
