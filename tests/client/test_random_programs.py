@@ -72,17 +72,23 @@ def compare(parents, seeds, device, without, install):
         start(parent, seeds, device, without, before)
     with ThreadPoolExecutor() as pool:  # A failure must leave no answer unread.
         stock, shared = pool.map(Worker.result, parents)
-    checked = 0
+    failures = []
     for seed, theirs, ours in zip(seeds, stock, shared, strict=True):
-        story = f"SEED={seed}:"
-        for (said, error, state, answer, _), step in zip(theirs, ours, strict=True):
-            story += f"\n  {said}"
-            assert step[0] == said, story
-            assert (step[1] and step[1][0]) == (error and error[0]), f"{story}\n{step[1]}\n{error}"
-            assert step[2] == state, story
-            if answer != "None":
-                assert numbers(step[3]).allclose(numbers(answer), 1e-4, 1e-5, True), story
-            if step[4] is not None:
-                assert step[4] < 0.1, story
-                checked += 1
-    assert checked >= len(seeds) // 2
+        try:
+            check_program(seed, theirs, ours)
+        except AssertionError as failure:  # A long run should name every seed that fails.
+            failures.append(str(failure))
+    assert not failures, "\n".join(failures)
+    assert sum(step[4] is not None for ours in shared for step in ours) >= len(seeds) // 2
+
+
+def check_program(seed, theirs, ours):
+    story = f"SEED={seed}:"
+    for (said, error, state, answer, _), step in zip(theirs, ours, strict=True):
+        story += f"\n  {said}"
+        assert step[0] == said, story
+        assert (step[1] and step[1][0]) == (error and error[0]), f"{story}\n{step[1]}\n{error}"
+        assert step[2] == state, story
+        if answer != "None":
+            assert numbers(step[3]).allclose(numbers(answer), 1e-4, 1e-5, True), story
+        assert step[4] is None or step[4] < 0.1, story

@@ -269,7 +269,7 @@ def steps(seed, device, let_time_pass, without=(), count=16):
         program.said, program.answer, program.private, error = [name], None, None, None
         try:
             getattr(program, name)(program.random.choice(program.models or [None]))
-        except RuntimeError as raised:  # Stock PyTorch refuses some programs too.
+        except (RuntimeError, AssertionError) as raised:  # Stock refuses some programs too.
             error = type(raised).__name__, str(raised)[:300]
         said = " ".join(map(str, program.said))
         answer = repr(program.answer)
