@@ -97,6 +97,25 @@ def test_reads_end_as_on_stock_and_copy_nothing(daemon, guarded_device):
     compare(write_cases.READS, daemon, guarded_device, copies=False)
 
 
+def test_an_operator_is_guarded_that_comes_after_a_warm_parent_s_kernels(new_worker, device):
+    """The program looks it up before anything is shared, so no later look-up registers it."""
+    assert new_worker()(f"""
+        import torch, weighthost, guarded
+        from weighthost._weights import guard
+        guarded.turn_on()
+        guard.register_kernels()
+
+        @torch.library.custom_op("weighthost_test::early", mutates_args=["tensor"])
+        def fill(tensor: torch.Tensor) -> None:
+            torch.from_dlpack(tensor.detach()).fill_(2)
+
+        weighthost.publish("ones", {{"x": torch.ones(4096, device={device!r})}})
+        first, second = (weighthost.attach("ones").state_dict()["x"] for _ in range(2))
+        fill(first)
+        first.mean().item(), second.mean().item()
+    """) == (2, 1)
+
+
 def elementwise_operators():
     """Each one that needs only tensors and numbers, with the kinds of those arguments."""
     for schema in torch._C._jit_get_all_schemas():

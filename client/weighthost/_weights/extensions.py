@@ -34,7 +34,8 @@ def loaded() -> list[str]:
 
 @functools.cache
 def _calls_type(path: str) -> bool:
-    if os.path.realpath(path).startswith(os.path.realpath(torch.__path__[0]) + os.sep):
+    """`path` has no symbolic link in it."""
+    if path.startswith(_torch_folder()):
         return False
     try:
         library = ctypes.CDLL(path, os.RTLD_NOLOAD)
@@ -43,6 +44,11 @@ def _calls_type(path: str) -> bool:
         return is_linked_to_torch and _SYMBOL.encode() in _symbol_names(path)
     except OSError:
         return False
+
+
+@functools.cache
+def _torch_folder() -> str:
+    return os.path.realpath(torch.__path__[0]) + os.sep
 
 
 def _symbol_names(path: str) -> bytes:

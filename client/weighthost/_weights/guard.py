@@ -52,8 +52,9 @@ _ADVICE = (
     "private=[PATTERN], or `weightctl run --private PATTERN`; '*' names them all."
 )
 
-# By operator: the schema for which it has kernels, and the library that keeps those registered.
-_registered: dict[str, tuple[Any, Any]] = {}
+# By operator: the schema that it has kernels for, the library that keeps those registered, and
+# whether they are ours or only fall through.
+_registered: dict[str, tuple[Any, Any, bool]] = {}
 _registering = threading.RLock()
 # The operators that must not see the keys: see `extensions`.
 _keyless: set[str] = set()
@@ -77,6 +78,13 @@ def prepare() -> None:
     """Take now the tenth of a second that the first guarded tensor would take."""
     with _registering:
         _install()
+
+
+def register_kernels() -> None:
+    """The slow part of `prepare`. It starts no CUDA, and only guarded tensors can notice it."""
+    with _registering:
+        _fall_through()
+        _register_all(frozenset(torch._C._dispatch_get_all_op_names()))
 
 
 def tensor_on(storage: torch.UntypedStorage, dtype: torch.dtype, *form: Any) -> torch.Tensor:
@@ -167,12 +175,30 @@ def _before_storage_write(storage: torch.UntypedStorage) -> None:
 
 @functools.cache
 def _install() -> None:
-    """Register the kernels, and make the patches."""
+    register_kernels()
+    patch(torch._ops, "_get_packet", _register_looked_up)
+    extensions.wrap_functions(_call_extension)
+
+    _patch_what_passes_the_dispatcher_by()
+    _hide_keys()
+    torch_private.never_compile(_kernel)
+    torch_private.never_compile(_call_extension)
+    adapt(Adapter(TORCH, "torch._inductor.output_code", {"CompiledFxGraph.__call__": _compiled}))
+    patch(sys, "excepthook", _advise)
+    patch(threading, "excepthook", _advise)
+
+
+@functools.cache  # Which keeps the library, and so its registrations.
+def _fall_through() -> object:
     fallbacks = torch._C._dispatch_library("IMPL", "_", "")
     for key in (_UPPER, _LOWER):
         fallbacks.fallback(key, torch.library.fallthrough_kernel)
-    _registered["_"] = None, fallbacks
+    return fallbacks
 
+
+@functools.lru_cache(1)
+def _register_all(dispatched: frozenset[str]) -> None:
+    """Give the operators with these names the kernels that they still lack."""
     # torch takes the lower key for a backend's, and would prefer a generic kernel to the device's.
     having = torch._C._dispatch_get_registrations_for_dispatch_key
     generic = {
@@ -181,7 +207,7 @@ def _install() -> None:
         *having("CompositeImplicitAutograd"),
     }
     specific = {name for key in ("CPU", "CUDA", "QuantizedCPU") for name in having(key)}
-    dispatched, both = set(torch._C._dispatch_get_all_op_names()), generic & specific
+    both = generic & specific
     # A factory chooses its backend by itself, and cannot fall through a key of its arguments.
     factories = set(having("BackendSelect")) - (generic - specific)
     old_extensions = extensions.loaded()
@@ -196,16 +222,6 @@ def _install() -> None:
             _register(schema, has_kernel=True)
         elif name in both or is_custom:
             _register(schema, has_kernel=False)
-    patch(torch._ops, "_get_packet", _register_looked_up)
-    extensions.wrap_functions(_call_extension)
-
-    _patch_what_passes_the_dispatcher_by()
-    _hide_keys()
-    torch_private.never_compile(_kernel)
-    torch_private.never_compile(_call_extension)
-    adapt(Adapter(TORCH, "torch._inductor.output_code", {"CompiledFxGraph.__call__": _compiled}))
-    patch(sys, "excepthook", _advise)
-    patch(threading, "excepthook", _advise)
 
 
 def _name_of(schema: Any) -> str:
@@ -235,10 +251,10 @@ def _wraps_a_number(schema: Any) -> bool:
 
 def _register(schema: Any, *, has_kernel: bool) -> None:
     name = _name_of(schema)
-    known, library = _registered.get(name, (None, None))
-    if known is not None and known == schema:
+    known, library, had_kernel = _registered.get(name, (None, None, False))
+    if known is not None and known == schema and (had_kernel or not has_kernel):
         return
-    if library is not None:  # The operator has been defined anew.
+    if library is not None:  # The operator has been defined anew, or given further kernels.
         library.reset()
     library = torch._C._dispatch_library("IMPL", name.partition("::")[0], "")
     if has_kernel:
@@ -246,7 +262,7 @@ def _register(schema: Any, *, has_kernel: bool) -> None:
             library.impl(name, key, functools.partial(_kernel, name, key), True)  # type: ignore[call-arg]
     else:
         library.impl(name, _LOWER, torch.library.fallthrough_kernel)
-    _registered[name] = schema, library
+    _registered[name] = schema, library, has_kernel
     _plan.cache_clear()
 
 
@@ -279,7 +295,7 @@ class _Plan(NamedTuple):
 
 @functools.cache
 def _plan(name: str) -> _Plan:
-    schema, _ = _registered[name]
+    schema = _registered[name][0]
     names = [each.name for each in schema.arguments]
     written = [each.name for each in schema.arguments if each.is_write]
     if schema.name in _NORMS:

@@ -23,6 +23,8 @@ def prepare() -> None:
     if "torch" in sys.modules:
         importlib.import_module("weighthost._run.install")
         importlib.import_module("weighthost._common.fork").protect_openmp()
+        if sys.modules["torch"].version.cuda:
+            importlib.import_module("weighthost._weights.guard").register_kernels()
     # The first call builds a table, which takes over half of a small model's `from_pretrained`.
     conversions = sys.modules.get("transformers.conversion_mapping")
     if conversions:
