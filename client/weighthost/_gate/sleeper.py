@@ -53,6 +53,8 @@ class Notes:
     sizes: dict[str, int] = field(default_factory=dict)
     descriptors: int = 0
     is_suspended: bool = False
+    # Whether some of the weights may be mapped, as after a step that was cut short.
+    may_be_mapped: bool = False
     why_broken: str = ""
 
 
@@ -99,12 +101,15 @@ class Sleeper:
             each.fds = [self._link.call("fcntl", fd, fcntl.F_DUPFD_CLOEXEC, 0) for fd in each.fds]
             if -1 in each.fds:
                 self._close(each)
-        self.notes.weights = weights
+        self.notes.weights, self.notes.may_be_mapped = weights, True
         self._save()
         self._unmap()
 
     def _unmap(self) -> None:
-        self._driver.unmap([p for each in self.notes.weights.values() for p in each.places])
+        if self.notes.may_be_mapped:
+            self._driver.unmap([p for each in self.notes.weights.values() for p in each.places])
+            self.notes.may_be_mapped = False
+            self._save()
 
     def let_go(self, key: int, claim: Claim) -> None:
         """From now on, these weights come back by way of the daemon."""
@@ -174,6 +179,8 @@ class Sleeper:
             for key in list(fetches):
                 self._leases[key] = fetches.pop(key).result()
             self._unmap()  # Whatever an earlier try has left.
+            self.notes.may_be_mapped = True
+            self._save()
             undo.callback(self._unmap)
             for key, each in self.notes.weights.items():
                 self._map(each, self._leases.get(key))

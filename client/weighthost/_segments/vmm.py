@@ -80,8 +80,9 @@ class Vmm(GpuKind):
 
     def open_to_peers(self, address: int, size: int) -> None:
         self._peers = tuple(each for each in cuda.gpus() if each.can_read(self.gpu))
-        with self.gpu.current():
-            self._allow_peers(address, size, cuda.ACCESS_READ)
+        if self._peers:
+            with self.gpu.current():
+                self._allow_peers(address, size, cuda.ACCESS_READ)
 
     def make_own(self, address: int, size: int) -> None:
         with self.gpu.current(), cuda.beside_a_capture(), contextlib.ExitStack() as passing:
@@ -106,15 +107,18 @@ class Vmm(GpuKind):
 
     def _map(self, address: int, memory: int, size: int, access: int) -> None:
         cuda.call("cuMemMap", address, size, 0, memory, 0)
-        rights = cuda.AccessDescription(self._properties.location, access)
-        cuda.call("cuMemSetAccess", address, size, rights, 1)
+        _allow(self.gpu, address, size, access)
         self._allow_peers(address, size, access)
 
     def _allow_peers(self, address: int, size: int, access: int) -> None:
         for peer in self._peers:
-            rights = cuda.AccessDescription(cuda.Location(cuda.LOCATION_DEVICE, peer.index), access)
             with contextlib.suppress(WeightHostError):  # A GPU can have only so many peers.
-                cuda.call("cuMemSetAccess", address, size, rights, 1)
+                _allow(peer, address, size, access)
+
+
+def _allow(gpu: cuda.Gpu, address: int, size: int, access: int) -> None:
+    rights = cuda.AccessDescription(cuda.Location(cuda.LOCATION_DEVICE, gpu.index), access)
+    cuda.call("cuMemSetAccess", address, size, rights, 1)
 
 
 @contextlib.contextmanager
