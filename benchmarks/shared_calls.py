@@ -1,9 +1,10 @@
 """Time per call under `weightctl run`, over that of stock: `python -m benchmarks.shared_calls`.
 
 Four architectures run eagerly and compiled, on one small input, so that the host's work per
-operator decides. Each side is a process of its own, and the two take turns on one core. `private`
-counts the parameters that are not shared afterwards, and `in Python` the operators of one call that
-passed through the guard against writes.
+operator decides. A stock process and a shared one take turns on one core. Equal processes can
+differ by a few percent, so a row is the median of several such pairs. `private` counts the
+parameters that are not shared afterwards, and `in Python` the operators of one call that passed
+through the guard against writes.
 
 On the CPU the models are tiny and the guard is turned on, which shows what it costs a GPU's host.
 """
@@ -92,7 +93,8 @@ def counts() -> tuple[int, int]:
     return sum(not writes.loan_of(s) or writes.is_written(s) for s in storages), in_python
 
 
-def compare(pair: list[Worker], seconds: float) -> str:
+def measure(pair: list[Worker], seconds: float) -> tuple[float, float]:
+    """The stock process's seconds, and the other's over those."""
     stock, shared = pair
     cores = os.sched_getaffinity(0)
     for worker in pair:
@@ -103,9 +105,14 @@ def compare(pair: list[Worker], seconds: float) -> str:
     for worker in pair:
         os.sched_setaffinity(worker.pid, cores)
     usual = statistics.median(first for first, _ in pairs)
-    ratio = statistics.median(second / first for first, second in pairs)
-    private, in_python = shared.call(counts)
-    return f"{usual * 1e3:10.2f}{ratio:12.3f}{len(pairs):7}{private:9}{in_python:11}"
+    return usual, statistics.median(second / first for first, second in pairs)
+
+
+def compare(pairs: list[list[Worker]], seconds: float) -> str:
+    times, ratios = zip(*(measure(pair, seconds / len(pairs)) for pair in pairs), strict=True)
+    private, in_python = max(shared.call(counts) for _, shared in pairs)
+    ratio = f"{statistics.median(ratios):12.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
+    return f"{statistics.median(times) * 1e3:10.2f}{ratio}{private:9}{in_python:11}"
 
 
 @contextlib.contextmanager
@@ -123,24 +130,28 @@ def reporting(name: str, failed: set[str]) -> Iterator[None]:
 @click.option("--model", "models", type=click.Choice(MODELS), multiple=True, default=MODELS)
 @click.option("--mode", "modes", type=click.Choice(MODES), multiple=True, default=MODES)
 @click.option("--seconds", default=2.0, help="How long to measure each row.")
-def main(device: str, models: tuple[str, ...], modes: tuple[str, ...], seconds: float) -> None:
+@click.option("--pairs", "count", default=3, help="How many pairs of processes each row has.")
+def main(
+    device: str, models: tuple[str, ...], modes: tuple[str, ...], seconds: float, count: int
+) -> None:
     # All workers compile at once, and each would start a pool as large as the machine.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")  # Or no fork could start CUDA.
     multiprocessing.set_forkserver_preload(["torch", "torch._dynamo"])
-    click.echo(f"{'':20} stock, ms  over stock  turns  private  in Python")
+    click.echo(f"{'':20} stock, ms  over stock{'':17}  private  in Python")
     failed: set[str] = set()
     with Daemon(device) as daemon, contextlib.ExitStack() as stack:
         sockets = None, daemon.socket
-        pairs = {
-            name: [stack.enter_context(Worker(timeout=_COMPILE_SECONDS)) for _ in sockets]
-            for name in models
-        }
+
+        def new_pair() -> list[Worker]:
+            return [stack.enter_context(Worker(timeout=_COMPILE_SECONDS)) for _ in sockets]
+
+        pairs = {name: [new_pair() for _ in range(count)] for name in models}
         for mode in modes:
             warming = {}
-            for name, pair in pairs.items():
+            for name in models:
                 with reporting(name, failed):
-                    sides = zip(pair, sockets, strict=True)
+                    sides = (s for pair in pairs[name] for s in zip(pair, sockets, strict=True))
                     warming[name] = [w.start(warm_up, name, device, mode, at) for w, at in sides]
             ready = []
             for name, pending in warming.items():

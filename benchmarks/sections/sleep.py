@@ -100,7 +100,7 @@ def _services(run: Run, record: Record, expected: int) -> None:
             with record.attempt(row):
                 if (side.program.reply() == weighthost.__file__) != (row == OURS):
                     raise AssertionError("the service has imported the other side's code")
-        for x in range(run.sizes.repeats):
+        for x in range(3 * run.sizes.repeats):
             for row, side in sides.items():
                 if row in record.failures:
                     continue
@@ -108,7 +108,7 @@ def _services(run: Run, record: Record, expected: int) -> None:
                     record.add(row, AWAKE, "s", [side.ask(x, expected)])
                     record.add(row, FALLING, "s", [side.sleep()])
                     record.add(row, RESIDENT, "s", [side.ask(x + 1, expected)])
-                    if run.device == "cuda":
+                    if run.device == "cuda" and x < run.sizes.repeats:
                         side.sleep()
                         side.daemon.weightctl("park", service.MODEL)
                         record.add(row, PARKED, "s", [side.ask(x + 2, expected)])
