@@ -165,7 +165,7 @@ def test_a_model_takes_one_build_and_any_number_of_models_are_shared(program):
 
 def test_watching_leaves_no_trace(program):
     code = """
-        import traceback
+        import copy, traceback
         from unittest import mock
         from torch._dynamo.testing import CompileCounter
         module, counter = net(), CompileCounter()
@@ -179,7 +179,7 @@ def test_watching_leaves_no_trace(program):
         except RuntimeError as error:
             files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
         graph = f"{torch.export.export(module, (x,)).graph}{torch.fx.symbolic_trace(net()).graph}"
-        is_clean = keys == [sorted(vars(each)) for each in module.modules()]
+        is_clean = keys == [sorted(vars(each)) for each in copy.deepcopy(module).modules()]
         traces = b"weighthost" in pickle.dumps(module[1]), "/weighthost/" in str(files)
         layer = nn.TransformerEncoderLayer(160, 2, batch_first=True, device=device).eval()
         fused = mock.Mock(wraps=torch._transformer_encoder_layer_fwd)
@@ -212,6 +212,21 @@ def test_a_further_call_runs_none_of_our_functions_until_the_process_may_sleep(p
         own(module), ours, awake.entries - before
     """
     assert program(code) == (0, [], 3)
+
+
+def test_a_copy_that_a_class_makes_by_itself_is_shared_like_any_other(program):
+    code = """
+        import copy
+        from torch.nn.utils import parametrize
+        module = net()
+        parametrize.register_parametrization(module[0], "bias", nn.Identity())  # Has __deepcopy__.
+        module(x), module(x)
+        layer = copy.deepcopy(module[0])
+        before = own(layer)
+        layer(x)
+        before, own(layer)
+    """
+    assert program(code) == (1, 0)
 
 
 def test_a_module_finds_its_attributes_as_on_stock(program):

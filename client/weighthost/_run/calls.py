@@ -1,9 +1,8 @@
 """Seeing each module's first call, and finding the model that a layer belongs to.
 
 Every call of a module passes through `Module.__call__`, which gets one more statement. So no frame
-is added to a call, a module has no hook that would take it off a fast path, and nothing is stored
-on a module that a copy or a pickle could take along. A wrapper or a property would each cost
-several times as much, and a model makes hundreds of such calls.
+is added to a call, and a module has no hook that would take it off a fast path. A wrapper or a
+property would each cost several times as much, and a model makes hundreds of such calls.
 
 `Module.__getattr__` gets such a statement too, for a `forward` that is run by name.
 
@@ -34,6 +33,12 @@ from weighthost._weights import awake, graphs, mapping
 if TYPE_CHECKING:
     from torch.nn import Module
 
+# What `Module.__call__` begins with.
+_CHECK = """
+if not {is_compiling}() and self.__dict__.get({name}) is not {valid}[0]:
+    {before_call}(self)
+"""
+
 # What `Module.__getattr__` begins with. It finds what torch would, and sooner, which wins back time
 # that the statement in `Module.__call__` takes.
 _LOOK_UP = """
@@ -56,10 +61,12 @@ Listener = Callable[["Module"], None]
 _seen: dict[int, weakref.ref[Module]] = {}
 _parents: dict[int, weakref.ref[Module]] = {}
 _watchers: dict[int, tuple[_Watcher, ...]] = {}
-# The modules whose calls need nothing of us, until that changes. Each call looks here, and `id`
-# would run the process's audit hooks, such as filelock's, at ten times the cost.
-_passing: dict[int, weakref.ref[Module]] = {}
-_passing_key = object.__hash__
+
+# A module whose calls need nothing of us has this attribute, with the one item of `_valid_pass`.
+# A look into a table of modules would make a ResNet 3% slower. Pickles and copies lack the
+# attribute or, if a class makes its own, get an empty set that is not this one.
+_PASS = "_weighthost_pass"
+_valid_pass = [set[None]()]
 
 
 class _Watcher:
@@ -68,7 +75,7 @@ class _Watcher:
     def __init__(self, module: Module, begin: Callable[[FrameType], None]) -> None:
         self.begin, self._key = begin, id(module)
         _watchers[self._key] = (*_watchers.get(self._key, ()), self)
-        _passing.pop(_passing_key(module), None)
+        _end_pass(module)
         self.remove = weakref.finalize(module, self._forget)
         self.remove.atexit = False
 
@@ -94,9 +101,9 @@ def watch(on_call: Listener, on_change: Listener) -> None:
         for watcher in _watchers.get(key, ()):
             watcher.begin(sys._getframe(1))
         if _may_pass(key):
-            _note(_passing, _passing_key(module), module)
+            vars(module)[_PASS] = _valid_pass[0]
             if not _may_pass(key):  # Another thread has come in between.
-                _passing.pop(_passing_key(module), None)
+                _end_pass(module)
 
     def before_use(layer: Module) -> None:
         """A `forward` that is run by name may call no layer, but it looks up its weights."""
@@ -132,6 +139,9 @@ def watch(on_call: Listener, on_change: Listener) -> None:
         if id(module) in _seen:
             on_change(module)
 
+    def on_pickle(get_state: Wrapper, module: Module) -> dict[str, Any]:
+        return {name: value for name, value in get_state(module).items() if name != _PASS}
+
     def on_unpickle(restore: Wrapper, module: Module, state: Any) -> None:
         """A module from `torch.load` or `deepcopy` registers neither its layers nor its weights."""
         restore(module, state)
@@ -150,15 +160,15 @@ def watch(on_call: Listener, on_change: Listener) -> None:
     for function in (before_call, before_use, on_lookup, on_layer, on_tensor):
         torch_private.never_compile(function)
     hooks.see_calls = _Watcher
-    graphs.on_capture.append(_passing.clear)
+    graphs.on_capture.append(_end_passes)
     awake.before_first_sleep.append(_wait_for_unwatched_calls)
     # The compiler must not trace the rest, and guard on it. It compiles the layers anyway.
     prepend(
         torch.nn.Module._wrapped_call_impl,
-        "if not {is_compiling}() and {key}(self) not in {passing}: {before_call}(self)",
+        _CHECK,
         is_compiling=is_dynamo_compiling,
-        key=_passing_key,
-        passing=_passing,
+        name=_PASS,
+        valid=_valid_pass,
         before_call=before_call,
     )
     prepend(
@@ -168,6 +178,7 @@ def watch(on_call: Listener, on_change: Listener) -> None:
         uncalled=uncalled.entries,
         before_use=before_use,
     )
+    patch(torch.nn.Module, "__getstate__", on_pickle)
     patch(torch.nn.Module, "__setstate__", on_unpickle)
     patch(torch.jit._script.RecursiveScriptModule, "__getattr__", on_lookup)
     torch.nn.modules.module.register_module_module_registration_hook(on_layer)
@@ -178,10 +189,20 @@ def watch(on_call: Listener, on_change: Listener) -> None:
 
 def _may_pass(key: int) -> bool:
     """Weights that never update need a watcher only for sleep, a capture, or ipc handles."""
-    if key not in _watchers:
+    # Not a whole model: a wrapper that has a watcher may have the very same attributes.
+    if key not in _watchers and key in _parents:
         return key in _seen
     is_needed = awake.may_sleep or graphs.is_capturing()
     return key in _seen and not is_needed and all(m.keeps_addresses for m in mapping.in_use())
+
+
+def _end_pass(module: Module) -> None:
+    if _PASS in vars(module):  # It stays, since another thread may be going through the attributes.
+        vars(module)[_PASS] = None
+
+
+def _end_passes() -> None:
+    _valid_pass[0] = set()
 
 
 def _wait_for_unwatched_calls() -> None:
@@ -302,9 +323,9 @@ def mark_seen(modules: Collection[Module]) -> None:
 def mark_unseen(modules: Iterable[Module]) -> None:
     for module in modules:
         _seen.pop(id(module), None)
-        _passing.pop(_passing_key(module), None)
+        _end_pass(module)
 
 
 def mark_all_unseen() -> None:
     _seen.clear()
-    _passing.clear()
+    _end_passes()

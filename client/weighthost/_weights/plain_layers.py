@@ -28,9 +28,6 @@ _unspared = {
     "batch_norm": ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d"],
 }
 
-# A layer that has one of these as a plain attribute has been altered.
-_ALTERED = "forward", "weight", "bias", "running_mean", "running_var"
-
 
 def note_operator(caller: FrameType | None, keys: Any) -> None:
     """The function of this frame has called an operator that reached a kernel at these keys."""
@@ -58,7 +55,7 @@ def _quick_forward(kind: type) -> Callable[..., Any]:
     def norm(layer: Any, weight: Any, bias: Any, input: Any) -> Any:
         state = layer.__dict__
         mean, variance = state["_buffers"].get("running_mean"), state["_buffers"].get("running_var")
-        if mean is None or variance is None:
+        if mean is None or variance is None or "running_mean" in state or "running_var" in state:
             return layer.forward(input)
         layer._check_input_dim(input)
         momentum, eps = state["momentum"] or 0.0, state["eps"]
@@ -72,7 +69,7 @@ def _quick_forward(kind: type) -> Callable[..., Any]:
 def _call_without(keys: Any, kind: Any) -> Callable[..., Any]:
     forward, quick_forward = kind.forward, _quick_forward(kind)
     is_embedding = kind is torch.nn.Embedding
-    is_compiling, is_tracing = torch.compiler.is_dynamo_compiling, torch._C._get_tracing_state
+    is_compiling, is_tracing = torch.compiler.is_dynamo_compiling, torch._C._is_tracing
     has_global_hooks: Callable[[], object] = torch.nn.modules.module._has_any_global_hook
 
     class Thread(threading.local):
@@ -90,9 +87,13 @@ def _call_without(keys: Any, kind: Any) -> Callable[..., Any]:
         try:
             if (
                 state["training"]
+                or kwargs
+                or len(args) != 1
                 or type(layer) is not kind
                 or kind.forward is not forward
-                or not state.keys().isdisjoint(_ALTERED)
+                or "forward" in state
+                or "weight" in state
+                or "bias" in state
                 or "weight" not in parameters
                 # An embedding with a `max_norm` writes its weight.
                 or (state["max_norm"] is not None if is_embedding else "bias" not in parameters)
@@ -106,7 +107,7 @@ def _call_without(keys: Any, kind: Any) -> Callable[..., Any]:
                 return layer._call_impl(*args, **kwargs)
             weight, bias = parameters["weight"], parameters.get("bias")
             with thread.without_keys:
-                return quick_forward(layer, weight, bias, *args, **kwargs)
+                return quick_forward(layer, weight, bias, args[0])
         except BaseException as error:  # The program's traceback is to lack this file's frames.
             while error.__traceback__ and error.__traceback__.tb_frame.f_globals is globals():
                 error.__traceback__ = error.__traceback__.tb_next
