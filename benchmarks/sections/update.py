@@ -43,6 +43,7 @@ def measure(run: Run, record: Record) -> None:
             record.add(PUBLISH, TIME, "s", [seconds])
         daemon.rest()
         record.add(COPY, TIME, "s", publisher.call(_copy, contents, device, run.sizes.repeats))
+        daemon.client.unload("weights", force=True)  # Or its stop would wait for the disk.
 
 
 def _copy(contents: Weights, device: str, repeats: int) -> list[float]:

@@ -36,6 +36,7 @@ libc.mmap.restype = ctypes.c_ssize_t
 libc.mmap.argtypes = (c_void_p, c_size_t, c_int, c_int, c_int, c_long)
 libc.munmap.argtypes = (c_void_p, c_size_t)
 libc.madvise.argtypes = (c_void_p, c_size_t, c_int)
+libc.sync_file_range.argtypes = (c_int, c_long, c_long, c_int)
 
 
 def map_memory(at: int | None, size: int, protection: int, flags: int, fd: int) -> int:

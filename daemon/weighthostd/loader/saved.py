@@ -8,7 +8,7 @@ from weighthost._protocol import messages
 from weighthost._segments import hashing
 from weighthost._segments.base import WritableSegment
 from weighthost._segments.copier import BUFFER_BYTES, Copier
-from weighthost._segments.memfd import HugeMemfd, write_all
+from weighthost._segments.memfd import HugeMemfd, libc, write_all
 from weighthost._segments.spans import Bytes, Span, pieces, read
 from weighthost._segments.vmm import Vmm
 from weighthost.errors import SourceError, WeightHostError
@@ -19,6 +19,9 @@ from weighthostd.loader.placement import find_gpu, start_context
 
 # A package's library has holes where its weights were, which take no memory.
 _HOLE_BYTES = 64 << 10
+
+# SYNC_FILE_RANGE_WAIT_BEFORE and SYNC_FILE_RANGE_WRITE
+_AWAIT_WRITING, _START_WRITING = 1, 2
 
 
 def save(daemon: DaemonChannel, job: jobs.Save, fds: Sequence[int]) -> None:
@@ -35,12 +38,24 @@ def save(daemon: DaemonChannel, job: jobs.Save, fds: Sequence[int]) -> None:
 def _write(path: str, source: Bytes) -> None:
     buffer = memoryview(bytearray(BUFFER_BYTES))
     fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-    with open(fd, "wb"):
+    # A wait takes a disk's error away from its own open file, and `fsync` must still get that.
+    with open(fd, "wb"), open(path, "rb") as again:
         for offset, piece in pieces(source, BUFFER_BYTES):
             piece.read_into(buffer[: piece.size])
             write_all(fd, buffer[: piece.size], offset)
+            _keep_pace(again.fileno(), offset)
         os.fsync(fd)
         os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)  # Nobody is about to read it.
+
+
+def _keep_pace(fd: int, offset: int) -> None:
+    """Wait for the disk up to `offset`, and start it on the rest.
+
+    With gigabytes in the disk's queue, the daemon would wait for each record that it writes.
+    """
+    libc.sync_file_range(fd, offset, 0, _START_WRITING)
+    if offset:  # A length of 0 stands for all.
+        libc.sync_file_range(fd, 0, offset, _AWAIT_WRITING)
 
 
 def restore(daemon: DaemonChannel, job: jobs.Restore) -> None:
