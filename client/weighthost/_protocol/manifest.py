@@ -142,6 +142,11 @@ def used_bytes(manifest: Manifest, parts: int) -> tuple[int, ...]:
 
 
 MANIFEST: Codec[Manifest] = Codec(Manifest)
-# Version after version has the same manifest, and reading one takes longer than a swap.
-read_manifest = functools.lru_cache(maxsize=1)(MANIFEST.unpack)
 PUBLICATION: Codec[Publication] = Codec(Publication)
+
+_read_and_keep = functools.lru_cache(maxsize=4)(MANIFEST.unpack)
+
+
+def read_manifest(packed: bytes) -> Manifest:
+    """The same one comes again and again, and takes longer than a swap. A large one is not kept."""
+    return _read_and_keep(packed) if len(packed) < 256 << 10 else MANIFEST.unpack(packed)

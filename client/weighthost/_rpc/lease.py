@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import math
 import os
 import threading
@@ -14,7 +13,7 @@ from typing import NamedTuple
 from weighthost._common import render
 from weighthost._common.closing import Closing
 from weighthost._protocol import MAX_REQUEST_BYTES, messages
-from weighthost._protocol.manifest import MANIFEST, Manifest
+from weighthost._protocol.manifest import Manifest, read_manifest
 from weighthost._protocol.reports import ModelInfo
 from weighthost._rpc import lease_monitor
 from weighthost._rpc.connection import Connection
@@ -97,7 +96,7 @@ class Lease(Closing):
             if known and (known.packed, len(known.parts)) == (self.packed, len(self.parts)):
                 self.manifest = known.manifest
             else:
-                manifests = [_parse(reply.manifest) for reply in replies]
+                manifests = [read_manifest(reply.manifest) for reply in replies]
                 self.manifest = joined(manifests, [count for _, count in self._copies])
             _all.add(self)
             lease_monitor.listen(connection.fileno(), self._on_readable)
@@ -334,14 +333,6 @@ class Lease(Closing):
             self._hang_up()
             if self._resuming:
                 self._resuming.abort()
-
-
-_parse_and_keep = functools.lru_cache(maxsize=4)(MANIFEST.unpack)
-
-
-def _parse(packed: bytes) -> Manifest:
-    """A process often attaches the same model again. A large manifest must not outlive it."""
-    return _parse_and_keep(packed) if len(packed) < 256 << 10 else MANIFEST.unpack(packed)
 
 
 def _within_limit(notice: messages.Notice) -> messages.Notice:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from weighthost._common import render
 from weighthost._protocol import messages
-from weighthost._protocol.manifest import MANIFEST
+from weighthost._protocol.manifest import read_manifest
 from weighthost._protocol.reports import (
     ChangeInfo,
     ClientInfo,
@@ -344,7 +344,7 @@ def _digest(digest: bytes) -> str | None:
 def _main_dtype(packed: bytes) -> str | None:
     """The dtype that most of the bytes have."""
     sizes = Counter[str]()
-    for tensor in MANIFEST.unpack(packed).tensors:
+    for tensor in read_manifest(packed).tensors:
         sizes[tensor.dtype] += tensor.nbytes
     return render.plain(sizes.most_common(1)[0][0]) if sizes else None
 
@@ -354,7 +354,7 @@ def _misfit(old: bytes, new: bytes, has_more: bool) -> str | None:
 
     A published module `has_more` than a file: also the buffers that its followers compute.
     """
-    before, after = MANIFEST.unpack(old), MANIFEST.unpack(new)
+    before, after = read_manifest(old), read_manifest(new)
     if before.runners:  # The client builds a runner of whatever code there is.
         return None if after.runners else "it has no code"
     had = {each.name: f"{each.dtype} {list(each.shape)}" for each in before.tensors}
