@@ -165,7 +165,7 @@ def test_a_model_takes_one_build_and_any_number_of_models_are_shared(program):
 
 def test_watching_leaves_no_trace(program):
     code = """
-        import copy, traceback
+        import traceback
         from unittest import mock
         from torch._dynamo.testing import CompileCounter
         module, counter = net(), CompileCounter()
@@ -179,7 +179,7 @@ def test_watching_leaves_no_trace(program):
         except RuntimeError as error:
             files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
         graph = f"{torch.export.export(module, (x,)).graph}{torch.fx.symbolic_trace(net()).graph}"
-        is_clean = keys == [sorted(vars(each)) for each in copy.deepcopy(module).modules()]
+        is_clean = keys == [sorted(vars(each)) for each in module.modules()]
         traces = b"weighthost" in pickle.dumps(module[1]), "/weighthost/" in str(files)
         layer = nn.TransformerEncoderLayer(160, 2, batch_first=True, device=device).eval()
         fused = mock.Mock(wraps=torch._transformer_encoder_layer_fwd)
@@ -214,17 +214,18 @@ def test_a_further_call_runs_none_of_our_functions_until_the_process_may_sleep(p
     assert program(code) == (0, [], 3)
 
 
-def test_a_copy_that_a_class_makes_by_itself_is_shared_like_any_other(program):
-    code = """
+@pytest.mark.parametrize("members", ["{}", "{'__eq__': lambda *_: True, '__hash__': lambda _: 0}"])
+def test_no_module_is_taken_for_one_that_has_been_called(program, members):
+    """The second one has the first one's attributes, and may be equal to it."""
+    code = f"""
         import copy
-        from torch.nn.utils import parametrize
-        module = net()
-        parametrize.register_parametrization(module[0], "bias", nn.Identity())  # Has __deepcopy__.
-        module(x), module(x)
-        layer = copy.deepcopy(module[0])
-        before = own(layer)
-        layer(x)
-        before, own(layer)
+        kind = type("Layer", (nn.Linear,), dict({members}, __module__="app"))
+        first, second = kind(160, 160, device=device), kind.__new__(kind)
+        first(x), first(x)
+        vars(second).update(vars(first), _parameters=copy.deepcopy(first._parameters))
+        before = own(second)
+        second(x)
+        before, own(second)
     """
     assert program(code) == (1, 0)
 

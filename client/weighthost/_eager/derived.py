@@ -121,7 +121,7 @@ class State:
                 yield from ((at, layer, each) for at, each in search.data_in(name, value))
             values = {
                 name: value
-                for name, value in attributes.copy().items()
+                for name, value in attributes.items()
                 if name not in torchs and type(value) not in ATOMS
             }
             if attributes[PRE_HOOKS] or attributes[HOOKS]:

@@ -1,8 +1,9 @@
 """Seeing each module's first call, and finding the model that a layer belongs to.
 
 Every call of a module passes through `Module.__call__`, which gets one more statement. So no frame
-is added to a call, and a module has no hook that would take it off a fast path. A wrapper or a
-property would each cost several times as much, and a model makes hundreds of such calls.
+is added to a call, a module has no hook that would take it off a fast path, and nothing is stored
+on a module that a copy or a pickle could take along. A wrapper or a property would each cost
+several times as much, and a model makes hundreds of such calls.
 
 `Module.__getattr__` gets such a statement too, for a `forward` that is run by name.
 
@@ -33,10 +34,15 @@ from weighthost._weights import awake, graphs, mapping
 if TYPE_CHECKING:
     from torch.nn import Module
 
-# What `Module.__call__` begins with.
+# What `Module.__call__` begins with. A module's own `__hash__` may fail.
 _CHECK = """
-if not {is_compiling}() and self.__dict__.get({name}) is not {valid}[0]:
-    {before_call}(self)
+if not {is_compiling}():
+    try:
+        passes = self.__weakref__ in {passing}
+    except Exception:
+        passes = False
+    if not passes:
+        {before_call}(self)
 """
 
 # What `Module.__getattr__` begins with. It finds what torch would, and sooner, which wins back time
@@ -61,12 +67,9 @@ Listener = Callable[["Module"], None]
 _seen: dict[int, weakref.ref[Module]] = {}
 _parents: dict[int, weakref.ref[Module]] = {}
 _watchers: dict[int, tuple[_Watcher, ...]] = {}
-
-# A module whose calls need nothing of us has this attribute, with the one item of `_valid_pass`.
-# A look into a table of modules would make a ResNet 3% slower. Pickles and copies lack the
-# attribute or, if a class makes its own, get an empty set that is not this one.
-_PASS = "_weighthost_pass"
-_valid_pass = [set[None]()]
+# The modules whose calls need nothing of us, until that changes. Each call looks here, by the weak
+# reference that is the module's `__weakref__`. Making a key takes several times as long.
+_passing: dict[weakref.ref[Module], weakref.ref[Module]] = {}
 
 
 class _Watcher:
@@ -75,7 +78,7 @@ class _Watcher:
     def __init__(self, module: Module, begin: Callable[[FrameType], None]) -> None:
         self.begin, self._key = begin, id(module)
         _watchers[self._key] = (*_watchers.get(self._key, ()), self)
-        _end_pass(module)
+        _stop_passing(module)
         self.remove = weakref.finalize(module, self._forget)
         self.remove.atexit = False
 
@@ -100,10 +103,10 @@ def watch(on_call: Listener, on_change: Listener) -> None:
             on_call(module)
         for watcher in _watchers.get(key, ()):
             watcher.begin(sys._getframe(1))
-        if _may_pass(key):
-            vars(module)[_PASS] = _valid_pass[0]
+        if _may_pass(key) and _has_plain_hash(module):
+            _note(_passing, weakref.ref(module), module)
             if not _may_pass(key):  # Another thread has come in between.
-                _end_pass(module)
+                _stop_passing(module)
 
     def before_use(layer: Module) -> None:
         """A `forward` that is run by name may call no layer, but it looks up its weights."""
@@ -139,9 +142,6 @@ def watch(on_call: Listener, on_change: Listener) -> None:
         if id(module) in _seen:
             on_change(module)
 
-    def on_pickle(get_state: Wrapper, module: Module) -> dict[str, Any]:
-        return {name: value for name, value in get_state(module).items() if name != _PASS}
-
     def on_unpickle(restore: Wrapper, module: Module, state: Any) -> None:
         """A module from `torch.load` or `deepcopy` registers neither its layers nor its weights."""
         restore(module, state)
@@ -160,15 +160,14 @@ def watch(on_call: Listener, on_change: Listener) -> None:
     for function in (before_call, before_use, on_lookup, on_layer, on_tensor):
         torch_private.never_compile(function)
     hooks.see_calls = _Watcher
-    graphs.on_capture.append(_end_passes)
+    graphs.on_capture.append(_passing.clear)
     awake.before_first_sleep.append(_wait_for_unwatched_calls)
     # The compiler must not trace the rest, and guard on it. It compiles the layers anyway.
     prepend(
         torch.nn.Module._wrapped_call_impl,
         _CHECK,
         is_compiling=is_dynamo_compiling,
-        name=_PASS,
-        valid=_valid_pass,
+        passing=_passing,
         before_call=before_call,
     )
     prepend(
@@ -178,7 +177,6 @@ def watch(on_call: Listener, on_change: Listener) -> None:
         uncalled=uncalled.entries,
         before_use=before_use,
     )
-    patch(torch.nn.Module, "__getstate__", on_pickle)
     patch(torch.nn.Module, "__setstate__", on_unpickle)
     patch(torch.jit._script.RecursiveScriptModule, "__getattr__", on_lookup)
     torch.nn.modules.module.register_module_module_registration_hook(on_layer)
@@ -189,20 +187,20 @@ def watch(on_call: Listener, on_change: Listener) -> None:
 
 def _may_pass(key: int) -> bool:
     """Weights that never update need a watcher only for sleep, a capture, or ipc handles."""
-    # Not a whole model: a wrapper that has a watcher may have the very same attributes.
-    if key not in _watchers and key in _parents:
+    if key not in _watchers:
         return key in _seen
     is_needed = awake.may_sleep or graphs.is_capturing()
     return key in _seen and not is_needed and all(m.keeps_addresses for m in mapping.in_use())
 
 
-def _end_pass(module: Module) -> None:
-    if _PASS in vars(module):  # It stays, since another thread may be going through the attributes.
-        vars(module)[_PASS] = None
+def _has_plain_hash(module: Module) -> bool:
+    """Weak references are equal if their modules are, and no other module may pass for this one."""
+    return type(module).__hash__ is object.__hash__
 
 
-def _end_passes() -> None:
-    _valid_pass[0] = set()
+def _stop_passing(module: Module) -> None:
+    if _has_plain_hash(module):
+        _passing.pop(weakref.ref(module), None)
 
 
 def _wait_for_unwatched_calls() -> None:
@@ -249,7 +247,7 @@ def _is_within_jit() -> bool:
     )
 
 
-def _note(table: dict[int, weakref.ref[Module]], key: int, module: Module) -> None:
+def _note(table: dict[Any, weakref.ref[Module]], key: object, module: Module) -> None:
     """As in a WeakValueDictionary, which takes several times as long."""
     table[key] = weakref.ref(module, functools.partial(table.pop, key))
 
@@ -323,9 +321,9 @@ def mark_seen(modules: Collection[Module]) -> None:
 def mark_unseen(modules: Iterable[Module]) -> None:
     for module in modules:
         _seen.pop(id(module), None)
-        _end_pass(module)
+        _stop_passing(module)
 
 
 def mark_all_unseen() -> None:
     _seen.clear()
-    _end_passes()
+    _passing.clear()
