@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 import gates
+import llama_server
 import sleepers
 from gates import GIB, gpu_bytes
 from processes import eventually
@@ -67,6 +68,25 @@ def test_a_program_sleeps_and_wakes_with_its_stock_answers(command, daemon, name
         await_sleep(daemon, program)
         program.stdin.close()
         assert program.wait(30) == 0
+
+
+def test_a_real_server_without_torch_sleeps_and_wakes(cuda, daemon, tmp_path):
+    pytest.importorskip("gguf")
+    if not shutil.which("llama-server"):
+        pytest.skip("needs a CUDA build of llama.cpp")
+    gates.build_real()
+    model = llama_server.write_model(tmp_path / "m.gguf")
+    with llama_server.running(model) as stock:
+        expected = [stock.ask(n) for n in range(4)]
+        assert gpu_bytes(stock.pid) > 16 * MIB and expected[0] != expected[1]
+    with llama_server.running(model, daemon.socket, 0.5) as server:
+        for cycle in range(20):
+            await_sleep(daemon, server)
+            assert server.ask(cycle % 4) == expected[cycle % 4]
+            time.sleep(0.2)
+        await_sleep(daemon, server)
+        server.terminate()
+        assert server.wait(60) == 0
 
 
 @pytest.mark.parametrize("name", ["eager", "streams", "threads", "graph", "native"])
