@@ -9,7 +9,7 @@ from benchmarks.clients import OURS
 from benchmarks.devices import PLAIN
 from benchmarks.programs import COLD, STOCK, WARM
 from benchmarks.results import Figure, Record, Results
-from benchmarks.rivals import FASTSAFETENSORS
+from benchmarks.rivals import INSTANTTENSOR
 from benchmarks.sections import attach, load, sleep, start, switch, unchanged
 
 # A row and a column.
@@ -60,8 +60,8 @@ HEADLINES = (
         "Loading 14 GB",
         "load",
         (OURS, load.RATE),
-        (FASTSAFETENSORS.name, load.RATE),
-        "fastsafetensors",
+        (INSTANTTENSOR.name, load.RATE),
+        INSTANTTENSOR.name,
     ),
     Headline(
         "Switching between two models of 14 GB",
