@@ -213,10 +213,14 @@ def test_a_thousand_jobs_leave_the_warm_loaders_flat(new_daemon, checkpoint, dev
     count = 2 if device == "cuda" else 1
 
     def run(jobs):
-        for _ in range(jobs // 5):
+        # A version's first park starts a process for its digest, which takes most of the time.
+        for _ in range(jobs // 20):
+            for _ in range(9):
+                daemon.client.load(files[1], device=device)
+                daemon.client.unload("m1")
             daemon.client.load(files[1], device=device)
             # Each return is a job. On a GPU, so are the first park and the unload.
-            for _ in range(2 if device == "cuda" else 4):
+            for _ in range(8 if device == "cuda" else 10):
                 daemon.client.park("m1")
                 daemon.client.load(files[1], device=device)
             daemon.client.unload("m1")
@@ -224,7 +228,7 @@ def test_a_thousand_jobs_leave_the_warm_loaders_flat(new_daemon, checkpoint, dev
         eventually(lambda: not any(map(memfds, loaders)))
         return [(each.pid, each.num_fds(), each.memory_info().rss) for each in loaders]
 
-    before, after = run(50), run(1000)
+    before, after = run(60), run(1000)
     print(before, after)
     for (*same, rss), (*still, later) in zip(before, after, strict=True):
         assert same == still and later - rss < 8 * MiB
