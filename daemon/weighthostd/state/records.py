@@ -275,7 +275,7 @@ class Ledger:
                 new.unlink(missing_ok=True)
                 _append(new, self.numbers)
                 new.replace(self._path)
-                self._room = len(self.numbers)
+                self._room = len(self.numbers) + 100  # Replacing a file takes a millisecond.
         except OSError as error:
             log.warning("cannot write %s: %s", self._path, error)
 
