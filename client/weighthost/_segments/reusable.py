@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 
 from weighthost._common.closing import Closing
-from weighthost._protocol.manifest import read_manifest
+from weighthost._protocol.manifest import read_and_keep_manifest
 from weighthost._protocol.messages import Lent
 from weighthost._segments import kind_named
 from weighthost._segments.base import Handle
@@ -19,7 +19,7 @@ class ReusableParts(Closing):
     def __init__(self, lent: Lent, fds: Iterable[int], gpu: Gpu | None) -> None:
         self.lent, self.parts, self.configuration = lent, lent.parts, lent.configuration
         self.fds = dict(enumerate(fds))
-        self.current = None if lent.current is None else read_manifest(lent.current)
+        self.current = None if lent.current is None else read_and_keep_manifest(lent.current)
         self._gpu = gpu
         self._mapped: dict[int, Mapped] = {}
 

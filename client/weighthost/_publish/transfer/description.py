@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from weighthost._protocol.codec import Codec
-from weighthost._protocol.manifest import Manifest, Publication, read_manifest
+from weighthost._protocol.manifest import Manifest, Publication, read_and_keep_manifest
 from weighthost._protocol.record import record
 from weighthost._protocol.shards import Shard
 from weighthost._segments.layout import ALIGNMENT
@@ -46,7 +46,7 @@ class ShardDescription:
 
     @property
     def manifest(self) -> Manifest:
-        return read_manifest(self.publication.manifest)
+        return read_and_keep_manifest(self.publication.manifest)
 
 
 @record
