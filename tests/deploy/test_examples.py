@@ -1,14 +1,11 @@
 """The programs in examples/, as real processes, and under real gunicorn and Ray."""
 
 import contextlib
-import http.client
 import importlib.util
-import json
 import os
 import re
 import runpy
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -19,6 +16,7 @@ import torch
 
 import hub
 import stock
+import unix_http
 import weighthost
 import zoo
 from processes import eventually
@@ -89,16 +87,6 @@ def test_running_workers_follow_the_trainer(daemon, kind):
     eventually(lambda: daemon.states() == {"sine@6": "ready"})
 
 
-def post(address, path, body):
-    with contextlib.closing(http.client.HTTPConnection("localhost")) as connection:
-        connection.sock = socket.socket(socket.AF_UNIX)
-        connection.sock.settimeout(120)
-        connection.sock.connect(address)
-        connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
-        response = connection.getresponse()
-        return response.status, json.load(response)
-
-
 @pytest.mark.slow
 def test_an_unchanged_service_sleeps_and_wakes(daemon, device, tmp_path):
     need("fastapi", "uvicorn")
@@ -120,7 +108,7 @@ def test_an_unchanged_service_sleeps_and_wakes(daemon, device, tmp_path):
         try:
             for _ in range(2):
                 eventually(lambda: sleeps() and address.exists(), seconds=120)
-                assert post(str(address), "/continue", [5, 6]) == (200, expected)
+                assert unix_http.request(str(address), "/continue", [5, 6]) == (200, expected)
             eventually(sleeps)
             server.send_signal(signal.SIGINT)
             assert server.wait(60) == 0
@@ -159,7 +147,7 @@ class Gunicorn:
         return eventually(attached, seconds=120)
 
     def predict(self, rows):
-        return post(self.socket, "/predict", {"rows": rows})
+        return unix_http.request(self.socket, "/predict", {"rows": rows})
 
     def predict_in(self, pid, rows):
         """Any worker may accept a connection, so the others are stopped meanwhile."""

@@ -1,13 +1,11 @@
 """llama.cpp's server, a real one that knows nothing of torch, on a tiny random model."""
 
 import contextlib
-import http.client
-import json
-import socket
 
 import numpy as np
 
 import sleepers
+import unix_http
 from processes import eventually
 
 WIDTH, TOKENS = 128, 512
@@ -48,24 +46,17 @@ def running(model, *under_run):
     address = str(model.with_suffix(".sock"))
     options = "--n-gpu-layers", "99", "--flash-attn", "off", "--threads", "1", "--parallel", "1"
 
-    def request(method, path, body=None):
-        with contextlib.closing(http.client.HTTPConnection("localhost")) as connection:
-            connection.sock = socket.socket(socket.AF_UNIX)
-            connection.sock.settimeout(START_SECONDS)
-            connection.sock.connect(address)
-            connection.request(method, path, json.dumps(body) if body else None)
-            return json.load(connection.getresponse())
+    def request(path, body=None):
+        return unix_http.request(address, path, body, START_SECONDS)[1]
 
     def is_ready():
         assert server.poll() is None, "the server has ended"
         with contextlib.suppress(OSError):
-            return request("GET", "/health").get("status") == "ok"
+            return request("/health").get("status") == "ok"
 
     def ask(n):
         body = {"prompt": [300, 301 + n], "n_predict": 8, "temperature": 0, "ignore_eos": True}
-        answer = request(
-            "POST", "/completion", body | {"cache_prompt": False, "return_tokens": True}
-        )
+        answer = request("/completion", body | {"cache_prompt": False, "return_tokens": True})
         return answer["tokens"]
 
     model.with_suffix(".sock").unlink(missing_ok=True)
