@@ -144,12 +144,13 @@ def used_bytes(manifest: Manifest, parts: int) -> tuple[int, ...]:
 MANIFEST: Codec[Manifest] = Codec(Manifest)
 PUBLICATION: Codec[Publication] = Codec(Publication)
 
+SMALL_MANIFEST_BYTES = 256 << 10
 _read_small = functools.lru_cache(maxsize=4)(MANIFEST.unpack)
 
 
 def read_manifest(packed: bytes) -> Manifest:
     """The same one comes again and again, and takes longer than a swap. A large one is not kept."""
-    return _read_small(packed) if len(packed) < 256 << 10 else MANIFEST.unpack(packed)
+    return _read_small(packed) if len(packed) < SMALL_MANIFEST_BYTES else MANIFEST.unpack(packed)
 
 
 # For a writer of versions, which would otherwise read a large one again at each of them.

@@ -16,6 +16,7 @@ from weighthost._protocol.manifest import (
     MANIFEST,
     PART_ID_BYTES,
     PUBLICATION,
+    SMALL_MANIFEST_BYTES,
     Manifest,
     Part,
     read_manifest,
@@ -40,9 +41,6 @@ from weighthostd.lifecycle.versions import NewVersion
 from weighthostd.state.sources import sealed_size
 
 log = logging.getLogger(__name__)
-
-# A larger manifest is read on a thread, so as not to hold up other requests.
-_SMALL_BYTES = 256 << 10
 
 # One for each rank that a version may have.
 _MAX_TURNS = 256
@@ -249,9 +247,9 @@ async def _describe(
         raise ProtocolError(f"a publication of {size} bytes is over the limit")
     publication = PUBLICATION.unpack(os.pread(fds[-1], size, 0))
     packed, parts = publication.manifest, publication.parts
-    if size < _SMALL_BYTES:
+    if size < SMALL_MANIFEST_BYTES:
         manifest = read_manifest(packed)
-    else:
+    else:  # On a thread, so as not to hold up other requests.
         manifest = await asyncio.to_thread(MANIFEST.unpack, packed)
     _check_manifest(manifest, parts)
     if not own_code and bool(manifest.runners) != (manifest.gpu_uuid in reservation.packages):
