@@ -52,18 +52,22 @@ def await_sleep(daemon, program):
     assert sleeps(), (listed(daemon, program), gpu_bytes(program.pid))
 
 
+def check_through_sleeps(daemon, program, expected):
+    for cycle in range(20):
+        await_sleep(daemon, program)
+        if cycle % 5 == 4:  # These wakes need the daemon, if the program shares weights.
+            for model in daemon.client.list():
+                gates.park(daemon, model.name)
+        assert program.ask(cycle % 4) == expected[cycle % 4]
+        time.sleep(0.2)  # For `ps` to hear of the wake.
+
+
 @pytest.mark.parametrize("name", [*sleepers.PYTHON, "native"])
 def test_a_program_sleeps_and_wakes_with_its_stock_answers(command, daemon, name):
     expected = stock_answers(command(name))
     with sleepers.running(command(name), daemon.socket, 0.5) as program:
         assert program.ask(0) == expected[0]
-        for cycle in range(20):
-            await_sleep(daemon, program)
-            if cycle % 5 == 4:  # These wakes need the daemon, if the program shares weights.
-                for model in daemon.client.list():
-                    gates.park(daemon, model.name)
-            assert program.ask(cycle % 4) == expected[cycle % 4]
-            time.sleep(0.2)  # For `ps` to hear of the wake.
+        check_through_sleeps(daemon, program, expected)
         assert name != "eager" or listed(daemon, program).shared_bytes
         await_sleep(daemon, program)
         program.stdin.close()
@@ -80,10 +84,7 @@ def test_a_real_server_without_torch_sleeps_and_wakes(cuda, daemon, tmp_path):
         expected = [stock.ask(n) for n in range(4)]
         assert gpu_bytes(stock.pid) > 16 * MIB and expected[0] != expected[1]
     with llama_server.running(model, daemon.socket, 0.5) as server:
-        for cycle in range(20):
-            await_sleep(daemon, server)
-            assert server.ask(cycle % 4) == expected[cycle % 4]
-            time.sleep(0.2)
+        check_through_sleeps(daemon, server, expected)
         await_sleep(daemon, server)
         server.terminate()
         assert server.wait(60) == 0
