@@ -1,8 +1,10 @@
 """vLLM on a GPU of 80 GB that nothing else uses, with torch.compile and CUDA graphs."""
 
+import json
 import re
 
 import pytest
+import torch
 from checkpoints import KINDS, make
 from servers import FOLLOW, HOSTED, need_vllm_for_a_gpu
 
@@ -17,6 +19,20 @@ FIXED = f"--kv-cache-memory-bytes={GIB}", "--gpu-memory-utilization=0.1"
 @pytest.fixture(scope="module", autouse=True)
 def only_with_vllm_for_a_gpu():
     need_vllm_for_a_gpu()
+
+
+@pytest.fixture(autouse=True)
+def same_arithmetic_in_every_engine(monkeypatch, tmp_path):
+    """By default, stock vLLM's own last bits depend on timing, and random weights show that."""
+    # Inductor would time its reductions to choose among them.
+    monkeypatch.setenv("TORCHINDUCTOR_DETERMINISTIC", "1")
+    # An adapter's kernel would add up its parts in the order in which they finish.
+    kernel = {"block_m": 32, "block_n": 16, "block_k": 256, "split_k": 1}
+    kernel |= {"num_warps": 4, "num_ctas": 1, "num_stages": 2}
+    by_slices = {slices: {1: {1: {1: kernel}}} for slices in (1, 2, 3)}
+    gpu = re.sub("[ -]", "_", torch.cuda.get_device_name())
+    (tmp_path / f"{gpu}_SHRINK.json").write_text(json.dumps({1: by_slices}))
+    monkeypatch.setenv("VLLM_TUNED_CONFIG_FOLDER", str(tmp_path))
 
 
 def two_checkpoints(tmp_path, kind):
@@ -79,8 +95,6 @@ def test_a_sleeper_wakes_on_the_current_version(daemon, new_server, tmp_path):
 
 def test_a_second_engine_has_no_copy_and_stock_vllms_cache(new_server, tmp_path):
     """The example in the docs. Each engine starts alone, and sizes its own KV cache."""
-    import torch
-
     folder = make(tmp_path, 1, "8b")
     size = (folder / "model.safetensors").stat().st_size
 
