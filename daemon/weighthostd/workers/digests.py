@@ -54,6 +54,7 @@ class Digests:
         self._tasks: dict[_Due, asyncio.Task[None]] = {}
         # A queue for each kind, so that a large model's content does not hold up the parts.
         self._turns = {"content": Turns(lambda: 1), "parts": Turns(lambda: 1)}
+        self._closing: set[asyncio.Future[None]] = set()
         state.on_free.append(self._freed)
 
     async def take(self, job: jobs.Work, fds: Sequence[int], what: str) -> jobs.Done:
@@ -84,7 +85,13 @@ class Digests:
             else:  # The next daemon can take it again.
                 self._state.write_soon(first.name)
 
-        self._schedule(due, take).add_done_callback(lambda _: close_all(fds))
+        self._schedule(due, take).add_done_callback(lambda _: self._let_go(fds))
+
+    def _let_go(self, fds: Sequence[int]) -> None:
+        """On a thread: the last close frees the memory, which would hold up an update's clients."""
+        closing = asyncio.get_running_loop().run_in_executor(None, close_all, fds)
+        self._closing.add(closing)
+        closing.add_done_callback(self._closing.discard)
 
     def has_or_expects(self, replica: Replica) -> bool:
         """Whether the replica's content digest has been taken, or is on its way."""
@@ -152,6 +159,8 @@ class Digests:
         """Wait until no digest keeps alive what the pool has freed."""
         if tasks := [task for due, task in self._tasks.items() if due.outlives_a_part]:
             await asyncio.wait(tasks)
+        if self._closing:
+            await asyncio.wait(self._closing)
 
     async def close(self) -> None:
         await cancel_all(self._tasks.values())
