@@ -352,18 +352,37 @@ def test_a_stopped_daemon_holds_up_one_call_once(daemon, model, publish):
 
 
 def test_a_newer_version_ends_the_wait_for_one_that_cannot_come(model, publish, monkeypatch):
-    find, asked = fetch.find, []
+    lease, asked = fetch.Lease, []
 
-    def stuck_once(to, name, deadline):
-        asked.append(name)
-        return find(to, *(("never", Deadline(600)) if len(asked) == 1 else (name, deadline)))
+    def stuck_once(to, *more):
+        asked.append(to)
+        return fetch.find(to, "never", Deadline(600)) if len(asked) == 1 else lease(to, *more)
 
-    monkeypatch.setattr(fetch, "find", stuck_once)
+    monkeypatch.setattr(fetch, "Lease", stuck_once)
     publish(2)
     with pytest.warns(weighthost.UpdateWarning, match="has not handed over"):
         assert held(model) == {1}
     publish(3)
     assert held(model) == {3}
+
+
+def test_a_call_waits_for_one_request_only(model, publish, monkeypatch):
+    request, sent = connection.Connection.request, []
+
+    def noted(self, body, *more, **options):
+        sent.append(type(body))
+        return request(self, body, *more, **options)
+
+    publish(2)
+    monkeypatch.setattr(connection.Connection, "request", noted)
+    assert held(model) == {2} and sent == [messages.Attach]
+
+
+def test_a_version_that_was_rolled_back_before_the_next_call_is_not_taken(daemon, model, publish):
+    publish(2)
+    with daemon.attach("net"):  # Which keeps it in memory.
+        daemon.client.rollback("net")
+        assert held(model) == {1} and model.version == 1
 
 
 def test_a_follower_that_stays_tells_the_daemon_why(daemon, model, device):

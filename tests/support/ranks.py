@@ -49,14 +49,14 @@ def before_handing_over(action):
 
 
 def hold_up_the_next_fetch_until(file):
-    find = fetch.find
+    connect = fetch.Connection
 
-    def wait_and_find(*arguments):
-        fetch.find = find
+    def wait_and_connect(*arguments):
+        fetch.Connection = connect
         eventually(Path(file).exists)
-        return find(*arguments)
+        return connect(*arguments)
 
-    fetch.find = wait_and_find
+    fetch.Connection = wait_and_connect
 
 
 def split_on_the_cpu(prefixes):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Sequence
@@ -109,6 +110,8 @@ def lease_current(
     old: Lease, connect: Connect, *, version: int | None = None, may_go_back: bool = False
 ) -> Lease | None:
     """Lease `version`, or else the current one, in the pieces of `old`. None if `old` is on it."""
+    if version is None and (lease := _lease_successor(old, connect)):
+        return lease
     connection = connect(old.socket, None)
     wanted = old.model.name if version is None else f"{old.model.name}@{version}"
 
@@ -121,6 +124,19 @@ def lease_current(
         return replicas
 
     return Lease.current(connection, choose, old.label, old.follow, old)
+
+
+def _lease_successor(old: Lease, connect: Connect) -> Lease | None:
+    """One try at the version that the daemon has named. It saves a request while calls wait."""
+    successor, old.successor = old.successor, 0
+    if successor and old.connected and not old.orphaned:
+        with contextlib.suppress(errors.ModelNotFoundError):
+            current = old.model._replace(version=0)
+            lease = Lease(connect(old.socket, None), current, old.label, old.follow, old)
+            if lease.model.version == successor:
+                return lease
+            lease.close()
+    return None
 
 
 def _counterparts(old: Lease, replicas: Sequence[ModelInfo]) -> list[ModelInfo]:

@@ -438,6 +438,9 @@ class Descriptors(Tagged):
 class Replaced(Tagged):
     """To a lease that follows: new clients now get another version."""
 
+    # That version, or 0 if it serves only because a later one was lost.
+    version: int = 0
+
 
 class PleaseSleep(Tagged):
     """To a lease that has sent MaySleep: another request needs the memory."""

@@ -71,6 +71,8 @@ class Lease(Closing):
         self.label = render.plain(label or default_label())
         self.follow = follow
         self.replaced = 0
+        # The version that the daemon has last named as current, if a follower may move to it.
+        self.successor = 0
         self.orphaned = False
         self.asked_to_sleep_at = -math.inf
         # The version's content digest, if the daemon knew it when this lease went to sleep.
@@ -221,14 +223,15 @@ class Lease(Closing):
 
     def _on_frame(self, frame: messages.Frame) -> None:
         if isinstance(frame, messages.Replaced):
-            self._note_replaced()
+            self._note_replaced(frame.version)
         elif isinstance(frame, messages.PleaseSleep):
             self.asked_to_sleep_at = time.monotonic()
             for listener in on_asked_to_sleep:
                 listener()
 
-    def _note_replaced(self) -> None:
+    def _note_replaced(self, successor: int = 0) -> None:
         if self.follow:
+            self.successor = successor
             self.replaced += 1
             if self._on_replaced:
                 self._on_replaced(self)

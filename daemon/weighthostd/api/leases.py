@@ -198,7 +198,8 @@ class Leases:
             lease.told = 0
         elif lease.client.follow and newest and newest != lease.told:
             lease.told = newest
-            lease.tell(messages.Replaced())
+            has_fallen_back = lease.replica.name in self._daemon.fell_back
+            lease.tell(messages.Replaced(0 if has_fallen_back else newest))
 
     def expect_client(self, name: str) -> None:
         self._expire_later(name, max(self._daemon.settings.linger, FIRST_CLIENT_SECONDS))
