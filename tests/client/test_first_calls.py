@@ -191,6 +191,37 @@ def test_watching_leaves_no_trace(program):
     assert program(code) == program(guard) == program(code, stock=True)
 
 
+def test_what_is_added_to_a_module_after_its_first_calls_takes_part_in_the_next(program):
+    code = """
+        from unittest import mock
+        from torch.nn.modules import module as everyone
+        module, heard = net(), []
+
+        def hear(*_):
+            heard[-1] += 1
+
+        def call_with(addition):
+            heard.append(0)
+            module(x), module(x)
+            with addition():
+                module(x.clone().requires_grad_()).sum().backward()
+
+        for kind in ("forward_pre", "forward", "full_backward_pre", "full_backward"):
+            call_with(lambda: getattr(module, f"register_{kind}_hook")(hear))
+            call_with(lambda: getattr(everyone, f"register_module_{kind}_hook")(hear))
+        for owner in (module, nn.Sequential, nn.Module):
+            for name in ("_call_impl", "_compiled_call_impl", "forward"):
+                call_with(lambda: mock.patch.object(owner, name, lambda *args: hear() or args[-1]))
+        with mock.patch.object(nn.Module, "_slow_forward", lambda *args: hear() or args[-1] + 1):
+            heard.append(0)
+            torch.jit.trace(module, x, check_trace=False)
+        heard
+    """
+    stock = program(code, stock=True)
+    # Only `Module.forward` is not reached, since the class has its own.
+    assert program(code) == stock and stock.count(0) == 1
+
+
 def test_a_further_call_runs_none_of_our_functions_until_the_process_may_sleep(program):
     code = """
         import sys

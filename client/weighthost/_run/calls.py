@@ -24,7 +24,7 @@ from weighthost._common import torch_private
 from weighthost._common._weighthost_imports import when_imported
 from weighthost._common.patches import Wrapper, patch, prepend
 from weighthost._common.torch import torch
-from weighthost._common.torch_private import BUFFERS, PARAMETERS, SUBMODULES
+from weighthost._common.torch_private import BUFFERS, PARAMETERS, SUBMODULES, TORCH
 from weighthost._eager import hooks
 from weighthost._run import pinned
 from weighthost._share import uncalled
@@ -34,19 +34,29 @@ from weighthost._weights import awake, graphs, mapping
 if TYPE_CHECKING:
     from torch.nn import Module
 
-# What `Module.__call__` begins with. A module's own `__hash__` may fail.
+# What `Module.__call__` begins with. A module's own `__hash__` may fail. To win back the time that
+# this takes, a module without hooks gets what `_call_impl` would do for it, but not that frame.
 _CHECK = """
 if not {is_compiling}():
     try:
-        passes = self.__weakref__ in {passing}
+        passes, state = self.__weakref__ in {passing}, self.__dict__
+        is_plain = self._compiled_call_impl is None and not (
+            type(self)._call_impl is not {known_call} or "_call_impl" in state
+            or state["_backward_hooks"] or state["_backward_pre_hooks"]
+            or state["_forward_hooks"] or state["_forward_pre_hooks"]
+            or _global_backward_pre_hooks or _global_backward_hooks
+            or _global_forward_hooks or _global_forward_pre_hooks
+            or {is_tracing}()
+        )
     except Exception:
         passes = False
     if not passes:
         {before_call}(self)
+    elif is_plain:
+        return self.forward(*args, **kwargs)
 """
 
-# What `Module.__getattr__` begins with. It finds what torch would, and sooner, which wins back time
-# that the statement in `Module.__call__` takes.
+# What `Module.__getattr__` begins with. It finds what torch would, and sooner.
 _LOOK_UP = """
 if not {is_compiling}():
     state = self.__dict__
@@ -168,6 +178,8 @@ def watch(on_call: Listener, on_change: Listener) -> None:
         _CHECK,
         is_compiling=is_dynamo_compiling,
         passing=_passing,
+        known_call=_known_call(),
+        is_tracing=torch._C._is_tracing,
         before_call=before_call,
     )
     prepend(
@@ -183,6 +195,13 @@ def watch(on_call: Listener, on_change: Listener) -> None:
     torch.nn.modules.module.register_module_parameter_registration_hook(on_tensor)
     torch.nn.modules.module.register_module_buffer_registration_hook(on_tensor)
     when_imported("torch._dynamo.variables.builder", watch_compiler)
+
+
+def _known_call() -> object:
+    """`Module._call_impl`, unless the program or a later torch may have made it do more."""
+    call = torch.nn.Module._call_impl
+    is_torchs = getattr(call, "__globals__", None) is vars(torch.nn.modules.module)
+    return call if is_torchs and TORCH.covers(torch.__version__) else None
 
 
 def _may_pass(key: int) -> bool:
