@@ -12,8 +12,15 @@ pytestmark = pytest.mark.alone
 
 TOKENS = 32
 GIB = 1 << 30
-# Engines that start together would disturb each other's memory profiling.
-FIXED = f"--kv-cache-memory-bytes={GIB}", "--gpu-memory-utilization=0.1"
+# Inductor chooses among kernels by their times, so two stock engines can differ in their last bits,
+# and with random weights in their tokens. Dynamo undoes TORCHINDUCTOR_DETERMINISTIC.
+UNTUNED = {"deterministic": True, "triton.autotune_pointwise": False, "combo_kernels": False}
+FIXED = (
+    f"--compilation-config={json.dumps({'inductor_compile_config': UNTUNED})}",
+    # Engines that start together would disturb each other's memory profiling.
+    f"--kv-cache-memory-bytes={GIB}",
+    "--gpu-memory-utilization=0.1",
+)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -22,11 +29,8 @@ def only_with_vllm_for_a_gpu():
 
 
 @pytest.fixture(autouse=True)
-def same_arithmetic_in_every_engine(monkeypatch, tmp_path):
-    """By default, stock vLLM's own last bits depend on timing, and random weights show that."""
-    # Inductor would time its reductions to choose among them.
-    monkeypatch.setenv("TORCHINDUCTOR_DETERMINISTIC", "1")
-    # An adapter's kernel would add up its parts in the order in which they finish.
+def adapters_add_in_one_order(monkeypatch, tmp_path):
+    """By default, an adapter's kernel adds up its parts in the order in which they finish."""
     kernel = {"block_m": 32, "block_n": 16, "block_k": 256, "split_k": 1}
     kernel |= {"num_warps": 4, "num_ctas": 1, "num_stages": 2}
     by_slices = {slices: {1: {1: {1: kernel}}} for slices in (1, 2, 3)}
