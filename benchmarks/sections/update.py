@@ -2,8 +2,8 @@
 
 A publisher holds the Llama on the device and publishes it again and again, with every tensor
 changed. After each update an idle client calls `refresh()`, and the views that it took at the start
-must show the new version. The copy beside them goes tensor by tensor into memory that is allocated
-already.
+must show the new version. Meanwhile the daemon writes earlier versions to disk, as it does by
+default. The copy beside them goes tensor by tensor into memory that is allocated already.
 """
 
 import time
@@ -35,15 +35,15 @@ def measure(run: Run, record: Record) -> None:
         for index in range(2 * run.sizes.repeats - 1):
             contents = contents.reseeded(index + 1)
             publisher.call(weights.hold, contents, device)
-            daemon.rest()
+            daemon.client.history("weights")  # Waits for the digest.
             seconds = publisher.call(_publish, daemon.socket, device)
             pause = client.call(_refresh, device)
             client.call(weights.check_held, contents, device)
             record.add(PAUSE, TIME, "s", [pause])
             record.add(PUBLISH, TIME, "s", [seconds])
+        daemon.client.unload("weights", force=True)  # Or the writing would go on.
         daemon.rest()
         record.add(COPY, TIME, "s", publisher.call(_copy, contents, device, run.sizes.repeats))
-        daemon.client.unload("weights", force=True)  # Or its stop would wait for the disk.
 
 
 def _copy(contents: Weights, device: str, repeats: int) -> list[float]:
