@@ -183,6 +183,29 @@ logits = lambda: lm(torch.tensor([[1, 2]])).logits.tolist()
         weighthost.publish("lm", newer := programs.llama(), socket=daemon.socket)
 
 
+def test_a_call_does_not_share_the_old_weights_while_they_join(daemon, start, tmp_path):
+    for name, value in (("net.pt", 1.0), ("next.pt", 2.0)):
+        torch.save({"weight": torch.full((256, 256), value)}, tmp_path / name)
+        daemon.client.load(tmp_path / name, "net", device="cpu")
+    daemon.stop()
+    worker = start("""
+import threading, time
+from weighthost._run import joining
+from weighthost._share import content
+net, is_joining = torch.nn.Linear(256, 256, bias=False), threading.Event()
+net.load_state_dict(torch.load("net.pt"))
+ask = lambda: net(torch.ones(256))[0].item() / 256
+ask()
+follow, share = joining._follow, content.share_slots
+joining._follow = lambda *given: is_joining.set() or time.sleep(0.3) or follow(*given)
+content.share_slots = lambda *given: time.sleep(1) or share(*given)
+""")
+    daemon.start()
+    assert worker("is_joining.wait(30), ask(), ask()") == (True, 2, 2)
+    weighthost.publish("net", {"weight": torch.full((256, 256), 3.0)}, socket=daemon.socket)
+    assert worker("ask()") == 3
+
+
 def test_a_followed_model_knows_its_path_and_keeps_to_its_tokenizer(daemon, start, tmp_path):
     programs.make(tmp_path, "bert")
     daemon.client.load(tmp_path / "bert", "encoder", device="cpu")

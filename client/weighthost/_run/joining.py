@@ -218,13 +218,18 @@ class Joiner(Latecomer, Subject):
 
     def _try_to_join(self) -> None:
         with self.updating:
-            self._is_due = False
+            # Sharing moves the same tensors. A thread that shares may be waiting for `updating`.
+            self._is_due = not graphs.lock.acquire(timeout=_DRAIN_SECONDS)
+            if self._is_due:
+                return
             try:
                 if self._is_waiting and not self.lock.exclusively(self._join, _DRAIN_SECONDS):
                     self._is_due = True
             except WeightHostError as error:
                 self.tell_why_behind(str(error))
                 raise
+            finally:
+                graphs.lock.release()
 
     def _join(self) -> None:
         name, options = str(self.name), self._options
