@@ -222,6 +222,29 @@ def test_what_is_added_to_a_module_after_its_first_calls_takes_part_in_the_next(
     assert program(code) == stock and stock.count(0) == 1
 
 
+def test_what_only_borrows_from_a_module_is_called_as_on_stock(program):
+    code = """
+        class Proxy:
+            __call__, inner = nn.Module.__call__, net()
+            __getattr__ = lambda self, name: getattr(self.inner, name)
+
+        class Adding(nn.Sequential):
+            def __getattribute__(self, name):
+                found = super().__getattribute__(name)
+                return (lambda x: found(x) + 1) if name == "_call_impl" else found
+
+        class Unfinished(nn.Module):
+            __init__ = forward = lambda *_: None
+
+        try:
+            Unfinished()(x)
+        except AttributeError as error:
+            said = str(error)
+        said, [each(x).sum().item() for each in [Proxy(), Adding(*net())] * 3]
+    """
+    assert program(code) == program(code, stock=True)
+
+
 def test_a_further_call_runs_none_of_our_functions_until_the_process_may_sleep(program):
     code = """
         import sys

@@ -55,14 +55,17 @@ def prepend(function: Any, statement: str, **names: object) -> None:
     """Make a function begin with a statement, in which `{name}` stands for each of `names`.
 
     This is for a function that is called too often for a wrapper. It keeps its identity, and
-    tracebacks show its own lines.
+    tracebacks show its own lines: for the statement, the line of its `def`.
     """
     function = inspect.unwrap(function)
     aliases = {name: f"_weighthost_{name}" for name in names}
     function.__globals__.update({aliases[name]: value for name, value in names.items()})
     lines, first_line = inspect.getsourcelines(function)
     tree: Any = ast.parse(textwrap.dedent("".join(lines)))
-    tree.body[0].body[:0] = ast.parse(statement.format_map(aliases)).body
+    added, line = ast.parse(statement.format_map(aliases)), tree.body[0].lineno
+    for node in ast.walk(added):
+        vars(node).update(lineno=line, end_lineno=line, col_offset=0, end_col_offset=0)
+    tree.body[0].body[:0] = added.body
     ast.increment_lineno(tree, first_line - 1)
     before = function.__code__
     constants = compile(tree, before.co_filename, "exec", dont_inherit=True).co_consts

@@ -113,7 +113,7 @@ def watch(on_call: Listener, on_change: Listener) -> None:
             on_call(module)
         for watcher in _watchers.get(key, ()):
             watcher.begin(sys._getframe(1))
-        if _may_pass(key) and _has_plain_hash(module):
+        if _may_pass(key) and _is_ordinary(module):
             _note(_passing, weakref.ref(module), module)
             if not _may_pass(key):  # Another thread has come in between.
                 _stop_passing(module)
@@ -212,13 +212,14 @@ def _may_pass(key: int) -> bool:
     return key in _seen and not is_needed and all(m.keeps_addresses for m in mapping.in_use())
 
 
-def _has_plain_hash(module: Module) -> bool:
-    """Weak references are equal if their modules are, and no other module may pass for this one."""
-    return type(module).__hash__ is object.__hash__
+def _is_ordinary(module: Module) -> bool:
+    """Weak references are equal if their modules are, and `_CHECK` reads attributes directly."""
+    kind = type(module)
+    return kind.__hash__ is object.__hash__ and kind.__getattribute__ is object.__getattribute__
 
 
 def _stop_passing(module: Module) -> None:
-    if _has_plain_hash(module):
+    if _is_ordinary(module):
         _passing.pop(weakref.ref(module), None)
 
 
@@ -231,6 +232,8 @@ def _wait_for_unwatched_calls() -> None:
 def _is_bare(module: Module) -> bool:
     """A quick way out for an activation or a loss, which a program may make for each call."""
     state = module.__dict__
+    if PARAMETERS not in state:  # It is no module, or an unfinished one.
+        return True
     if state.get(PARAMETERS) or state.get(BUFFERS) or state.get(SUBMODULES):
         return False
     return id(module) not in _parents and type(module).__module__.startswith("torch.nn.")
