@@ -89,7 +89,8 @@ async def show(daemon: Daemon, request: messages.Show, visible: Visible) -> Mode
         raise ModelNotFoundError(
             f"{name}@{version} is not held; `weightctl history {name}` lists the versions"
         )
-    rows.sort(key=lambda row: row.state in ("loading", "staged", "draining"))
+    current = {each.version for each in daemon.catalog.of(name, State.CURRENT)}
+    rows.sort(key=lambda row: row.state == "loading" or row.version not in current)
     if failure := daemon.failures.get(name):
         note = f"the configured source did not load: {failure}"
         rows[0] = dataclasses.replace(rows[0], notes=(*rows[0].notes, note))
