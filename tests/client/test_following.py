@@ -10,6 +10,7 @@ import pickle
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -22,6 +23,7 @@ from weighthost._model import fetch, follower, idle
 from weighthost._protocol import messages
 from weighthost._rpc import connection
 from weighthost._rpc.deadline import Deadline
+from weighthost._rpc.lease import Lease
 
 
 @pytest.fixture(autouse=True)
@@ -431,6 +433,47 @@ def test_a_follower_does_not_update_to_a_version_that_fell_back(new_daemon, chec
         with pytest.warns(weighthost.UpdateWarning, match="fell back") as caught:
             eventually(lambda: held(model) == {1} and "fell back" in str([*map(str, caught)]))
         assert model.refresh() and held(model) == {2}
+
+
+@pytest.fixture
+def slow_to_reconnect(monkeypatch):
+    renew = Lease.renew
+    monkeypatch.setattr(Lease, "renew", lambda lease: time.sleep(0.2) or renew(lease))
+
+
+def test_an_update_just_after_a_restart_reaches_the_next_call(
+    daemon, model, publish, slow_to_reconnect
+):
+    for value in range(2, 6):
+        daemon.kill().start()
+        publish(value)
+        assert held(model) == {value}
+
+
+@pytest.mark.filterwarnings("error::weighthost.UpdateWarning")
+def test_a_rollback_just_before_a_restart_reaches_the_next_call(
+    daemon, checkpoint, slow_to_reconnect
+):
+    for value in (1.0, 2.0):
+        daemon.client.load(checkpoint(f"{value}", {"w": torch.full((1,), value)}), "net")
+    with daemon.attach("net", follow=True) as model:
+        daemon.client.rollback("net")
+        daemon.kill().start()
+        assert held(model) == {1}
+
+
+def test_a_follower_says_that_the_daemon_left_with_its_update(daemon, model, publish):
+    publish(2)
+    daemon.kill()
+    with pytest.warns(weighthost.UpdateWarning, match="the daemon went away"):
+        assert held(model) == {1}
+
+
+def test_a_lost_staged_version_is_not_shown_as_the_model(daemon, model, device):
+    weighthost.publish("net", Twice(2).to(device), socket=daemon.socket, stage=True)
+    daemon.kill().start()
+    eventually(lambda: daemon.pids("net"))
+    assert daemon.client.show("net").version == 1
 
 
 def test_a_hold_may_be_a_decorator_or_end_on_another_thread(model, publish):

@@ -12,7 +12,7 @@ from weighthost._model.follower import TRANSITIONS, Event, Follower, State
 
 class Lease:
     def __init__(self):
-        self.replaced, self.behind, self.closed = 0, None, False
+        self.replaced, self.successor, self.behind, self.closed = 0, 0, None, False
 
     def poll(self):
         return True

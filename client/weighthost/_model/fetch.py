@@ -35,8 +35,9 @@ class Fetch(Closing):
     def __init__(self, old: Lease | None, choose: Choose, instead_of: Fetch | None = None) -> None:
         """`instead_of` is closed on this fetch's thread, where no interrupt can split that."""
         self.old = old
-        # How often the daemon had told `old` of another version when this fetch was made.
+        # When this fetch was made: how often `old` had been told of another version, and of which.
         self.news = old.replaced if old else 0
+        self.successor = old.successor if old else 0
         self.lease: Lease | None = None
         self.error: Exception | None = None
         # What has been built on `lease`, kept for the next try if calls were in the way.
@@ -158,7 +159,10 @@ def refuse_to_go_back(old: Lease, current: ModelInfo) -> None:
         raise errors.WeightHostError(
             f"the daemon fell back to version {current.version} ({current.fell_back}); {advice}"
         )
-    if current.version < old.model.version and (old.orphaned or not old.connected):
+    if current.version >= old.model.version:
+        return
+    old.await_renewal()
+    if old.orphaned or not old.connected:
         raise errors.WeightHostError(
             f"the daemon has lost this version, and serves version {current.version}; {advice}"
         )

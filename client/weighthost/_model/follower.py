@@ -193,9 +193,12 @@ class Follower:
             elif isinstance(error, errors.MismatchError | errors.IncompatibleError):
                 self.settle(fetch.news, refusal=str(error))
             else:
-                # Without a daemon, or after an unload, there is no version to be behind.
+                # After an unload, there is no version to be behind.
                 is_unloaded = isinstance(error, errors.ModelNotFoundError) and not error.lost
-                if not (is_unloaded or isinstance(error, errors.DaemonUnavailableError)):
+                if isinstance(error, errors.DaemonUnavailableError):
+                    if fetch.successor:
+                        self.stay("the daemon went away before it had handed over the new version")
+                elif not is_unloaded:
                     self.stay(explain(error) if isinstance(error, OSError) else str(error))
                 self._not_before, self._blocked_since = time.monotonic() + retry_seconds, math.inf
                 self._on(Event.FAILED)

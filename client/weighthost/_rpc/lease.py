@@ -267,6 +267,12 @@ class Lease(Closing):
             lease_monitor.call_later(self._pause, self.renew)
             self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
 
+    def await_renewal(self) -> None:
+        """Now that a daemon answers, give the lease monitor time to come round to it."""
+        end = time.monotonic() + 3 * _LONGEST_PAUSE_SECONDS
+        while not (self.connected or self.orphaned) and time.monotonic() < end:
+            time.sleep(_FIRST_PAUSE_SECONDS / 4)
+
     def _resume(self) -> None:
         with contextlib.ExitStack() as attempt:
             connection = attempt.enter_context(Connection(self.socket))
@@ -276,19 +282,20 @@ class Lease(Closing):
                 # `close` must not wait for the daemon, so it aborts this connection instead.
                 self._resuming = connection
                 fds, sleep = duplicate_all(self.fds), self._sleep
-            orphaned = False
+            orphaned, liveness = False, []
             try:
                 if sleep:
                     for request in sleep:
                         connection.request(request, messages.Reserved)
                 else:
-                    self._hand_back(connection, fds)
+                    liveness = self._hand_back(connection, fds)
             except ModelNotFoundError:
-                self._replace_liveness([])
                 orphaned = True
             finally:
                 close_all(fds)
             with self._lock:
+                # The daemon takes this to mean that the next call will hear its news.
+                self._replace_liveness(liveness)
                 self.orphaned = orphaned
                 # The daemon counts an orphaned follower as behind while its session is open.
                 if not self._closed and (self.follow or not orphaned):
@@ -302,7 +309,8 @@ class Lease(Closing):
                 if orphaned:
                     self._note_replaced()
 
-    def _hand_back(self, connection: Connection, fds: list[int]) -> None:
+    def _hand_back(self, connection: Connection, fds: list[int]) -> list[int]:
+        """Returns the new liveness locks."""
         name, version, _ = self.model
         liveness: list[int] = []
         try:
@@ -316,7 +324,7 @@ class Lease(Closing):
         except BaseException:
             close_all(liveness)
             raise
-        self._replace_liveness(liveness)
+        return liveness
 
     def _replace_liveness(self, fds: list[int]) -> None:
         """While a liveness lock is open, the next daemon knows that the replica has a client."""

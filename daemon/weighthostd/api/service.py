@@ -76,10 +76,17 @@ class Service:
     async def handle(
         self, session: Session, request: messages.Request, report: Report
     ) -> messages.ReplyBody:
-        if isinstance(request.body, messages.Load | messages.Resume | messages.Publish):
-            async with session.fds_of(request.id, request.body.descriptors) as fds:
-                return await self._answer(session, request, fds, report)
-        return await self._answer(session, request, [], report)
+        body = request.body
+        if isinstance(body, messages.Load | messages.Resume | messages.Publish):
+            async with session.fds_of(request.id, body.descriptors) as fds:
+                reply = await self._answer(session, request, fds, report)
+        else:
+            reply = await self._answer(session, request, [], report)
+        if isinstance(
+            body, messages.Load | messages.Publish | messages.Promote | messages.Rollback
+        ):
+            await self._recovery.await_followers(body.name)
+        return reply
 
     def _check(self, session: Session, body: messages.RequestBody) -> None:
         match body:

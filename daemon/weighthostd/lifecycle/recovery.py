@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 # For clients that live but do not come: stopped ones, or those of a library that never does.
 GRACE_SECONDS = 30.0
+# Running clients find a new daemon well within this time.
+_RETURN_SECONDS = 1.0
 # Between two looks at up to 50 locks. More take longer, so many models do not keep the daemon busy.
 _POLL_SECONDS = 0.05
 
@@ -44,6 +46,7 @@ class Recovery:
         # By part: the replicas that lack it, and may be whole once a client has handed it back.
         self._lacking: dict[bytes, weakref.WeakSet[Replica]] = defaultdict(weakref.WeakSet)
         self._checking = asyncio.Lock()
+        self._began = 0.0
 
     def restore(self) -> None:
         state, stored = self._state, dict[str, int]()
@@ -85,6 +88,7 @@ class Recovery:
         for record in records:
             if record.copies or record.name in saved:
                 state.catalog.changed(record.name)
+        self._began = time.monotonic()
 
     def _restore(self, record: Record, stored: dict[str, int]) -> None:
         state, name = self._state, record.name
@@ -148,6 +152,11 @@ class Recovery:
             await asyncio.sleep(_POLL_SECONDS * max(1, len(self._awaited) / 50))
             late = time.monotonic() >= end and not self._checking.locked()
             self.look(list(self._awaited), give_up=late)
+
+    async def await_followers(self, name: str) -> None:
+        """An update is not over until its followers know, and some may still be reconnecting."""
+        if (left := self._began + _RETURN_SECONDS - time.monotonic()) > 0:
+            await self._state.until(lambda: all(r.name != name for r in self._awaited), name, left)
 
     async def await_sleepers(self) -> None:
         """A sleeper holds no liveness lock, so only time can tell that it will not come."""
