@@ -12,8 +12,8 @@ pytestmark = pytest.mark.alone
 
 TOKENS = 32
 GIB = 1 << 30
-# Inductor chooses among kernels by their times, so two stock engines can differ in their last bits,
-# and with random weights in their tokens. Dynamo undoes TORCHINDUCTOR_DETERMINISTIC.
+# Inductor chooses among kernels by their times, so two engines can differ in their last bits, and
+# with random weights in their tokens. Dynamo undoes TORCHINDUCTOR_DETERMINISTIC.
 UNTUNED = {"deterministic": True, "triton.autotune_pointwise": False, "combo_kernels": False}
 FIXED = (
     f"--compilation-config={json.dumps({'inductor_compile_config': UNTUNED})}",
