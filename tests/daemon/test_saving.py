@@ -242,3 +242,26 @@ def test_ranks_at_different_steps_make_no_version(daemon):
     for rank in (0, 1):
         with daemon.attach("split", rank=rank) as model:
             assert ranks.mark_of(model, rank) == 2
+
+
+def test_a_stop_writes_the_loads_whose_files_have_gone(daemon, device, tmp_path):
+    def save(mark, file):
+        file.parent.mkdir(exist_ok=True)
+        weights = {"base": BASE, "own": torch.full((9,), float(mark))}
+        file.write_bytes(safetensors.torch.save(weights))
+
+    changes = {
+        "kept": lambda file: None,
+        "deleted": lambda file: file.unlink(),
+        "renamed": lambda file: file.rename(file.with_suffix(".done")),
+        "moved": lambda file: file.parent.rename(tmp_path / "elsewhere"),
+        "overwritten": lambda file: save(99, file),
+    }
+    for mark, (name, change) in enumerate(changes.items()):
+        save(mark, file := tmp_path / name / "step.safetensors")
+        daemon.client.load(file, name, device=device)
+        change(file)
+    assert daemon.stop() == 0
+    daemon.start()
+    assert [daemon.client.show(name).on_disk for name in changes] == [None, *[True] * 4]
+    assert [mark_of(daemon, name) for name in changes] == [0, 1, 2, 3, 4]

@@ -123,10 +123,12 @@ class DaemonState:
 
     def is_for_disk(self, replica: Replica, version: Version) -> bool:
         """Published weights have no other copy. A configured model's update must not need one."""
-        if replica.transient or replica.loaded.handles == "ipc":
-            return False
         is_update = replica.name in self.settings.preloads and version.user != CONFIGURATION
-        return self.settings.state_limit != Size(0) and (replica.source.published or is_update)
+        return self.can_save(replica) and (replica.source.published or is_update)
+
+    def can_save(self, replica: Replica) -> bool:
+        is_lasting = not replica.transient and replica.loaded.handles != "ipc"
+        return is_lasting and self.settings.state_limit != Size(0)
 
     def lose(self, replica: Replica, reason: str) -> None:
         if replica.state == State.CURRENT and not replica.transient and reason != replica.reason:

@@ -107,6 +107,15 @@ def why_not_readable(replica: Replica, pool: Pool, *, by_times: bool = True) -> 
     return None
 
 
+def has_left_its_source(replica: Replica, pool: Pool) -> bool:
+    """Whether its files have been changed, moved or deleted, so that only this daemon has it."""
+    if replica.source.streamed:
+        return False
+    return bool(why_not_readable(replica, pool)) or any(
+        _stamp(pool[file.id].fd).path != file.path for file in replica.source_files
+    )
+
+
 def sealed_size(fd: int) -> int:
     """A memfd from a client can be relied on only if nobody can change it any more."""
     with contextlib.suppress(OSError):

@@ -23,6 +23,7 @@ from weighthostd.core.pool import PoolEntry
 from weighthostd.core.replicas import Replica, Residency, State
 from weighthostd.state.daemon_state import OTHER_LOAD_SECONDS, DaemonState
 from weighthostd.state.records import state_directory
+from weighthostd.state.sources import has_left_its_source
 from weighthostd.workers.loaders import Loaders
 
 log = logging.getLogger(__name__)
@@ -72,12 +73,21 @@ class Saver:
             await self._sync()  # To notice files that were removed.
         for replica in self._catalog:
             replica.save_failed_at = 0
+            if self._has_no_other_copy(replica):
+                replica.for_disk = True
         await self._write_due()
         self._state.flush()
         try:
             await self._sync()
         except OSError as error:
             log.error("cannot write the records in %s: %s", self._folder, error.strerror)
+
+    def _has_no_other_copy(self, replica: Replica) -> bool:
+        """As once a trainer has pruned its checkpoint. A configured model is loaded anew."""
+        state = self._state
+        if replica.name in state.settings.preloads or not state.can_save(replica):
+            return False
+        return replica.in_memory and has_left_its_source(replica, state.pool)
 
     def give_way(self, tier: str, name: str) -> bool:
         """Give up the name's versions that are in memory only to be written. False if none are."""
