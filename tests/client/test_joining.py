@@ -1,6 +1,7 @@
 """Under `--follow`, a program that has loaded its own files moves to the current version."""
 
 import contextlib
+import shutil
 import signal
 
 import psutil
@@ -14,7 +15,7 @@ import stock
 import weighthost
 from followers import Twice, shows_as_behind
 from processes import eventually
-from weighthost._run.joining import checksum
+from weighthost._run.joining import checksum, checksums
 
 SETUP = """
 import copy, gc, warnings, torch, followers
@@ -134,6 +135,9 @@ def test_a_checksum_shows_rows_that_a_program_has_put_in_another_order(device):
     interleaved = weight.view(2, 2, 32, 64).transpose(1, 2).reshape(128, 64)
     assert checksum(weight) == checksum(weight.to(device, copy=True)) != checksum(interleaved)
     assert len({checksum(weight.flatten()[1:size]) for size in (1, 2, 8, 5000)}) == 4
+    large = torch.randn(5 << 20, device=device)
+    assert checksum(large.half().cpu()) in checksums(large)
+    assert checksum(large.roll(1).half()) not in checksums(large)
 
 
 def test_a_module_that_a_graph_may_read_does_not_join(daemon, start, tmp_path, cuda):
@@ -218,7 +222,7 @@ def test_a_followed_model_knows_its_path_and_keeps_to_its_tokenizer(daemon, star
     (tmp_path / "other/vocab.txt").write_text("\n".join(reversed(programs.WORDS)))
     daemon.client.load(tmp_path / "other", "encoder")
     worker(load)
-    shows_as_behind(daemon, "has another vocab.txt")
+    shows_as_behind(daemon, "vocab.txt")
 
 
 @pytest.mark.slow
@@ -255,3 +259,136 @@ def test_a_stuck_loader_is_waited_for_aloud_and_not_for_ever(daemon, new_worker,
             loader.resume()
     assert [f"waiting for the daemon to load {path}" in each for each in said] == [True, True]
     assert worker("stock.answers(model, 'relu', 'cpu')") == stock.expected(path, "relu", "cpu")
+
+
+def test_a_worker_that_starts_before_its_file_is_hosted_joins(daemon, start, tmp_path):
+    for name, value in (("net.pt", 1.0), ("next.pt", 2.0)):
+        torch.save({"weight": torch.full((256, 256), value)}, tmp_path / name)
+    worker = start("""
+net = torch.nn.Linear(256, 256, bias=False)
+net.load_state_dict(torch.load("net.pt"))
+""")
+    # Until then it shares as without `--follow`, also before a call.
+    assert [each.transient for each in daemon.client.list()] == [True]
+    assert worker(ask := "net(torch.ones(256))[0].item() / 256") == 1
+    worker("weighthost._rpc.presence._registration._step()")  # It would within a moment.
+    worker.process.send_signal(signal.SIGSTOP)
+    daemon.client.load(tmp_path / "net.pt", device="cpu")
+    daemon.client.load(tmp_path / "next.pt", "net", stage=True)
+    with pytest.raises(weighthost.WaitTimeoutError, match="has not yet noticed"):
+        daemon.client.promote("net", wait=True, timeout=0)
+    shows_as_behind(daemon, "has not yet noticed")
+    worker.process.send_signal(signal.SIGCONT)
+    daemon.client.promote("net@2", wait=True, timeout=30)
+    assert worker(ask) == 2
+
+
+def test_a_program_that_reads_many_files_awaits_only_the_latest(daemon, start, tmp_path):
+    for number in range(30):
+        torch.save(Twice(number).state_dict(), tmp_path / f"{number}.pt")
+    worker = start("[torch.load(f'{number}.pt') for number in range(30)]")
+    awaited = worker("weighthost._rpc.presence._awaited_sources()")
+    assert sorted(awaited) == [str(tmp_path / f"{number}.pt") for number in range(22, 30)]
+    daemon.client.load(tmp_path / "29.pt", "net", device="cpu")
+    shows_as_behind(daemon, "has not given it to load_state_dict")
+
+
+@pytest.mark.parametrize(("hosted", "opened"), [("link.pt", "net.pt"), ("net.pt", "link.pt")])
+def test_a_symbolic_link_means_its_target(daemon, start, tmp_path, hosted, opened):
+    torch.save(Twice(1).state_dict(), tmp_path / "net.pt")
+    (tmp_path / "link.pt").symlink_to("net.pt")
+    daemon.client.load(tmp_path / hosted, "net", device="cpu")
+    publish(daemon, 2)
+    assert start(f"net.load_state_dict(torch.load({opened!r}))")("ask()") == [2]
+
+
+LM = """
+import transformers
+ids = torch.tensor([[1, 2]])
+load = lambda: transformers.AutoModelForCausalLM.from_pretrained("llama")
+"""
+
+
+def assert_answers_as(worker, model):
+    logits = torch.tensor(worker("lm(ids).logits.tolist()"))
+    torch.testing.assert_close(logits, model(torch.tensor([[1, 2]])).logits)
+
+
+def test_from_pretrained_joins_a_name_that_comes_later_or_was_lost(daemon, start, tmp_path):
+    programs.make(tmp_path, "llama")
+    worker = start(f"{LM}lm = load(); lm(ids)", **programs.WITH_LIBRARIES)
+    daemon.client.load(tmp_path / "llama", "lm", device="cpu")
+    weighthost.publish("lm", newer := programs.llama(), socket=daemon.socket)
+    eventually(lambda: daemon.pids("lm") == [worker.pid])
+    assert_answers_as(worker, newer)
+
+    worker.close()
+    weighthost.publish("lm", programs.llama(), socket=daemon.socket)
+    daemon.kill()
+    shutil.rmtree(f"{daemon.socket}.state/saved", ignore_errors=True)
+    daemon.start()
+    worker = start(f"{LM}lm = load(); lm(ids)", **programs.WITH_LIBRARIES)
+    shows_as_behind(daemon, "lm is lost")
+    (newer := programs.llama()).save_pretrained(tmp_path / "newer")
+    daemon.client.load(tmp_path / "newer", "lm", device="cpu")
+    eventually(lambda: daemon.pids("lm") == [worker.pid])
+    assert_answers_as(worker, newer)
+
+
+def test_a_worker_takes_no_version_whose_weights_it_would_make_up(daemon, start, tmp_path):
+    (own := programs.llama()).save_pretrained(tmp_path / "llama")
+    daemon.client.load(tmp_path / "llama", "lm", device="cpu")
+    worker, state = start(LM, **programs.WITH_LIBRARIES), programs.llama().state_dict()
+    misfits = {
+        "lacks LlamaForCausalLM.model.layers.0.mlp": {
+            key: each for key, each in state.items() if "0.mlp" not in key
+        },
+        "none of the weights": {f"net.{key}": each for key, each in state.items()},
+        "mismatched_sizes": state | {"model.norm.weight": torch.ones(3)},
+    }
+    for reason, tensors in misfits.items():
+        weighthost.publish("lm", tensors, socket=daemon.socket)
+        worker("lm = load()")
+        assert_answers_as(worker, own)
+        shows_as_behind(daemon, reason)
+        weighthost.publish("lm", newer := programs.llama(), socket=daemon.socket, stage=True)
+        daemon.client.promote("lm", wait=True, timeout=30)
+        assert_answers_as(worker, newer)
+        worker("del lm; gc.collect()")
+
+
+def test_a_version_may_lack_what_the_program_s_files_lack_too(daemon, start, tmp_path):
+    programs.make(tmp_path, "llama")
+    daemon.client.load(tmp_path / "llama", "lm", device="cpu")
+    worker = start(LM, **programs.WITH_LIBRARIES)
+    norm = "transformers.AutoModelForSequenceClassification.from_pretrained('llama').model.norm"
+    assert worker(f"{norm}.weight[0].item()") == 1
+    (newer := programs.llama()).model.norm.weight.data.fill_(2)
+    weighthost.publish("lm", newer, socket=daemon.socket)
+    for _ in range(2):  # The second load of its own files takes the short cut.
+        assert worker(f"{norm}.weight[0].item()") == 2
+
+
+@pytest.mark.slow
+def test_a_pipeline_that_is_hosted_later_joins_or_shows_as_behind(daemon, start, tmp_path):
+    programs.make(tmp_path, "ddpm")
+    load = "import diffusers; pipe = diffusers.DiffusionPipeline.from_pretrained('ddpm')"
+    whole = start(load, **programs.WITH_LIBRARIES)
+    daemon.client.load(tmp_path / "ddpm/unet", "unet", device="cpu")
+    shows_as_behind(daemon, "it has loaded the whole pipeline")
+    parts = start(load, **programs.WITH_LIBRARIES)
+    assert daemon.pids("unet") == [parts.pid]
+    daemon.client.load(tmp_path / "ddpm", "pipe", device="cpu")
+    eventually(lambda: daemon.pids("pipe") == [whole.pid])
+    shows_as_behind(daemon, "its components follow names of their own")
+
+
+def test_a_package_that_is_hosted_later_joins(daemon, start, package, device):
+    first, second = package("relu", device), package("tanh", device)
+    worker = start(f"import stock; model = torch._inductor.aoti_load_package({str(first)!r})")
+    ask = f"stock.answers(model, 'relu', {device!r})"
+    assert worker(ask) == stock.expected(first, "relu", device)
+    daemon.client.load(first, "net")
+    daemon.client.load(second, "net", stage=True)
+    daemon.client.promote("net", wait=True, timeout=30)
+    assert worker(ask) == stock.expected(second, "relu", device)

@@ -274,6 +274,12 @@ class Unload(_Named):
     version: int | None = None
 
 
+class Lookup(Tagged):
+    """The model that was loaded from one of these paths or addresses. Earlier ones count more."""
+
+    sources: tuple[str, ...]
+
+
 class List(Tagged):
     pass
 
@@ -292,7 +298,8 @@ class Metrics(Tagged):
 
 RequestBody = (
     Load | Borrow | Reserve | Publish | Build | Promote | Rollback | Park | Unload
-    | Find | Attach | Resume | Sleep | MakeRoom | Show | History | List | Ps | Status | Metrics
+    | Find | Attach | Resume | Sleep | MakeRoom
+    | Show | History | Lookup | List | Ps | Status | Metrics
 )  # fmt: skip
 
 
@@ -510,11 +517,17 @@ class Present(Tagged):
     program: Program | None = None
 
 
+class Awaits(Tagged):
+    """From a registered process: it is to follow these sources, once they have a name."""
+
+    sources: tuple[str, ...]
+
+
 class TryAgain(Tagged):
-    """To a registered process that has reported a model: room or a version may have come."""
+    """To a registered process: room, a version, or a name that it awaits may have come."""
 
 
-Notice = Behind | Usage | MaySleep | Rests | Woke | Present
+Notice = Behind | Usage | MaySleep | Rests | Woke | Present | Awaits
 Frame = Hello | Descriptors | Attached | Replaced | PleaseSleep | TryAgain | Notice | Failure
 
 HEADER: Codec[Header] = Codec(Header)

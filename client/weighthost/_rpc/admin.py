@@ -187,6 +187,12 @@ class Admin:
             return connection.request(body, expected)
 
 
+def name_of(connection: Connection, sources: tuple[str, ...]) -> str | None:
+    """The name that has had a version from one of these sources, even if it is lost for now."""
+    found = connection.request(messages.Lookup(sources), messages.Models).models
+    return found[0].name if found else None
+
+
 def find(connection: Connection, name: str, deadline: Deadline) -> tuple[ModelInfo, ...]:
     """The replicas or shards of NAME or NAME@VERSION. With a timeout, wait for a load."""
     bare, version = split_version(name)

@@ -7,6 +7,7 @@ away. A forked child keeps the reports, and is registered once it calls `registe
 
 import _socket
 import contextlib
+import itertools
 import math
 import os
 import sys
@@ -39,6 +40,7 @@ _program: messages.Program | None = None
 
 _listeners: list[Callable[[], None]] = []
 _reports: dict[Hashable, ModelUse] = {}
+_awaited: dict[Hashable, Sequence[str]] = {}
 _registration: "_Registration | None" = None
 _contact: Contact | None = None
 
@@ -84,6 +86,24 @@ def report(
         register(_contact)
 
 
+def await_name(key: Hashable, sources: Sequence[str] = ()) -> None:
+    """Ask for a chance once one of these sources has a name. Without sources, withdraw that."""
+    if sources:
+        _awaited[key] = sources
+    elif _awaited.pop(key, None) is None:
+        return
+    if _registration:
+        _registration.refresh()
+
+
+def _awaited_sources() -> tuple[str, ...]:
+    """As many as fit a frame, the latest first."""
+    sources = dict.fromkeys(itertools.chain(*reversed(_awaited.copy().values())))
+    sizes = itertools.accumulate(len(each.encode()) + 3 for each in sources)
+    most = MAX_REQUEST_BYTES - 100
+    return tuple(each for each, size in zip(sources, sizes, strict=True) if size < most)
+
+
 def speak_for(contact: Contact, program: messages.Program) -> None:
     """Register in the name of the program that this process supervises."""
     global _program
@@ -118,6 +138,7 @@ class _Registration:
         self._contact, self._role, self._background = contact, role, background
         self._channel: Channel[messages.Frame] | None = None
         self._sent: messages.Present | None = None
+        self._sent_sources: tuple[str, ...] = ()
         self._closed = self._planned = False
         self._turn = threading.RLock()  # A finalizer may report at any point.
 
@@ -176,11 +197,16 @@ class _Registration:
     def _write(self) -> None:
         channel = self._channel or self._connect()
         label = self._contact.label or default_label()
+        # In this order, since a process reports that it is behind before it stops awaiting.
+        sources = _awaited_sources()
         models = within_limits(list(_reports.copy().values()))
         present = messages.Present(identity(), label[:200], self._role, models, _program)
         if present != self._sent:
             channel.send(present)
             self._sent = present
+        if sources != self._sent_sources:
+            channel.send(messages.Awaits(sources))
+            self._sent_sources = sources
 
     def _connect(self) -> Channel[messages.Frame]:
         for address in candidates(self._contact.socket):
@@ -195,7 +221,8 @@ class _Registration:
         raise ConnectionError
 
     def hang_up(self) -> None:
-        channel, self._channel, self._sent = self._channel, None, None
+        channel, self._channel = self._channel, None
+        self._sent, self._sent_sources = None, ()
         if channel:
             lease_monitor.forget(channel.socket.fileno())
             with contextlib.suppress(OSError):  # The program may have closed all its descriptors.

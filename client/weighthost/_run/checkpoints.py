@@ -28,10 +28,10 @@ from weighthost._protocol.keys import find_key
 from weighthost._protocol.names import bare_keys, is_compilers
 from weighthost._run import joining
 from weighthost._run.joining import Checksum, Origin
+from weighthost._run.latecomers import Refusal, sources_at
 from weighthost._share.options import Options, busy
 from weighthost._source.folders import is_standard
-from weighthost.errors import DaemonUnavailableError, MismatchError, WeightHostError
-from weighthost.integrations._huggingface.pretrained import resolve
+from weighthost.errors import MismatchError
 
 # How deep a checkpoint may keep its weights in dicts.
 _DEPTH = 3
@@ -44,37 +44,26 @@ class _File:
 
     def __init__(self, path: str, options: Options, read: Callable[[], Tensors]) -> None:
         self.path, self.options = Path(os.path.abspath(path)), options
+        self.sources = sources_at(path)
+        if is_standard(self.path.name):  # A model's folder is hosted as a whole.
+            self.sources += sources_at(self.path.parent)
         self._read: Callable[[], Tensors] | None = read
         self._origins: list[Origin] = []
 
-    def name(self) -> str | None:
-        """A model's folder is hosted as a whole."""
-        name = resolve(self.path, self.options, to_follow=True)
-        if name is None and is_standard(self.path.name):
-            return resolve(self.path.parent, self.options, to_follow=True)
-        return name
-
     def origins(self) -> list[Origin]:
-        """Its tensors, or none if it is known not to be hosted."""
         read, self._read = self._read, None
-        if read and self.may_be_hosted:
+        if read:
             self._origins = [Origin(key, joining.checksums(tensor)) for key, tensor in read()]
         return self._origins
-
-    @functools.cached_property
-    def may_be_hosted(self) -> bool:
-        try:
-            return self.name() is not None
-        except WeightHostError as error:
-            return isinstance(error, DaemonUnavailableError)
 
 
 # A program may read a few checkpoints before it loads the first.
 _recent: collections.deque[_File] = collections.deque(maxlen=8)
 
 
-# By each hosted file that was read: shows the process as behind until a module takes its tensors.
-_unused: dict[Path, joining.Refusal] = {}
+# By each file that is hosted, or among the recent ones: shows the process as behind until a module
+# takes its tensors.
+_unused: dict[Path, Refusal] = {}
 
 
 def _tensors_in(value: object, depth: int = _DEPTH) -> Tensors:
@@ -102,9 +91,14 @@ def load_file(load: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
 def _note_read(file: _File) -> None:
     """No update can reach what the program makes of the tensors by hand."""
     _recent.appendleft(file)
-    if file.may_be_hosted and file.path not in _unused:
+    recent = {each.path for each in list(_recent)}
+    for path, refusal in _unused.copy().items():
+        if not (refusal.name or path in recent):
+            refusal.stop()
+            _unused.pop(path, None)
+    if file.path not in _unused:
         why = f"the program has read {file.path}, but has not given it to load_state_dict"
-        _unused[file.path] = joining.Refusal(file.name, file.options, None, render.plain(why))
+        _unused[file.path] = Refusal(file.sources, file.options, None, render.plain(why))
 
 
 @functools.cache
@@ -158,7 +152,8 @@ def load_state_dict(load: Wrapper, module: Any, /, *args: Any, **kwargs: Any) ->
     if running is None or not any(file.origins() for file in list(_recent)):
         return load(module, *args, **kwargs)
     before = State(module)
-    running.left_alone.add(module)
+    if any(each.name for each in _unused.copy().values()):
+        running.left_alone.add(module)
     try:
         result = load(module, *args, **kwargs)
         with busy():
@@ -166,7 +161,9 @@ def load_state_dict(load: Wrapper, module: Any, /, *args: Any, **kwargs: Any) ->
     except BaseException:
         running.left_alone.discard(module)
         raise
-    if not is_joining:
+    if is_joining:
+        running.left_alone.add(module)
+    else:
         running.left_alone.discard(module)
     return result
 
@@ -186,17 +183,19 @@ def _follow(module: Any, missing: set[str], before: State, options: Options) -> 
         names = set(bare_keys(origin.name for origin in file.origins()).values())
         if names.isdisjoint(bare_keys(slot.name for slot in slots).values()):
             return False  # The weights are from elsewhere.
-    if file.path in _unused:
-        _unused[file.path].stop()
+    if unused := _unused.get(file.path):
+        unused.stop()
     if changed := [slot.name for slot in slots if slot.name not in found]:
         why = f"the program has changed {render.some(changed, 3)} since it read {file.path}"
     elif made := before.derived() + [each.name for each in extras_of(module)]:
         why = f"loading has also set {render.some(made, 3)}, which an update cannot reach"
     else:
         bind = functools.partial(_bind, file.origins())
-        joiner = joining.Joiner(file.name, options, {"": module}, lambda s: found.get(s.name), bind)
+        joiner = joining.Joiner(
+            file.sources, options, {"": module}, lambda slot: found.get(slot.name), bind
+        )
         return joiner.name is not None
-    if name := joining.Refusal(file.name, options, module, render.plain(why)).name:
+    if name := Refusal(file.sources, options, module, render.plain(why)).name:
         with options.attempt(name, "is not followed"):
             raise MismatchError(why)
     return False

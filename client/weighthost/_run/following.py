@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
 import json
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,31 +18,19 @@ from weighthost._eager.tensors import is_dense
 from weighthost._model.attach import attach
 from weighthost._model.attached_model import AttachedModel
 from weighthost._model.model import attached_of
-from weighthost._rpc.deadline import PASSING
+from weighthost._rpc.admin import Admin
 from weighthost._rpc.lease import Lease
 from weighthost._run import checkpoints, joining
+from weighthost._run.latecomers import Refusal, Sources, name_of, name_to_follow, sources_at
 from weighthost._share.options import Options
 from weighthost._source import small_files
 from weighthost._source.folders import PIPELINE_INDEX
 from weighthost._source.hub import SCHEME
-from weighthost._transport.address import StrPath
-from weighthost.errors import MismatchError, ModelNotFoundError, WeightHostError
+from weighthost.errors import MismatchError, WeightHostError
 from weighthost.integrations._huggingface import belongings, hosted, pretrained
 from weighthost.integrations._huggingface.steps import DIFFUSERS, TRANSFORMERS
 
 _PATH = "pretrained_model_name_or_path"
-
-
-def source_of(path: StrPath, revision: str | None = None) -> StrPath:
-    if os.path.exists(path):
-        return Path(os.path.abspath(path))
-    return f"{SCHEME}{path}@{revision}" if revision else f"{SCHEME}{path}"
-
-
-def name_to_follow(source: StrPath, sharing: Options) -> str:
-    if name := pretrained.resolve(source, sharing, to_follow=True):
-        return name
-    raise ModelNotFoundError(f"it has no name to follow; first `weightctl load {source}`")
 
 
 def _from_pretrained(original: Wrapper, cls: type, /, *args: Any, **options: Any) -> Any:
@@ -56,27 +42,8 @@ def _from_pretrained(original: Wrapper, cls: type, /, *args: Any, **options: Any
     def load(folder: str, **given: Any) -> Any:
         return original(cls, folder, *args[1:], **given)
 
-    sharing, source = running.options, source_of(path, options.get("revision"))
     rest = {key: value for key, value in options.items() if key != _PATH}
-    call = _Call(cls, load, os.fspath(path), rest, sharing)
-    name, passes, why = None, False, ""
-    with sharing.attempt(str(source), "is not followed"):
-        try:
-            name = name_to_follow(source, sharing)
-            with attach(name, follow=True, socket=sharing.socket, label=sharing.label) as model:
-                return call.on_hosted(attached_of(model))
-        except WeightHostError as error:
-            passes, why = isinstance(error, PASSING), str(error)
-            raise
-    with joining.one_load() if passes else contextlib.nullcontext():
-        built = original(cls, *args, **options)
-    look_up = functools.partial(name_to_follow, source, sharing)
-    model = built[0] if isinstance(built, tuple) else built  # As with `output_loading_info`.
-    if passes:
-        call.join_later(model, look_up)
-    elif name:
-        joining.Refusal(look_up, sharing, model, why)
-    return built
+    return _Call(cls, load, os.fspath(path), rest, running.options)()
 
 
 class _Call:
@@ -87,8 +54,59 @@ class _Call:
     ) -> None:
         self._cls, self._load, self._path = cls, load, path
         self._options, self._sharing = options, sharing
+        self._sources = sources_at(path)
+        if not os.path.exists(path):
+            revision = options.get("revision") or "main"
+            self._sources = pretrained.spellings_of(f"{SCHEME}{path}@{revision}")[::-1]
+        # What the program's own files lack, once they have been loaded.
+        self._own_missing: set[str] | None = None
 
-    def on_hosted(self, attached: AttachedModel) -> Any:
+    def __call__(self) -> Any:
+        """The current version or, failing that, the program's own files until a version fits."""
+        sharing, name = self._sharing, None
+        with sharing.attempt(self._sources[0], "is not followed"):
+            name = name_to_follow(self._sources, sharing)
+            with attach(name, follow=True, socket=sharing.socket, label=sharing.label) as model:
+                return self._on_hosted(attached_of(model))
+        parts = () if name else self._sources_of_components()
+        with contextlib.suppress(WeightHostError):
+            name = name_of(parts, sharing) if parts else None
+        if name:
+            built = self._load(self._path, **self._options)
+            Refusal(self._sources, sharing, built, "its components follow names of their own")
+            return built
+        built = self._on_own_files()
+        if parts:
+            Refusal(parts, sharing, built, "it has loaded the whole pipeline; restart the process")
+        self._join_later(built[0] if isinstance(built, tuple) else built)  # `output_loading_info`
+        return built
+
+    def _sources_of_components(self) -> Sources:
+        """A pipeline that has no name may have components that are hosted."""
+        if issubclass(self._cls, torch.nn.Module):
+            return ()
+        configurations = sorted(Path(self._path).glob("*/config.json"))
+        return tuple(source for each in configurations for source in sources_at(each.parent))
+
+    def _on_own_files(self) -> Any:
+        with joining.one_load(), hosted.noting_missing() as missing:
+            built = self._load(self._path, **self._options)
+        self._own_missing = missing
+        return built
+
+    def _check_missing(self, lease: Lease, missing: set[str]) -> None:
+        """A version may lack only what the program's own files lack too, such as a new head."""
+        version = f"{lease.model.name}@{lease.model.version}"
+        if self._own_missing is None:
+            if Admin(lease.socket).show(version).source in self._sources:
+                return
+            with torch.random.fork_rng(devices=[]):
+                self._on_own_files()
+        if lacks := sorted(missing.difference(self._own_missing or ())):
+            why = f"{version} lacks {render.some(lacks, 3)}, which {self._path} has"
+            raise MismatchError(render.plain(why))
+
+    def _on_hosted(self, attached: AttachedModel) -> Any:
         own, lease = _files_at(self._path, self._options), attached.lease
         current = belongings.files_of(lease)
         # A pipeline gets all its files from the daemon. Any other program reads them at the path.
@@ -102,9 +120,17 @@ class _Call:
                     f"its current version has another {render.some(differing, 4)} than "
                     f"{self._path}; give the program that version's folder"
                 )
-        return self._loader(lease, own).bind(attached, updates=True)
+        try:
+            return self._loader(lease, own).bind(attached, updates=True)
+        except WeightHostError:
+            raise
+        except Exception as error:  # If the program is at fault, its own files fail likewise.
+            why = " ".join(str(error).split())[:300]
+            raise MismatchError(
+                render.plain(f"the library cannot load its current version: {why}")
+            ) from error
 
-    def join_later(self, built: Any, look_up: Callable[[], str]) -> None:
+    def _join_later(self, built: Any) -> None:
         own = _files_at(self._path, self._options)
         parts = getattr(built, "components", None) or {self._options.get("subfolder") or "": built}
         modules = {at: each for at, each in parts.items() if isinstance(each, torch.nn.Module)}
@@ -120,7 +146,7 @@ class _Call:
         def bind(attached: AttachedModel, modules: Any, slots: Any) -> None:
             self._loader(attached.lease, own).join(attached, modules, slots, own)
 
-        joining.Joiner(look_up, self._sharing, modules, origin_of, bind)
+        joining.Joiner(self._sources, self._sharing, modules, origin_of, bind)
 
     @property
     def _configuration(self) -> str:
@@ -134,7 +160,13 @@ class _Call:
         # sentence-transformers reads the other modules' files from the disk itself.
         is_part = any(file.name == "modules.json" for file in lease.manifest.files)
         return hosted.Loader(
-            self._cls, self._load, options, self._sharing, self._path, is_part=is_part
+            self._cls,
+            self._load,
+            options,
+            self._sharing,
+            self._path,
+            is_part=is_part,
+            check_missing=self._check_missing,
         )
 
     def _as_hosted(self, config: Any, lease: Lease, own: dict[str, bytes]) -> Any:

@@ -1,23 +1,22 @@
 """Modules that a program has loaded as usual, and that are to follow the name of their source.
 
-That is how a `load_state_dict` program begins, and any program while the daemon is away. Until its
-modules have joined, the process shows as behind. They join as an update would come: at the start of
-a call or while the process is idle, and only if they still hold just what they were loaded with.
+That is how a `load_state_dict` program begins, and any program that cannot get a hosted version at
+once. Until its modules have joined, the process shows as behind. They join as an update would come:
+at the start of a call or while the process is idle, and only if they still hold just what they were
+loaded with.
 """
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
-import functools
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from types import FrameType
 from typing import NamedTuple
 
 from weighthost._common import heap, render
-from weighthost._common.background import Background, NoThreadError, uninterrupted
-from weighthost._common.living import Living
+from weighthost._common.background import uninterrupted
 from weighthost._common.read_write_lock import Entry
 from weighthost._common.torch import torch
 from weighthost._common.torch_private import is_transforming
@@ -31,7 +30,8 @@ from weighthost._model.idle import Subject
 from weighthost._model.model import attached_of
 from weighthost._rpc import presence
 from weighthost._rpc.admin import Admin
-from weighthost._run import program
+from weighthost._run import latecomers, program
+from weighthost._run.latecomers import Latecomer, Refusal, Sources
 from weighthost._share.options import Options, busy
 from weighthost._weights import graphs
 from weighthost.errors import MismatchError, WeightHostError
@@ -41,6 +41,8 @@ _DRAIN_SECONDS = 0.25
 
 # A checksum has this many sums of 8 bytes each. With a prime number, they show a change of order.
 _SUMS = 1021
+# So many values are converted at a time, which needs no copy of a whole tensor.
+_PIECE = 8 * _SUMS * 512
 
 Checksum = tuple[object, ...]
 
@@ -63,15 +65,22 @@ def one_load() -> Iterator[None]:
         _is_within_load.reset(outer)
 
 
-def checksum(tensor: torch.Tensor) -> Checksum:
-    """Shows whether a program has changed a tensor. It is quick, and the same on any device."""
-    data = tensor.detach().contiguous().view(-1).view(torch.uint8)
-    if data.storage_offset() % 8:
-        data = data.clone()
-    rows = len(data) // (8 * _SUMS)
-    whole, rest = data.tensor_split([rows * 8 * _SUMS])
-    sums = whole.view(torch.int64).view(rows, _SUMS).sum(0).tolist() if rows else []
-    return tensor.dtype, tensor.shape, hash((*sums, *rest.tolist()))
+def checksum(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> Checksum:
+    """Shows whether a program has changed a tensor. It is quick, and the same on any device.
+
+    With a `dtype`, it is the checksum that the tensor would have after that conversion.
+    """
+    dtype, sums = dtype or tensor.dtype, []
+    for piece in tensor.detach().contiguous().view(-1).split(_PIECE):
+        data = piece.to(dtype).view(torch.uint8)
+        if data.storage_offset() % 8:
+            data = data.clone()
+        rows = len(data) // (8 * _SUMS)
+        whole, rest = data.tensor_split([rows * 8 * _SUMS])
+        if rows:
+            sums.append(hash((*whole.view(torch.int64).view(rows, _SUMS).sum(0).tolist(),)))
+        sums += rest.tolist()
+    return dtype, tensor.shape, hash((*sums,))
 
 
 def checksums(tensor: torch.Tensor) -> set[Checksum]:
@@ -79,7 +88,7 @@ def checksums(tensor: torch.Tensor) -> set[Checksum]:
     dtypes = {tensor.dtype}
     if tensor.is_floating_point():
         dtypes |= {torch.float32, torch.float16, torch.bfloat16}
-    return {checksum(tensor.to(dtype)) for dtype in dtypes}
+    return {checksum(tensor, dtype) for dtype in dtypes}
 
 
 class Origin(NamedTuple):
@@ -87,57 +96,6 @@ class Origin(NamedTuple):
 
     name: str
     checksums: Collection[Checksum]
-
-
-class Latecomer:
-    """Waits for a source to have a name, and meanwhile tells the daemon that it is behind.
-
-    `look_up` gives the name, or None. It is asked again whenever the daemon may have news.
-    """
-
-    def __init__(self, look_up: Callable[[], str | None], options: Options) -> None:
-        self.name: str | None = None
-        self._look_up, self._options = look_up, options
-        self._is_waiting = True
-        self._withdraw = weakref.finalize(self, presence.report, id(self), "")
-        self._withdraw.atexit = False
-        _latecomers.add(self)
-        _listen()
-        presence.register(options)
-
-    def look(self) -> None:
-        with contextlib.suppress(WeightHostError):
-            self.name = self.name or self._look_up()
-        if self.name and self._is_waiting:
-            self.on_name()
-
-    def on_name(self) -> None:
-        raise NotImplementedError
-
-    def tell_why_behind(self, reason: str) -> None:
-        if self.name and self._is_waiting:
-            presence.report(id(self), self.name, behind=reason)
-
-    def stop(self) -> None:
-        self._is_waiting = False
-        _latecomers.discard(self)
-        self._withdraw()
-
-
-_latecomers = Living[Latecomer]()
-
-
-@functools.cache
-def _listen() -> None:
-    def look() -> None:
-        for latecomer in _latecomers:
-            latecomer.look()
-
-    def look_soon() -> None:
-        with contextlib.suppress(NoThreadError):
-            Background(look).wait(0)  # The thread that listens must not wait for the daemon.
-
-    presence.on_chance(look_soon)
 
 
 # Gives modules, by prefix, the tensors of a model, and binds them. The slots are by their origins.
@@ -149,7 +107,7 @@ class Joiner(Latecomer, Subject):
 
     def __init__(
         self,
-        look_up: Callable[[], str | None],
+        sources: Sources,
         options: Options,
         modules: Mapping[str, torch.nn.Module],
         origin_of: Callable[[Slot], Origin | None],
@@ -177,7 +135,7 @@ class Joiner(Latecomer, Subject):
         for module in modules.values():
             leave(module)
             hooks.Watch(module, self, may_update=True)
-        Latecomer.__init__(self, look_up, options)
+        Latecomer.__init__(self, sources, options)
         self.look()
 
     def _slots(self) -> list[Slot]:
@@ -301,7 +259,7 @@ def _attribute(slot: Slot) -> str:
 
 def leave(module: torch.nn.Module) -> None:
     """The module has been loaded anew, so it no longer waits for its earlier source."""
-    for joiner in _latecomers:
+    for joiner in latecomers.waiting:
         if isinstance(joiner, Joiner) and any(each is module for each in joiner._modules.values()):
             joiner.stop()
 
@@ -320,31 +278,14 @@ def _follow(name: str, device: torch.device, options: Options) -> AttachedModel:
     return attached
 
 
-class Refusal(Latecomer):
-    """Shows that a process does not follow, and why: until `stop`, or the end of any `owner`."""
-
-    def __init__(
-        self, look_up: Callable[[], str | None], options: Options, owner: object, reason: str
-    ) -> None:
-        self._reason = reason
-        super().__init__(look_up, options)
-        if owner is not None:
-            weakref.finalize(owner, self.stop).atexit = False
-        self.look()
-
-    def on_name(self) -> None:
-        self.tell_why_behind(self._reason)
-
-
 def note_copy(original: Callee, copy: object) -> None:
     """No update reaches a copy of a module, such as the one that `quantize_dynamic` returns."""
     running = following()
     why = "the program has made a copy of the module, which no update reaches"
     if running and isinstance(original, Joiner):
-        Refusal(original._look_up, running.options, copy, why)
+        Refusal(original.sources, running.options, copy, why, original.name)
     elif running and isinstance(original, AttachedModel) and original.follows:
-        name = original.lease.model.name
-        Refusal(lambda: name, running.options, copy, why)
+        Refusal((), running.options, copy, why, original.lease.model.name)
 
 
 hooks.copy_listeners.append(note_copy)

@@ -8,7 +8,6 @@ import inspect
 import os
 import threading
 import weakref
-from pathlib import Path
 from typing import Any
 
 from weighthost._common import torch_private
@@ -16,7 +15,7 @@ from weighthost._common.patches import Wrapper
 from weighthost._model.attach import attach, load_package
 from weighthost._model.model import Model, attached_of
 from weighthost._rpc import presence, waiting
-from weighthost._run import following, joining, program
+from weighthost._run import latecomers, program
 from weighthost._share import private
 from weighthost._share.options import Options, busy
 from weighthost._weights import graphs
@@ -44,16 +43,21 @@ class Package:
     def __init__(self, stock: Wrapper, path: str, given: dict[str, Any], options: Options) -> None:
         self.path, self.given = path, given
         self._stock, self._options, self._lock = stock, options, threading.Lock()
-        self.name_to_follow = functools.partial(following.name_to_follow, Path(path), options)
+        self.sources = latecomers.sources_at(path)
         # `presence.chances` when the daemon was away or refused the package, if it may yet join.
         self.refused_at: int | None = None
+        self._has_own_loader = False
         chances, self._stamp = presence.chances, _stamp(path)
         try:
             self.model: Any = self._shared()
         except WeightHostError as error:
             self.model, self.refused_at = self._private(error), chances
-            if options.follow:
-                self._latecomer = _Latecomer(self, options)
+        if options.follow and not self.follows:
+            self._latecomer = _Latecomer(self, options)
+
+    @property
+    def follows(self) -> bool:
+        return isinstance(self.model, Model) and attached_of(self.model).follows
 
     @waiting.unasked()
     def _shared(self) -> Model:
@@ -62,7 +66,7 @@ class Package:
         name = None
         if options.follow:
             with options.attempt(self.path, "is not followed"):
-                name = self.name_to_follow()
+                name = latecomers.name_to_follow(self.sources, options)
         return attach(name, follow=True, **given) if name else load_package(self.path, **given)
 
     def _private(self, why: WeightHostError) -> Any:
@@ -72,9 +76,11 @@ class Package:
         private.report(model, {str(why): {"constants": os.path.getsize(self.path)}})
         return model
 
-    def join(self) -> None:
+    def join(self, *, has_name: bool = False) -> None:
         """Take the shared model, if it has the same file and calls have left no state behind."""
         with self._lock, contextlib.suppress(WeightHostError):
+            if has_name and not (self.follows or self._has_own_loader):
+                self.refused_at = -1
             if self.refused_at in (None, presence.chances) or graphs.is_capturing():
                 return
             self.refused_at = presence.chances
@@ -93,7 +99,7 @@ class Package:
 
     def own_loader(self) -> Any:
         with self._lock:
-            self.refused_at = None
+            self.refused_at, self._has_own_loader = None, True
             if isinstance(self.model, Model):
                 own = self._private(UsageError("the program reads or loads its constants"))
                 # Calls may have written buffers, and an update may have brought other weights.
@@ -103,23 +109,24 @@ class Package:
                 self.model = own
                 if self._options.follow:
                     why = "the program has read or loaded the package's constants"
-                    joining.Refusal(self.name_to_follow, self._options, self, why)
+                    latecomers.Refusal(self.sources, self._options, self, why)
             return self.model.loader
 
 
-class _Latecomer(joining.Latecomer):
+class _Latecomer(latecomers.Latecomer):
     """A package that is to follow a name joins without waiting for a call."""
 
     def __init__(self, package: Package, options: Options) -> None:
         self._package = weakref.ref(package)
-        super().__init__(package.name_to_follow, options)
+        super().__init__(package.sources, options)
+        presence.await_name(id(self), self.sources)
 
     def on_name(self) -> None:
         if package := self._package():
-            package.join()
-            if isinstance(package.model, Model):
+            self.tell_why_behind("it still runs the package that it loaded from its own file")
+            package.join(has_name=True)
+            if package.follows:
                 self.stop()
-            self.tell_why_behind("it still runs its own copy of the package")
 
 
 def _stamp(path: str) -> object:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from weighthost._common import render
 from weighthost._protocol.reports import ClientInfo, ModelUse, ProcessInfo
+from weighthostd.api.names import reports_of
 from weighthostd.config.access import Peer, user_name
 from weighthostd.core.catalog import Visible
 from weighthostd.core.replicas import Lease, ProcessId, Program, Replica, State
@@ -63,7 +64,8 @@ def _info(
     registered: Registration | None,
     program: Program | None,
 ) -> ProcessInfo:
-    uses = (*(_use(daemon, lease) for lease in leases), *(registered.models if registered else ()))
+    reported = reports_of(daemon, registered) if registered else ()
+    uses = (*(_use(daemon, lease) for lease in leases), *reported)
     notes = [lease.client.sleep_note for lease in leases if lease.client.sleep_note]
     is_asleep = bool(leases) and all(lease.client.asleep for lease in leases)
     if program:

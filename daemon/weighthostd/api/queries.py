@@ -23,6 +23,7 @@ from weighthost._protocol.reports import (
 )
 from weighthost._version import __version__
 from weighthost.errors import IncompatibleError, ModelNotFoundError
+from weighthostd.api.names import UNNOTICED, name_of, sources_of
 from weighthostd.api.processes import not_sharing, processes, why_behind
 from weighthostd.config.access import Peer
 from weighthostd.core.catalog import Visible
@@ -190,6 +191,11 @@ def models(daemon: Daemon, visible: Visible) -> tuple[ModelInfo, ...]:
     return tuple(row for name in names for row in _rows(daemon, name))
 
 
+def look_up(daemon: Daemon, sources: Sequence[str], visible: Visible) -> messages.Models:
+    name = name_of(daemon, sources, visible)
+    return messages.Models(tuple(_rows(daemon, name)) if name else ())
+
+
 def exposition(daemon: Daemon, visible: Visible, asker: Peer | None = None) -> str:
     running = processes(daemon, visible, asker)
     return daemon.metrics.text(status(daemon, visible, asker), models(daemon, visible), running)
@@ -261,8 +267,12 @@ def _cut_off(daemon: Daemon, replica: Replica) -> tuple[str, ...]:
     draining = daemon.catalog.of(replica.name, State.DRAINING)
     absent = filter(daemon.locks.has_earlier_clients, draining)
     texts = [f"a client of {each} has not reconnected since the restart" for each in absent]
+    is_awaited = any(each.awaits for each in daemon.registrations.values())
+    sources = sources_of(daemon, replica.name) if is_awaited else {}
     for each in daemon.registrations.values():
         behind = [use.behind for use in each.models if use.behind and use.name == replica.name]
+        if any(source in sources for source in each.awaits):
+            behind.append(UNNOTICED)
         if behind and daemon.settings.access.may_attach(each.peer, replica.name):
             texts += [f"{each.client} is behind: {why}" for why in behind]
     return (*(text for name, text in daemon.orphans.values() if name == replica.name), *texts)

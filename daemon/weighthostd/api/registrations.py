@@ -6,6 +6,7 @@ import dataclasses
 from weighthost._common import render
 from weighthost._protocol import messages
 from weighthost._protocol.reports import ClientInfo, within_limits
+from weighthostd.api.names import awaited_name
 from weighthostd.api.session import Session
 from weighthostd.core.replicas import ProcessId, Program
 from weighthostd.lifecycle.daemon import Daemon, Registration
@@ -32,11 +33,18 @@ class Registrations:
             process = _supervised(process, present)
             client = dataclasses.replace(client, pid=process.pid)
             self._note_program(session, present, process, client)
+        before = self._daemon.registrations.get(session)
         self._daemon.registrations[session] = Registration(
-            session.peer, process, client, role, models
+            session.peer, process, client, role, models, before.awaits if before else ()
         )
         self._is_owed.setdefault(session, False)
         self._tell_if_owed(session)
+
+    def note_awaited(self, session: Session, sources: tuple[str, ...]) -> None:
+        if before := self._daemon.registrations.get(session):
+            now = self._daemon.registrations[session] = dataclasses.replace(before, awaits=sources)
+            if awaited_name(self._daemon, now):  # It has come since the process looked.
+                self.note_chance()
 
     def _note_program(
         self, session: Session, present: messages.Present, process: ProcessId, client: ClientInfo
@@ -74,7 +82,8 @@ class Registrations:
             self._tell_if_owed(session)
 
     def _tell_if_owed(self, session: Session) -> None:
-        if self._is_owed[session] and self._daemon.registrations[session].models:
+        process = self._daemon.registrations[session]
+        if self._is_owed[session] and (process.models or awaited_name(self._daemon, process)):
             self._is_owed[session] = False
             session.tell(messages.TryAgain())
 

@@ -70,6 +70,8 @@ class Service:
     def notice(self, session: Session, notice: messages.Notice) -> None:
         if isinstance(notice, messages.Present):
             self._registrations.note(session, notice)
+        elif isinstance(notice, messages.Awaits):
+            self._registrations.note_awaited(session, notice.sources)
         else:
             self._leases.notice(session, notice)
 
@@ -92,8 +94,8 @@ class Service:
         match body:
             case messages.List() | messages.Ps() | messages.Status() | messages.Metrics():
                 pass  # Their answers are filtered.
-            case messages.MakeRoom():
-                pass  # It names no model.
+            case messages.MakeRoom() | messages.Lookup():
+                pass  # These name no model.
             case messages.Load():
                 pass  # Its right depends on whether the source is hosted already.
             case messages.Rollback() | messages.Promote() | messages.Park() | messages.Unload():
@@ -165,6 +167,8 @@ class Service:
                 return await queries.show(daemon, body, visible)
             case messages.History():
                 return await queries.history(daemon, body, visible)
+            case messages.Lookup(sources):
+                return queries.look_up(daemon, sources, visible)
             case messages.List():
                 return messages.Models(queries.models(daemon, visible))
             case messages.Ps():

@@ -64,6 +64,8 @@ class Registration:
     client: ClientInfo
     role: str | None
     models: tuple[ModelUse, ...]
+    # The sources that it is to follow, and knows no name for.
+    awaits: tuple[str, ...] = ()
 
 
 class Daemon(DaemonState):

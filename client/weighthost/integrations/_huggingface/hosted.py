@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import contextvars
 import functools
 import hashlib
 import json
@@ -15,7 +16,7 @@ import math
 import os
 import struct
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -29,6 +30,7 @@ from weighthost._eager.slots import Slot, settle_wrappers, slots_of
 from weighthost._model.attached_model import AttachedModel
 from weighthost._protocol.loading import HEADER
 from weighthost._protocol.names import FLOAT_DTYPES
+from weighthost._rpc.lease import Lease
 from weighthost._share import loads
 from weighthost._share.options import Options, busy
 from weighthost._source.folders import PIPELINE_INDEX
@@ -50,10 +52,27 @@ _REFUSED = ("state_dict", "gguf_file", "tp_plan", "distributed_config", "device_
 _stand_ins: dict[str, Perform] = {}
 
 
+_missing = contextvars.ContextVar[set[str]]("weighthost.missing")
+
+
 def _perform(step: Step) -> Any:
-    if step.files and (on_hosted := _stand_ins.get(str(step.files[0]))):
-        return on_hosted(step)
-    return step.run()
+    on_hosted = _stand_ins.get(str(step.files[0])) if step.files else None
+    result = on_hosted(step) if on_hosted else step.run()
+    if (missing := _missing.get(None)) is not None:
+        model = type(step.options["model"]).__name__
+        missing.update(f"{model}.{key}" for key in step.keys(result).missing)
+    return result
+
+
+@contextlib.contextmanager
+def noting_missing() -> Iterator[set[str]]:
+    """Gives the tensors that the block's loads do not find, and that the library makes up."""
+    missing: set[str] = set()
+    outer = _missing.set(missing)
+    try:
+        yield missing
+    finally:
+        _missing.reset(outer)
 
 
 def _make_pipeline(make: Wrapper, pipeline: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -92,6 +111,7 @@ class Loader:
 
     `path` is what the program gave in place of a name, which the model then reports as its own.
     `is_part` says that the caller builds a larger model from the result and the small files.
+    `check_missing` may refuse the first version for the tensors that it lacks.
     """
 
     def __init__(
@@ -103,6 +123,7 @@ class Loader:
         path: str | None = None,
         *,
         is_part: bool = False,
+        check_missing: Callable[[Lease, set[str]], None] = lambda lease, missing: None,
     ) -> None:
         if refused := [option for option in _REFUSED if options.get(option) is not None]:
             raise UsageError(
@@ -111,14 +132,13 @@ class Loader:
             )
         self._library, self._load, self._sharing = library_of(cls), load, sharing
         self._options = {key: each for key, each in options.items() if key not in _ABOUT_FILES}
-        self._path, self._is_part = path, is_part
+        self._path, self._is_part, self._check_missing = path, is_part, check_missing
         self._device_map: dict[str, Any] = {}
 
     def bind(self, attached: AttachedModel, *, updates: bool) -> Any:
         """What the library returns. Without `updates`, a version that is not used is let go."""
         with attached.weights_to_bind() as (weights, hosted):
-            self._settle_options(weights, hosted)
-            built, loaded = self._run(weights, hosted)
+            built, loaded = self._run_first(weights, hosted)
             own = self._belongings(attached, files_of(weights.lease), built, loaded)
             binding = bind_loaded(weights, loaded, self._reload, own if updates else None)
             if updates or binding.is_on_hosted:
@@ -139,8 +159,7 @@ class Loader:
         `modules` are by subfolder, and their `slots` by the names that they were loaded with.
         """
         with attached.weights_to_bind() as (weights, hosted):
-            self._settle_options(weights, hosted)
-            built, fresh = self._run(weights, hosted)
+            built, fresh = self._run_first(weights, hosted)
             if modules.keys() != {each.subfolder for each in fresh}:
                 raise MismatchError("the current version has other components")
             loaded = [each._replace(module=modules[each.subfolder]) for each in fresh]
@@ -153,6 +172,22 @@ class Loader:
             binding = bind_loaded(weights, loaded, self._reload, own)
             for each in loaded:
                 attached.add_module(each.module, binding)
+
+    def _run_first(self, weights: Weights, hosted: dict[str, int]) -> tuple[Any, list[Loaded]]:
+        self._settle_options(weights, hosted)
+        with noting_missing() as missing:
+            built, loaded = self._run(weights, hosted)
+        if all(each.is_made_up() for each in loaded):
+            name, version, _ = weights.lease.model
+            raise MismatchError(
+                render.plain(
+                    f"{name}@{version} has none of the weights of {type(built).__name__}; its "
+                    f"tensors are {render.some(sorted(hosted), 3)}"
+                )
+            )
+        if missing:
+            self._check_missing(weights.lease, missing)
+        return built, loaded
 
     def _reload(self, weights: Weights, hosted: dict[str, int]) -> list[Loaded]:
         return self._run(weights, hosted)[1]

@@ -8,7 +8,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from weighthost._common import arguments
+from weighthost._common import arguments, render
 from weighthost._common.patches import adapt
 from weighthost._common.torch import torch
 from weighthost._model.attach import attach
@@ -16,7 +16,7 @@ from weighthost._model.model import Model, attached_of
 from weighthost._protocol import messages
 from weighthost._protocol.names import CPU, split_version
 from weighthost._protocol.reports import ModelInfo
-from weighthost._rpc.admin import Admin, find
+from weighthost._rpc.admin import Admin, find, name_of
 from weighthost._rpc.contact import Contact
 from weighthost._rpc.lease import Lease
 from weighthost._share.options import Options
@@ -153,44 +153,35 @@ def _small_files(name: str, contact: Contact) -> tuple[str, dict[str, bytes]]:
             return lease.model.name, lease.files()
 
 
-def resolve(given: StrPath, contact: Contact, *, to_follow: bool = False) -> str | None:
+def spellings_of(source: str) -> tuple[str, ...]:
+    """An address as the daemon may know it. The hub's default revision has two spellings."""
+    shown = render.plain(address.shown(source).rstrip("/"))
+    return (shown, shown.removesuffix("@main")) if shown.startswith(SCHEME) else (shown,)
+
+
+def resolve(given: StrPath, contact: Contact) -> str | None:
     """The hosted name for a name, a repository's id or an address. None if none is hosted.
 
-    A path may have changed since it was loaded, so only a follower gets a name for it. A follower
-    takes no name that was loaded on demand, since that gets no further versions.
+    A path gets none, since it may have changed since it was loaded.
     """
-    name = None
     if not isinstance(given, str):
-        if not to_follow:
-            return None
-        source = os.path.abspath(given)
-    elif "/" not in given:
+        return None
+    if "/" not in given:
         return given
-    elif address.is_address(given):
-        source = address.shown(given).rstrip("/")
-    else:
-        name, source = given, f"{SCHEME}{given}"
-    sources = [source]
-    if source.startswith(SCHEME):  # The hub's default revision has two spellings.
-        sources.append(source.removesuffix("@main"))
+    name = None if address.is_address(given) else given
+    sources = spellings_of(SCHEME + name if name else given)
     with contact.connect() as connection:
         listed = connection.request(messages.List(), messages.Models).models
         usable = [each for each in listed if each.state in ("ready", "parked", "loading")]
         if name and any(each.name == split_version(name)[0] for each in usable):
             return name
-        # A follower must not take a name that is recovering, or lost for now, for no name at all.
-        lasting = [each for each in (listed if to_follow else usable) if not each.transient]
-        on_demand = [] if to_follow else [each for each in usable if _is_default(each)]
-        for each in (*lasting, *on_demand):
+        lasting = [each for each in usable if not each.transient]
+        for each in (*lasting, *filter(_is_default, usable)):
             if each.source in sources:
                 return each.name
-        # An address means what is there. The others also mean the versions that came after it.
-        if name or to_follow:
-            for candidate in dict.fromkeys(each.name for each in lasting):
-                history = connection.request(messages.History(candidate), messages.Versions)
-                if any(version.source in sources for version in history.versions):
-                    return candidate
-    return name
+        # An address means what is there. An id also means the versions that came after it.
+        later = name and name_of(connection, sources)
+    return later if any(each.name == later for each in lasting) else name
 
 
 def _is_default(model: ModelInfo) -> bool:

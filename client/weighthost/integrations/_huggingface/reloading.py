@@ -33,6 +33,11 @@ class Loaded(NamedTuple):
     def slots(self) -> list[Slot]:
         return slots_of(self.module, self.subfolder)
 
+    def is_made_up(self) -> bool:
+        """Whether the library has found none of the module's parameters."""
+        missing = set(self.keys().missing)
+        return bool(missing) and all(name in missing for name, _ in self.module.named_parameters())
+
 
 Reload = Callable[[Weights, dict[str, int]], list[Loaded]]
 
