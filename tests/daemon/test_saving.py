@@ -256,6 +256,7 @@ def test_a_stop_writes_the_loads_whose_files_have_gone(daemon, device, tmp_path)
         "renamed": lambda file: file.rename(file.with_suffix(".done")),
         "moved": lambda file: file.parent.rename(tmp_path / "elsewhere"),
         "overwritten": lambda file: save(99, file),
+        "parked": lambda file: (daemon.client.park("parked"), file.unlink()),
     }
     for mark, (name, change) in enumerate(changes.items()):
         save(mark, file := tmp_path / name / "step.safetensors")
@@ -263,5 +264,5 @@ def test_a_stop_writes_the_loads_whose_files_have_gone(daemon, device, tmp_path)
         change(file)
     assert daemon.stop() == 0
     daemon.start()
-    assert [daemon.client.show(name).on_disk for name in changes] == [None, *[True] * 4]
-    assert [mark_of(daemon, name) for name in changes] == [0, 1, 2, 3, 4]
+    assert [daemon.client.show(name).on_disk for name in changes] == [None, *[True] * 5]
+    assert [mark_of(daemon, name) for name in changes] == [0, 1, 2, 3, 4, 5]

@@ -22,6 +22,7 @@ from weighthostd.lifecycle.daemon import Daemon
 from weighthostd.lifecycle.preloads import Preloads
 from weighthostd.lifecycle.publications import Publications
 from weighthostd.lifecycle.recovery import Recovery
+from weighthostd.lifecycle.unparking import save_dropped
 from weighthostd.state.sources import identify
 from weighthostd.workers.loaders import Report
 
@@ -45,6 +46,7 @@ class Service:
             yield
         finally:
             await self.preloads.close()
+            await save_dropped(self._daemon)
             await self._daemon.close()
 
     async def work(self) -> None:

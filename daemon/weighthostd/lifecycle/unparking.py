@@ -8,12 +8,13 @@ from collections.abc import Sequence
 
 from weighthost._protocol.manifest import MANIFEST
 from weighthost._protocol.messages import LINEAGE_BYTES, Borrow, Reserve
-from weighthost.errors import MismatchError, ModelNotFoundError, SourceError
+from weighthost.errors import MismatchError, ModelNotFoundError, SourceError, WeightHostError
 from weighthostd.core import jobs
-from weighthostd.core.replicas import ReloadSpec, Replica, Residency
+from weighthostd.core.replicas import ReloadSpec, Replica, Residency, State
 from weighthostd.lifecycle import small_files
 from weighthostd.lifecycle.daemon import Daemon
 from weighthostd.lifecycle.reservations import Layout, Reservation
+from weighthostd.state.daemon_state import OTHER_LOAD_SECONDS
 from weighthostd.state.sources import why_not_readable
 from weighthostd.workers.digests import can_compare
 
@@ -52,6 +53,23 @@ async def unpark(daemon: Daemon, *replicas: Replica) -> None:
         for shard in replica.shards:
             while not shard.on_device:
                 await _await_attempt(daemon, shard)
+
+
+async def save_dropped(daemon: Daemon) -> None:
+    """For an orderly stop: write the dropped versions whose files last only while they are open."""
+    for replica in daemon.catalog:
+        if replica.state not in (State.CURRENT, State.STAGED) or replica.saved:
+            continue
+        if replica.residency == Residency.DROPPED and daemon.saver.is_last_copy(replica):
+            await daemon.saver.finish()  # First what is in memory, which may have to make room.
+            try:
+                async with asyncio.timeout(OTHER_LOAD_SECONDS):
+                    with daemon.in_use(replica):
+                        await unpark(daemon, replica)
+            except (WeightHostError, TimeoutError) as error:
+                log.error(
+                    "%s cannot be written to disk, and its files have gone: %r", replica, error
+                )
 
 
 async def check_sources(daemon: Daemon, replicas: Sequence[Replica]) -> None:

@@ -73,7 +73,7 @@ class Saver:
             await self._sync()  # To notice files that were removed.
         for replica in self._catalog:
             replica.save_failed_at = 0
-            if self._has_no_other_copy(replica):
+            if replica.in_memory and self.is_last_copy(replica):
                 replica.for_disk = True
         await self._write_due()
         self._state.flush()
@@ -82,12 +82,12 @@ class Saver:
         except OSError as error:
             log.error("cannot write the records in %s: %s", self._folder, error.strerror)
 
-    def _has_no_other_copy(self, replica: Replica) -> bool:
+    def is_last_copy(self, replica: Replica) -> bool:
         """As once a trainer has pruned its checkpoint. A configured model is loaded anew."""
         state = self._state
         if replica.name in state.settings.preloads or not state.can_save(replica):
             return False
-        return replica.in_memory and has_left_its_source(replica, state.pool)
+        return has_left_its_source(replica, state.pool)
 
     def give_way(self, tier: str, name: str) -> bool:
         """Give up the name's versions that are in memory only to be written. False if none are."""
