@@ -98,6 +98,12 @@ CHANGES = [
         "a copy of the module",
         [1],
     ),
+    (
+        "net.load_state_dict(state); kept = torch.export.export(net, (x,)).module()\n"
+        "net = followers.Twice(1); gc.collect()",
+        "a copy of the module",
+        [1],
+    ),
     ("net.load_state_dict(state); net.half()", "float32 hosted", [1]),
 ]
 
@@ -108,6 +114,8 @@ def test_a_program_that_changes_what_it_loads_shows_as_behind(daemon, start, tmp
     publish(daemon, 2)
     worker = start("weighthost._model.idle.QUIET_SECONDS = 600")
     for change, reason, answer in CHANGES:
+        worker("net = kept = view = None; gc.collect()")
+        eventually(lambda: "a copy of the module" not in str(daemon.client.ps()))
         worker("net, state = followers.Twice(), safetensors.torch.load_file('net.safetensors')")
         assert worker(f"{change}; ask()") == answer
         shows_as_behind(daemon, reason)
@@ -392,3 +400,72 @@ def test_a_package_that_is_hosted_later_joins(daemon, start, package, device):
     daemon.client.load(second, "net", stage=True)
     daemon.client.promote("net", wait=True, timeout=30)
     assert worker(ask) == stock.expected(second, "relu", device)
+
+
+def test_a_forked_worker_s_first_call_gets_a_name_that_came_meanwhile(
+    daemon, start, tmp_path, package
+):
+    torch.save(Twice(1).state_dict(), tmp_path / "net.pt")
+    first, second = package("relu", "cpu"), package("tanh", "cpu")
+    worker = start(f"""
+import multiprocessing, os, stock
+net.load_state_dict(torch.load("net.pt"))
+model = torch._inductor.aoti_load_package({str(first)!r})
+pipe, theirs = multiprocessing.Pipe()
+if os.fork() == 0:
+    try:
+        pipe.close()
+        theirs.recv()
+        theirs.send((ask(), stock.answers(model, "relu", "cpu")))
+    finally:
+        os._exit(0)
+theirs.close()
+""")
+    daemon.client.load(tmp_path / "net.pt", device="cpu")
+    publish(daemon, 2)
+    for each in (first, second):
+        daemon.client.load(each, "package")
+    assert worker("pipe.send(1); pipe.recv()") == ([2], stock.expected(second, "relu", "cpu"))
+
+
+def test_loads_that_are_never_hosted_work_as_on_stock(daemon, start, device):
+    worker = start(f"""
+import os
+column = torch.tensor([[1.0, 2.0]], device={device!r})[:, 0]
+packed = torch.ones(4, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+torch.save({{"one": column, "none": torch.zeros(0, 5)[:, 0], "packed": packed}}, "sample.pt")
+safetensors.torch.save_file(followers.Twice(3).state_dict(), "net.safetensors")
+""")
+    assert worker("torch.load('sample.pt')['one'].tolist()") == [1]
+    lazy = (
+        "net.head = torch.nn.LazyLinear(2); state = safetensors.torch.load_file('net.safetensors')"
+    )
+    assert worker(f"{lazy}; net.load_state_dict(state, strict=False); ask()") == [3]
+    assert worker("""
+with safetensors.safe_open("net.safetensors", "pt") as file:
+    state = {key: file.get_tensor(key) for key in file.keys()}
+os.remove("net.safetensors")
+(net := followers.Twice()).load_state_dict(state)
+ask()
+""") == [3]
+
+
+def test_a_followed_model_that_is_cast_shows_as_behind(daemon, start, tmp_path):
+    programs.make(tmp_path, "llama")
+    daemon.client.load(tmp_path / "llama", "lm", device="cpu")
+    worker = start(f"{LM}lm = load().to(torch.bfloat16); lm(ids)", **programs.WITH_LIBRARIES)
+    weighthost.publish("lm", programs.llama(), socket=daemon.socket)
+    worker("lm(ids); pass")
+    shows_as_behind(daemon, "as after .to()")
+
+
+@pytest.mark.slow
+def test_a_base_that_joins_later_updates_under_its_adapter(daemon, start, tmp_path):
+    programs.make(tmp_path, "llama")
+    adapt = "import peft; lm = peft.get_peft_model(load(), peft.LoraConfig(r=2)).eval()"
+    worker = start(f"{LM}{adapt}", **programs.WITH_LIBRARIES)
+    daemon.client.load(tmp_path / "llama", "lm", device="cpu")
+    for _ in range(2):
+        weighthost.publish("lm", newer := programs.llama(), socket=daemon.socket, stage=True)
+        daemon.client.promote("lm", wait=True, timeout=30)
+        assert_answers_as(worker, newer)  # A new adapter adds nothing.

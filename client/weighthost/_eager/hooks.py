@@ -176,6 +176,14 @@ def watches_of(attached: Callee) -> list[Watch]:
     return [each for each in _watches if each.attached is attached]
 
 
+def note_copy(original: torch.nn.Module, copy: object) -> None:
+    """Tell the listeners of each watched module that is within `original`."""
+    inside = set(map(id, original.modules()))
+    for watch in _watches:
+        if id(watch.module()) in inside:
+            watch.note_copy(copy)
+
+
 def _top_submodules(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
     """Breadth first, leaving out what a hook would break or take off its fused path."""
     unhookable = torch.nn.TransformerEncoderLayer, torch.jit.ScriptModule
@@ -204,6 +212,10 @@ def unguard(module: Any, binding: Binding) -> None:
     """Remove the module's hooks, if they are still those that were made for `binding`."""
     if (watch := _guarded.get(module)) and watch.binding is binding:
         _guarded.pop(module).remove()
+
+
+def follows(module: torch.nn.Module) -> bool:
+    return module in _guarded and _guarded[module].attached.follows
 
 
 def report(module: torch.nn.Module) -> None:

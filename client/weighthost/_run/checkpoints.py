@@ -7,6 +7,7 @@ matched with those of the files that were read last by their content.
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import os
 import sys
@@ -109,7 +110,9 @@ def watch_safetensors() -> None:
         original = library.safe_open
 
         def read(path: str) -> Tensors:
-            with original(path, "pt") as file:
+            # If the file has gone meanwhile, its tensors count as copied by hand.
+            gone = contextlib.suppress(OSError, sys.modules["safetensors"].SafetensorError)
+            with gone, original(path, "pt") as file:
                 yield from ((key, file.get_tensor(key)) for key in file.keys())  # noqa: SIM118
 
         class safe_open:
@@ -170,7 +173,7 @@ def load_state_dict(load: Wrapper, module: Any, /, *args: Any, **kwargs: Any) ->
 
 def _follow(module: Any, missing: set[str], before: State, options: Options) -> bool:
     """Returns whether the module is about to get its weights from a name."""
-    slots = [s for s in slots_of(module, without=missing) if s.persistent and s.tensor.numel()]
+    slots = list(filter(joining.has_weights, slots_of(module, without=missing)))
     sums = {slot.name: joining.checksum(slot.tensor) for slot in slots if is_dense(slot.tensor)}
     files = list(_recent)
     for file in files:

@@ -215,6 +215,11 @@ ADAPTERS = (
         {"load": checkpoints.load_file, "nn.Module.load_state_dict": checkpoints.load_state_dict},
     ),
     Adapter(
+        TORCH,
+        "torch.export",
+        {"export": joining.export, "ExportedProgram.module": joining.module_of_export},
+    ),
+    Adapter(
         TRANSFORMERS,
         "transformers.modeling_utils",
         {"PreTrainedModel.from_pretrained": _from_pretrained},

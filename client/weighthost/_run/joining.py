@@ -13,10 +13,11 @@ import contextvars
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from weighthost._common import heap, render
 from weighthost._common.background import uninterrupted
+from weighthost._common.patches import Wrapper
 from weighthost._common.read_write_lock import Entry
 from weighthost._common.torch import torch
 from weighthost._common.torch_private import is_transforming
@@ -28,7 +29,6 @@ from weighthost._model.attach import attach
 from weighthost._model.attached_model import AttachedModel
 from weighthost._model.idle import Subject
 from weighthost._model.model import attached_of
-from weighthost._rpc import presence
 from weighthost._rpc.admin import Admin
 from weighthost._run import latecomers, program
 from weighthost._run.latecomers import Latecomer, Refusal, Sources
@@ -71,7 +71,9 @@ def checksum(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> Checksum
     With a `dtype`, it is the checksum that the tensor would have after that conversion.
     """
     dtype, sums = dtype or tensor.dtype, []
-    for piece in tensor.detach().contiguous().view(-1).split(_PIECE):
+    # Unlike `view`, this also gives a single value the stride of 1.
+    flat = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,))
+    for piece in flat.split(_PIECE):
         data = piece.to(dtype).view(torch.uint8)
         if data.storage_offset() % 8:
             data = data.clone()
@@ -88,7 +90,16 @@ def checksums(tensor: torch.Tensor) -> set[Checksum]:
     dtypes = {tensor.dtype}
     if tensor.is_floating_point():
         dtypes |= {torch.float32, torch.float16, torch.bfloat16}
-    return {checksum(tensor, dtype) for dtype in dtypes}
+    found = set()
+    for dtype in dtypes:
+        with contextlib.suppress(NotImplementedError):  # torch cannot convert float4.
+            found.add(checksum(tensor, dtype))
+    return found
+
+
+def has_weights(slot: Slot) -> bool:
+    is_lazy = torch.nn.parameter.is_lazy(slot.tensor)
+    return slot.persistent and not is_lazy and slot.tensor.numel() > 0
 
 
 class Origin(NamedTuple):
@@ -140,7 +151,7 @@ class Joiner(Latecomer, Subject):
 
     def _slots(self) -> list[Slot]:
         slots = (slot for at, module in self._modules.items() for slot in slots_of(module, at))
-        return [slot for slot in slots if slot.persistent and slot.tensor.numel()]
+        return list(filter(has_weights, slots))
 
     def _present_form(self) -> object:
         return {(slot.tensor.device, slot.tensor.dtype) for slot in self._slots()}
@@ -162,7 +173,7 @@ class Joiner(Latecomer, Subject):
         return self._attached.begin_call(frame, False)
 
     def enter(self, entry: Entry, may_update: bool = True) -> None:
-        presence.register(self._options)  # This may be a forked child.
+        self.look_after_fork()
         self.idle.interrupt()
         # A module may have moved to the hosted device since it was refused while idle.
         is_due = self._is_due or (self.name and not self._was_called)
@@ -289,3 +300,17 @@ def note_copy(original: Callee, copy: object) -> None:
 
 
 hooks.copy_listeners.append(note_copy)
+
+
+def export(original: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+    """For `torch.export.export`, whose result is a copy too."""
+    exported = original(*args, **kwargs)
+    hooks.note_copy(args[0] if args else kwargs["mod"], exported)
+    return exported
+
+
+def module_of_export(original: Wrapper, exported: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The copy lasts for as long as this module, so the module keeps the exported program."""
+    module = original(exported, *args, **kwargs)
+    weakref.finalize(module, id, exported).atexit = False
+    return module

@@ -7,10 +7,11 @@ import functools
 import os
 import weakref
 
-from weighthost._common import render
+from weighthost._common import fork, render
 from weighthost._common.background import Background, NoThreadError
 from weighthost._common.living import Living
 from weighthost._rpc import admin, presence
+from weighthost._rpc.waiting import unasked
 from weighthost._share.options import Options
 from weighthost._transport.address import StrPath
 from weighthost.errors import ModelNotFoundError, WeightHostError
@@ -40,7 +41,7 @@ class Latecomer:
     def __init__(self, sources: Sources, options: Options, name: str | None = None) -> None:
         self.sources, self.name = sources, name
         self._options = options
-        self._is_waiting = True
+        self._is_waiting, self._generation = True, fork.generation
         self._withdraw = weakref.finalize(self, _withdraw, id(self))
         self._withdraw.atexit = False
         waiting.add(self)
@@ -55,6 +56,14 @@ class Latecomer:
         presence.await_name(id(self), () if self.name else self.sources)
         if not self._is_waiting:  # Another thread may have stopped it meanwhile.
             _withdraw(id(self))
+
+    def look_after_fork(self) -> None:
+        """For the start of a call. A forked child has heard no news until its first."""
+        if self._is_waiting and self._generation != fork.generation:
+            self._generation = fork.generation
+            presence.register(self._options)
+            with unasked():
+                self.look()
 
     def on_name(self) -> None:
         raise NotImplementedError

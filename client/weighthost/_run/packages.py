@@ -52,8 +52,7 @@ class Package:
             self.model: Any = self._shared()
         except WeightHostError as error:
             self.model, self.refused_at = self._private(error), chances
-        if options.follow and not self.follows:
-            self._latecomer = _Latecomer(self, options)
+        self.latecomer = _Latecomer(self, options) if options.follow and not self.follows else None
 
     @property
     def follows(self) -> bool:
@@ -148,6 +147,8 @@ def _stock_subclass() -> Any:
 
         def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
             package = self._package
+            if package.latecomer:
+                package.latecomer.look_after_fork()
             if package.refused_at is not None:
                 package.join()
             return package.model(*args, **kwargs)

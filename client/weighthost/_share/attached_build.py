@@ -94,8 +94,8 @@ class Build:
             elif slot.is_small_gpu_buffer:
                 self._keep_private(slot, figures.SMALL_BUFFERS)
         marks = (figures.mark_of(slot.tensor) for slot in slots)
-        if any(mark and not mark.origin for mark in marks):
-            # The module is bound to a name, and keeps the guard that updates it.
+        if hooks.follows(module) or any(mark and not mark.origin for mark in marks):
+            # The module is bound to a name, and keeps the guard that updates it or says why not.
             self.binding.report()
         else:
             self._attached.add_module(module, self.binding)

@@ -169,7 +169,13 @@ class Loader:
             made_up = {name for each in fresh for name in each.named(each.keys().missing)}
             take_values({name: slots[name] for name in slots.keys() - made_up}, values)
             own.follow(weights.lease)
-            binding = bind_loaded(weights, loaded, self._reload, own)
+            known = {id(slot.tensor) for slot in slots.values()}
+
+            def was_loaded(slot: Slot) -> bool:
+                """The program may have added weights since, such as an adapter's."""
+                return id(slot.tensor) in known or not slot.persistent
+
+            binding = bind_loaded(weights, loaded, self._reload, own, was_loaded)
             for each in loaded:
                 attached.add_module(each.module, binding)
 

@@ -43,13 +43,17 @@ Reload = Callable[[Weights, dict[str, int]], list[Loaded]]
 
 
 def bind_loaded(
-    weights: Weights, loaded: Sequence[Loaded], reload: Reload, belongings: Belongings | None
+    weights: Weights,
+    loaded: Sequence[Loaded],
+    reload: Reload,
+    belongings: Belongings | None,
+    was_loaded: Callable[[Slot], bool] = lambda slot: True,
 ) -> Binding:
     """A version with the same names updates as for `bind`. For any other, the library loads again.
 
     So a trainer's names, fused experts and a tied head all mean what they do to the library.
     """
-    slots = [slot for each in loaded for slot in each.slots()]
+    slots = [slot for each in loaded for slot in each.slots() if was_loaded(slot)]
     missing, unexpected = _keys(loaded)
     # bitsandbytes keeps scales in a parameter's attributes, which have no place to link.
     scales = [
