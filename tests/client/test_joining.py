@@ -294,11 +294,14 @@ net.load_state_dict(torch.load("net.pt"))
 def test_a_program_that_reads_many_files_awaits_only_the_latest(daemon, start, tmp_path):
     for number in range(30):
         torch.save(Twice(number).state_dict(), tmp_path / f"{number}.pt")
-    worker = start("[torch.load(f'{number}.pt') for number in range(30)]")
+    worker = start("states = [torch.load(f'{number}.pt') for number in range(30)]")
     awaited = worker("weighthost._rpc.presence._awaited_sources()")
     assert sorted(awaited) == [str(tmp_path / f"{number}.pt") for number in range(22, 30)]
-    daemon.client.load(tmp_path / "29.pt", "net", device="cpu")
+    daemon.client.load(tmp_path / "29.pt", "last", device="cpu")
     shows_as_behind(daemon, "has not given it to load_state_dict")
+    daemon.client.load(tmp_path / "1.pt", "net", device="cpu")
+    publish(daemon, 50)
+    assert worker("net.load_state_dict(states[1]); ask()") == [50]
 
 
 @pytest.mark.parametrize(("hosted", "opened"), [("link.pt", "net.pt"), ("net.pt", "link.pt")])

@@ -11,6 +11,7 @@ import contextlib
 import functools
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -60,6 +61,8 @@ class _File:
 
 # A program may read a few checkpoints before it loads the first.
 _recent: collections.deque[_File] = collections.deque(maxlen=8)
+# An earlier file is remembered for as long as the program keeps a tensor that it has read there.
+_files: weakref.WeakKeyDictionary[torch.UntypedStorage, _File] = weakref.WeakKeyDictionary()
 
 
 # By each file that is hosted, or among the recent ones: shows the process as behind until a module
@@ -85,6 +88,7 @@ def load_file(load: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
     if running and isinstance(path, str | os.PathLike):
         file = _File(os.fspath(path), running.options, lambda: _tensors_in(loaded))
         file.origins()  # Before the program can change them.
+        _files.update((tensor.untyped_storage(), file) for _, tensor in _tensors_in(loaded))
         _note_read(file)
     return loaded
 
@@ -152,7 +156,9 @@ def watch_safetensors() -> None:
 def load_state_dict(load: Wrapper, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     running = joining.following()
     joining.leave(module)
-    if running is None or not any(file.origins() for file in list(_recent)):
+    state = args[0] if args else kwargs.get("state_dict")
+    files = _candidates(state) if running else []
+    if running is None or not any(file.origins() for file in files):
         return load(module, *args, **kwargs)
     before = State(module)
     if any(each.name for each in _unused.copy().values()):
@@ -160,7 +166,7 @@ def load_state_dict(load: Wrapper, module: Any, /, *args: Any, **kwargs: Any) ->
     try:
         result = load(module, *args, **kwargs)
         with busy():
-            is_joining = _follow(module, set(result.missing_keys), before, running.options)
+            is_joining = _follow(module, files, set(result.missing_keys), before)
     except BaseException:
         running.left_alone.discard(module)
         raise
@@ -171,11 +177,17 @@ def load_state_dict(load: Wrapper, module: Any, /, *args: Any, **kwargs: Any) ->
     return result
 
 
-def _follow(module: Any, missing: set[str], before: State, options: Options) -> bool:
+def _candidates(state: object) -> list[_File]:
+    """The files that a state dict may come from, the likeliest first."""
+    own = (_files.get(tensor.untyped_storage()) for _, tensor in _tensors_in(state))
+    return list(dict.fromkeys([*filter(None, own), *_recent]))
+
+
+def _follow(module: Any, files: list[_File], missing: set[str], before: State) -> bool:
     """Returns whether the module is about to get its weights from a name."""
     slots = list(filter(joining.has_weights, slots_of(module, without=missing)))
     sums = {slot.name: joining.checksum(slot.tensor) for slot in slots if is_dense(slot.tensor)}
-    files = list(_recent)
+    options = files[0].options
     for file in files:
         found = _match(sums, file.origins())
         if slots and len(found) == len(slots):
