@@ -249,13 +249,11 @@ def test_a_node_without_room_or_without_an_answer_is_named(do, nodes, version):
     small, frozen = (node for node in nodes if node is not reader)
     small.daemon.stop()
     small.daemon.configure('budget.cpu = "3MiB"').start()
-    for process in (stopped := frozen.processes()):
-        process.send_signal(signal.SIGSTOP)
+    frozen.send_signal(signal.SIGSTOP)
     try:
         done = do("load", version(2, "v1.safetensors", 4 * MiB), "policy", timeout=8)
     finally:
-        for process in stopped:
-            process.send_signal(signal.SIGCONT)
+        frozen.send_signal(signal.SIGCONT)
         small.daemon.configure("")
     assert "did not answer for 30 s" in done.all[frozen.id]["reason"]
     assert done.all[small.id]["outcome"] == "failed" and "budget" in done.error

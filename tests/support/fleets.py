@@ -35,6 +35,11 @@ class Node:
     def processes(self):
         return [self.raylet, *self.raylet.children(recursive=True)]
 
+    def send_signal(self, number):
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):  # Ray ends workers at any time.
+                process.send_signal(number)
+
 
 class Cluster(contextlib.ExitStack):
     """A head without a daemon, and the nodes that `add` starts."""
