@@ -17,6 +17,11 @@ def plain(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def one_line(text: str) -> str:
+    """For another library's message, which may have several lines, within one of ours."""
+    return " ".join(text.split())
+
+
 def some(items: Sequence[str], limit: int = 8) -> str:
     rest = len(items) - limit
     return ", ".join(items[:limit]) + (f" and {rest} more" if rest > 0 else "")

@@ -125,7 +125,7 @@ class _Call:
         except WeightHostError:
             raise
         except Exception as error:  # If the program is at fault, its own files fail likewise.
-            why = " ".join(str(error).split())[:300]
+            why = render.one_line(str(error))[:300]
             raise MismatchError(
                 render.plain(f"the library cannot load its current version: {why}")
             ) from error

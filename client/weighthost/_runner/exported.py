@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from weighthost._common import torch_private
+from weighthost._common import render, torch_private
 from weighthost._common.torch import torch
 from weighthost._protocol.manifest import Runner
 from weighthost._weights.views import Weights
@@ -26,7 +26,7 @@ class Exported:
         try:
             program = torch_private.exported_program(text, tables["weights"], tables["constants"])
         except Exception as error:
-            cause = " ".join(str(error.__cause__ or error).split())[:300]
+            cause = render.one_line(str(error.__cause__ or error))[:300]
             raise IncompatibleError(
                 f"{name}'s graph does not open under torch {torch.__version__}: {cause}; use the "
                 "torch that exported it, and import its custom operators before attaching"

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
+from weighthost._common import render
 from weighthost._protocol.loading import CONFIGURATION, MAX_SMALL_BYTES, MAX_SMALL_FILES, Origin
 from weighthost._source import disk, folders, small_files
 from weighthost._source.address import without_secrets
@@ -97,7 +98,7 @@ class Hub(disk.Disk):
         except WeightHostError:
             raise
         except Exception as error:
-            cause = " ".join(without_secrets(str(error)).split())[:400].rstrip(".")
+            cause = render.one_line(without_secrets(str(error)))[:400].rstrip(".")
             remedy = "check the network and the cache's disk, or try later"
             if _is_refusal(error) or isinstance(error, ValueError):
                 remedy = "check the name, and that HF_TOKEN gives access to it"

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 
+from weighthost._common import render
 from weighthost.errors import NameConflictError, WeightHostError
 from weighthostd.common.async_io import cancel_all
 from weighthostd.core.history import CONFIGURATION
@@ -159,7 +160,7 @@ class _Keeper:
             self._daemon.failures.pop(name, None)
         except (WeightHostError, OSError) as error:
             if self._catalog.ready(name) in ([], before):
-                failure = self._daemon.failures[name] = " ".join(str(error).split())
+                failure = self._daemon.failures[name] = render.one_line(str(error))
                 log.error("cannot load %s as configured: %s", name, failure)
                 self._end_wait()
                 return False

@@ -35,7 +35,7 @@ def load_from(
             if isinstance(error, WeightHostError) or str(folder) not in str(error):
                 raise
             # The library speaks of the temporary folder, which means nothing to the caller.
-            why = " ".join(str(error).replace(str(folder), name).split())[:600]
+            why = render.one_line(str(error).replace(str(folder), name))[:600]
             raise SourceError(render.plain(f"the library cannot load {name}: {why}")) from None
         _check_tokenizers(built, folder, name)
     return built

@@ -82,7 +82,7 @@ def _convert(reload: Reload, weights: Weights, hosted: Mapping[str, int]) -> Off
             loaded = reload(weights, dict(hosted))
     except Exception as error:
         name, version, _ = weights.lease.model
-        why = " ".join(str(error).split())[:300]
+        why = render.one_line(str(error))[:300]
         raise MismatchError(
             render.plain(f"the library cannot load {name}@{version} as it did the first: {why}")
         ) from None

@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from weighthost._common import render
 from weighthost._common.patches import replace
 from weighthost._common.torch import torch
 from weighthost._common.transformers import LAST_STEP, form_of, translate, wanted_dtypes
@@ -112,7 +113,7 @@ def _asking() -> Iterator[None]:
         with replace(constants, "HF_HUB_OFFLINE", True), warnings.catch_warnings(action="ignore"):
             yield
     except Exception as error:
-        raise NoAnswerError(" ".join(str(error).split())[:200] or repr(error)) from None
+        raise NoAnswerError(render.one_line(str(error))[:200] or repr(error)) from None
     finally:
         logging.disable(logging.NOTSET)
 
