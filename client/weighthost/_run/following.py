@@ -69,9 +69,7 @@ class _Call:
             with attach(name, follow=True, socket=sharing.socket, label=sharing.label) as model:
                 return self._on_hosted(attached_of(model))
         parts = () if name else self._sources_of_components()
-        with contextlib.suppress(WeightHostError):
-            name = name_of(parts, sharing) if parts else None
-        if name:
+        if parts and _is_hosted(parts, sharing):
             built = self._load(self._path, **self._options)
             Refusal(self._sources, sharing, built, "its components follow names of their own")
             return built
@@ -185,6 +183,13 @@ class _Call:
         for setting in changed:
             setattr(config, setting, getattr(current, setting, None))
         return config
+
+
+def _is_hosted(sources: Sources, sharing: Options) -> bool:
+    """False too if the daemon cannot say."""
+    with contextlib.suppress(WeightHostError):
+        return name_of(sources, sharing) is not None
+    return False
 
 
 def _files_at(path: str, options: dict[str, Any]) -> dict[str, bytes]:
