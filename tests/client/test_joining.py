@@ -229,8 +229,11 @@ def test_a_followed_model_knows_its_path_and_keeps_to_its_tokenizer(daemon, star
     transformers.AutoModel.from_pretrained(tmp_path / "bert").save_pretrained(tmp_path / "other")
     (tmp_path / "other/vocab.txt").write_text("\n".join(reversed(programs.WORDS)))
     daemon.client.load(tmp_path / "other", "encoder")
+    worker("said = []; warnings.simplefilter('always')")
+    worker("warnings.showwarning = lambda message, *_: said.append(str(message))")
     worker(load)
-    shows_as_behind(daemon, "vocab.txt")
+    assert "has another vocab.txt" in str(worker("said"))
+    shows_as_behind(daemon, "what has changed in tokenizer.json, tokenizer_config.json, vocab.txt")
 
 
 @pytest.mark.slow
