@@ -15,6 +15,9 @@ TORCH_INDEX_URL ?=
 JOBS ?= $(shell n=$$(nproc); echo $$((n < 7 ? n + 2 : 8)))
 QUICK := tests/unit tests/compat/test_protocol.py tests/daemon/test_daemon.py tests/client/test_cli.py
 
+# Put before a command that is only for a machine with a GPU.
+ON_A_GPU := test ! -e /dev/nvidiactl ||
+
 BIN := $(abspath $(VENV))/bin
 TOOLS := $(abspath .cache/tools)
 NODE := $(abspath .cache/kubernetes)
@@ -33,7 +36,8 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev tools
 	$(BIN)/python tests/support/packages.py
 	$(BIN)/pytest -m 'not alone and not slow' -n $(JOBS) --dist worksteal
-	test ! -e /dev/nvidiactl || $(BIN)/pytest -m 'alone and not slow'
+	$(ON_A_GPU) $(BIN)/pytest --gpu -m 'not alone and not slow' -n $(JOBS) --dist worksteal
+	$(ON_A_GPU) $(BIN)/pytest --gpu -m 'alone and not slow'
 
 # For everyday work: logic, the protocol and a running daemon, in under a minute.
 test-quick: $(VENV)/.installed-dev
@@ -43,6 +47,8 @@ test-quick: $(VENV)/.installed-dev
 test-slow: $(VENV)/.installed-dev tools
 	$(BIN)/pytest -m 'slow and not alone' -n $(JOBS) --dist worksteal
 	$(BIN)/pytest -m 'slow and alone'
+	$(ON_A_GPU) $(BIN)/pytest --gpu -m 'slow and not alone' -n $(JOBS) --dist worksteal
+	$(ON_A_GPU) $(BIN)/pytest --gpu -m 'slow and alone'
 
 # Ray, and four nodes in network namespaces that are updated under faults. UPDATES and SEED may be set.
 test-cluster: $(VENV)/.installed-dev tools
@@ -80,7 +86,7 @@ test-vllm: test-vllm-$(VLLM) test-vllm-newest
 
 # On a GPU of 80 GB. PYTHON must have vLLM for it, this checkout, hypothesis, pytest and pytest-timeout.
 test-vllm-gpu:
-	$(PYTHON) -m pytest tests/vllm/test_gpu.py
+	$(PYTHON) -m pytest --gpu tests/vllm/test_gpu.py
 	$(PYTHON) tests/vllm/support/speed.py
 
 test-vllm-%:
@@ -96,6 +102,7 @@ test-apps:
 	.cache/apps/bin/pip install --quiet --no-compile torch==$(APPS_TORCH) torchvision \
 		--editable '.[apps]' hypothesis psutil pytest pytest-timeout
 	.cache/apps/bin/pytest tests/apps
+	$(ON_A_GPU) .cache/apps/bin/pytest --gpu tests/apps
 
 # The fault test, for longer than `make test-slow` runs it.
 faults: $(VENV)/.installed-dev

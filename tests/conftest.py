@@ -5,8 +5,9 @@ import hypothesis
 import pytest
 
 import packages
-from kinds import Kind, need_gpu
+from kinds import Kind
 from processes import Daemon, Worker
+from weighthost._segments import cuda
 
 # Tests run side by side, where OpenMP's spinning threads would take the cores from each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -27,13 +28,49 @@ def no_other_daemon(monkeypatch):
     monkeypatch.setenv("WEIGHTHOST_SOCKET", f"/tmp/wh-nobody-{os.getpid()}.sock")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="Run only the tests that need a GPU.")
+
+
+def pytest_configure(config):
+    """A load goes to a GPU if there is one, so the other tests must see none on any machine.
+
+    A process cannot hide its GPUs once it has started CUDA, hence the two runs.
+    """
+    if not config.getoption("gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def gpus_needed(item):
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    if "two_gpus" in item.fixturenames:
+        return 2
+    if {"cuda", "gpu_kind"} & set(item.fixturenames) or given.get("kind") in ("vmm", "ipc"):
+        return 1
+    devices = f"{given.get('device')} {given.get('devices')}".split()
+    return len({each for each in devices if each.startswith("cuda")})
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if gpus_needed(item) and item.get_closest_marker("alone_on_a_gpu"):
+            item.add_marker("alone")
+    if config.getoption("gpu"):
+        config.hook.pytest_deselected(items=[each for each in items if not gpus_needed(each)])
+        items[:] = filter(gpus_needed, items)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     """Skip a GPU's test before any fixture has started a daemon or imported a library."""
-    given = item.callspec.params if hasattr(item, "callspec") else {}
-    on_gpu = given.get("device") == "cuda" or given.get("kind") in ("vmm", "ipc")
-    if on_gpu or {"cuda", "gpu_kind"} & set(item.fixturenames):
-        need_gpu()
+    if needed := gpus_needed(item):
+        import torch
+
+        if not item.config.getoption("gpu"):
+            pytest.skip("needs a GPU, and --gpu")
+        if not torch.version.cuda or cuda.no_gpu() or len(cuda.gpus()) < needed:
+            pytest.skip(f"needs {needed} GPU(s) and a CUDA build of torch")
 
 
 @pytest.fixture(params=["memfd", "vmm", "ipc"])
@@ -51,17 +88,14 @@ def device(request):
     return request.param
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        on_gpu = getattr(item, "callspec", None) and item.callspec.params.get("device") == "cuda"
-        if on_gpu and item.get_closest_marker("alone_on_a_gpu"):
-            item.add_marker("alone")
-
-
 @pytest.fixture(name="cuda")
-def only_with_a_gpu():
-    need_gpu()
+def one_gpu():
+    """A test that takes this runs only on a GPU."""
+
+
+@pytest.fixture
+def two_gpus():
+    """A test that takes this runs only on two GPUs."""
 
 
 @pytest.fixture(scope="session")

@@ -390,12 +390,8 @@ def test_cuda_and_host_segments_over_nccl(cuda, running, name, tmp_path, count):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["gloo", "nccl"])
-def test_a_receiver_that_dies_is_an_error_in_the_trainer(request, running, name, tmp_path, backend):
-    device = "cpu"
-    if backend == "nccl":
-        request.getfixturevalue("cuda")
-        device = "cuda"
+def test_a_receiver_that_dies_is_an_error_in_the_trainer(running, name, tmp_path, device):
+    backend = "nccl" if device == "cuda" else "gloo"
     weighthost.publish(name, weights(device), socket=running[0].socket)
     hosts = lambda rank: {"NCCL_HOSTID": f"{os.getpid()}-{rank}"}  # noqa: E731
     with group(2, backend, tmp_path / "store", hosts) as pair:

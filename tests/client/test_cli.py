@@ -121,7 +121,7 @@ def test_doctor_says_that_torch_cannot_be_imported(daemon, tmp_path):
 
 @pytest.mark.alone
 @pytest.mark.slow
-def test_demo(tmp_path):
+def test_demo(tmp_path, device):
     done = weightctl("demo", env=os.environ | {"TMPDIR": str(tmp_path)}, cwd=tmp_path)
     print(done.stdout, done.stderr)
     assert done.returncode == 0

@@ -12,7 +12,6 @@ import transformers
 import programs
 import ranks
 import weighthost
-from kinds import need_gpu
 from processes import WorkerError, eventually
 from weighthost._publish import replica
 from weighthost.integrations._huggingface.placement import shortest_map
@@ -22,8 +21,6 @@ TOKENS = [[1, 2, 3, 4]]
 
 @pytest.fixture(params=["cpu cpu", "cuda:0 cpu", "cuda:0 cuda:1"])
 def devices(request):
-    if count := request.param.count("cuda"):
-        need_gpu(count)
     return request.param.split()
 
 

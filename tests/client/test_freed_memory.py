@@ -30,7 +30,7 @@ torch.empty(16 << 20, dtype=torch.uint8)
 
 @pytest.fixture(scope="module")
 def parent():
-    with contextlib.closing(Worker("/nonexistent", {"CUDA_VISIBLE_DEVICES": ""})) as worker:
+    with contextlib.closing(Worker("/nonexistent")) as worker:
         worker("import programs")
         yield worker
 

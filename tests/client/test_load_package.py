@@ -9,20 +9,12 @@ import torch
 
 import stock
 import weighthost
-from kinds import need_gpu
 from processes import eventually, together
 
 
 def answers(daemon, path, device):
     with weighthost.load_package(path, socket=daemon.socket) as model:
         return stock.answers(model, "relu", device)
-
-
-@pytest.fixture(params=["cpu", "cuda"])
-def device(request):
-    if request.param == "cuda":
-        need_gpu()
-    return request.param
 
 
 def test_two_files_of_one_name(daemon, package, tmp_path, device):

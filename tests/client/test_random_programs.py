@@ -1,6 +1,6 @@
 """Random programs give the same at each step under `run` as on stock PyTorch, and are shared.
 
-`PROGRAMS=1000 SEED=0 pytest tests/client/test_random_programs.py -k cuda -n 2` is a long run.
+`PROGRAMS=1000 SEED=0 pytest tests/client/test_random_programs.py --gpu -n 2` is a long run.
 """
 
 import contextlib

@@ -10,7 +10,6 @@ import torch
 import programs
 import ranks
 import weighthost
-from kinds import need_gpu
 from processes import Worker, WorkerError, eventually, together
 
 ATTACH = "model = weighthost.attach('net', rank=rank, group=world)"
@@ -70,10 +69,7 @@ def marks(group):
 
 @pytest.mark.parametrize("devices", ["cpu cpu", "cuda:0 cuda:0", "cuda:0 cuda:1"])
 @pytest.mark.slow
-def test_two_ranks_through_100_updates(devices, daemon, request, publish):
-    if "cuda" in devices:
-        need_gpu(len({*devices.split()}))
-    group = request.getfixturevalue("group")
+def test_two_ranks_through_100_updates(devices, daemon, group, publish):
     publish(mark := 1, devices.split())
     together(group, ATTACH)
     for worker in group:
@@ -251,7 +247,7 @@ def test_tensor_parallel_transformers_under_run(daemon, new_worker, tmp_path):
     group = []
     for rank in map(str, (0, 1)):
         names = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
-        group.append(new_worker(environment=names | {"CUDA_VISIBLE_DEVICES": ""}))
+        group.append(new_worker(environment=names))
     results = together(
         group,
         f"""

@@ -66,7 +66,6 @@ def run(
     program = f"""
 import os, torch, weighthost
 os.chdir({str(folder)!r})
-os.environ |= {{"CUDA_VISIBLE_DEVICES": ""}} if {device == "cpu"} else {{}}
 device = {device!r}
 ids = torch.tensor([[5, 6, 7]], device=device)
 torch.set_grad_enabled(False)

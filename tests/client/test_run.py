@@ -67,7 +67,7 @@ for method in ("spawn", "fork"):
 
 @pytest.fixture(scope="module")
 def parent():
-    with contextlib.closing(Worker("/nonexistent", **programs.WITHOUT_A_GPU)) as worker:
+    with contextlib.closing(Worker("/nonexistent", **programs.WITH_LIBRARIES)) as worker:
         worker("import programs; from transformers import AutoModelForCausalLM, LlamaForCausalLM")
         yield worker
 

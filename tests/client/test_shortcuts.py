@@ -38,7 +38,7 @@ def filled(model, value):
 
 @pytest.fixture(scope="module")
 def parent():
-    with contextlib.closing(Worker("/nonexistent", **programs.WITHOUT_A_GPU)) as worker:
+    with contextlib.closing(Worker("/nonexistent", **programs.WITH_LIBRARIES)) as worker:
         worker("import programs; from diffusers import ModelMixin")
         yield worker
 

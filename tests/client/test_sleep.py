@@ -508,8 +508,7 @@ def test_ipc_weights_stay_and_show_says_why(daemon, checkpoint, new_worker, cuda
 def test_the_trial_says_whether_contexts_can_sleep(device):
     gates.build_real()
     code = "import weighthost._sleep as s; print(s.why_contexts_cannot_sleep())"
-    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
-    said = subprocess.check_output([sys.executable, "-c", code], env=os.environ | hidden, text=True)
+    said = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert said == "None\n" if device == "cuda" else "driver" in said or "cuInit" in said
 
 

@@ -10,16 +10,17 @@ import stock
 import tamper
 import weighthost
 import zoo
-from kinds import Kind, need_gpu
+from kinds import Kind
 from processes import WorkerError, assert_fails, eventually
 from weighthost._segments import cuda
+
+pytestmark = pytest.mark.usefixtures("cuda")
 
 ANOTHER_GPU = "GPU-00000000-1111-2222-3333-444444444444"
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def gpu():
-    need_gpu()
     return cuda.gpus()[0]
 
 
@@ -49,8 +50,7 @@ def test_clients_match_by_uuid(daemon, host, gpu):
         daemon.attach("relu", device_index=99)
 
 
-def test_a_copy_on_each_of_two_gpus(daemon, package, new_worker, gpu_kind):
-    need_gpu(2)
+def test_a_copy_on_each_of_two_gpus(daemon, package, new_worker, gpu_kind, two_gpus):
     path = package("relu", "cuda")
     daemon.client.load(path, device=["cuda:0", "cuda:1"], handles=gpu_kind.handles)
     worker = new_worker(environment={"CUDA_VISIBLE_DEVICES": cuda.gpus()[1].uuid})

@@ -96,7 +96,6 @@ def test_an_unchanged_service_sleeps_and_wakes(daemon, device, tmp_path):
     command = [sys.executable, "-m", "weighthost._cli", "run", "--sleep-after=0.5", "--strict"]
     command += ["--", sys.executable, "-m", "uvicorn", "idle_service:app", f"--uds={address}"]
     settings = {"WEIGHTHOST_SOCKET": daemon.socket, "MODEL": str(tmp_path / "lm")}
-    settings |= {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
 
     def sleeps():
         assert server.poll() is None, "the service has exited"

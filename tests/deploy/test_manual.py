@@ -22,8 +22,6 @@ import zoo
 from manual import blocks, prose
 from processes import Worker, WorkerError, eventually, together
 
-ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": ""}
-
 SET_UP = """
 import torch
 from zoo import Mlp as Net
@@ -48,9 +46,9 @@ class Reader:
 
     def __init__(self, folder, daemon, new_worker):
         self.folder, self.daemon = folder, daemon
-        self.python = new_worker(daemon.socket, cwd=folder, environment=ON_THE_CPU)
+        self.python = new_worker(daemon.socket, cwd=folder)
         self.python(SET_UP)
-        self.environment = os.environ | programs.OFFLINE | ON_THE_CPU
+        self.environment = os.environ | programs.OFFLINE
         self.environment["WEIGHTHOST_SOCKET"] = daemon.socket
         self.environment["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 
@@ -256,7 +254,7 @@ def ranks(reader, new_daemon, new_worker):
 
     def start(apart):
         daemons = [reader.daemon, new_daemon("--device", "cpu").start() if apart else reader.daemon]
-        settings = ON_THE_CPU | {"GLOO_SOCKET_IFNAME": "lo"}
+        settings = {"GLOO_SOCKET_IFNAME": "lo"}
         workers = [new_worker(each.socket, environment=settings) for each in daemons]
         for rank, worker in enumerate(workers):
             worker(f"{SET_UP}rank, step = {rank}, 1")
@@ -301,6 +299,7 @@ def test_a_module_as_its_device_map_lays_it_out(reader):
 
 @pytest.mark.slow
 def test_a_fleet(reader):
+    pytest.importorskip("ray")
     reader.save("step-2000.safetensors", marked(2))
     reader.save("step-3000.safetensors", marked(3))
     with fleets.Cluster() as cluster:

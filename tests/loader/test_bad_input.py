@@ -11,7 +11,6 @@ import tamper
 import weighthost
 from processes import assert_fails, weightctl
 from weighthost._common import host_memory
-from weighthost._segments import cuda
 
 
 @pytest.fixture
@@ -94,12 +93,9 @@ def test_a_cpu_package_is_not_for_a_gpu(daemon, good):
     assert_fails(daemon.ctl("load", good, "--device", "gpu"), "'gpu' is not a device")
 
 
-def test_a_cuda_package_where_there_is_no_gpu(monkeypatch, new_daemon, good, tmp_path):
+def test_a_cuda_package_where_there_is_no_gpu(daemon, good, tmp_path):
     path = tamper.with_metadata(good, tmp_path / "gpu.pt2", AOTI_DEVICE_KEY="cuda")
-    if os.path.exists("/dev/nvidiactl"):
-        cuda.gpus()  # Before the variable is set, so that this process keeps its GPUs.
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    failed = new_daemon().start().ctl("load", path)
+    failed = daemon.ctl("load", path)
     assert_fails(failed, "gpu was compiled for CUDA, but the daemon has no GPU")
 
 

@@ -215,7 +215,7 @@ class Worker:
         env = os.environ | {"WEIGHTHOST_SOCKET": socket} | (environment or {})
         if imports and warm.can_fork(environment or {}):
             # Some libraries start CUDA as they are imported, which no fork survives.
-            if os.path.exists("/dev/nvidiactl"):
+            if os.path.exists("/dev/nvidiactl") and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
                 imports = ("torch", "stock")
             self.process = warm.Forked(imports, ["worker"], env, cwd)
         else:

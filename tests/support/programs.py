@@ -17,7 +17,6 @@ WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "hello", "world"]
 # Arguments for a Worker that has imported the libraries. See offline.py.
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HOME": "/proc/nowhere"}
 WITH_LIBRARIES = {"environment": OFFLINE, "imports": ("torch", "stock", "offline")}
-WITHOUT_A_GPU = WITH_LIBRARIES | {"environment": OFFLINE | {"CUDA_VISIBLE_DEVICES": ""}}
 
 
 def recipes():

@@ -23,8 +23,8 @@ FIXED = (
 )
 
 
-@pytest.fixture(scope="module", autouse=True)
-def only_with_vllm_for_a_gpu():
+@pytest.fixture(autouse=True)
+def only_with_vllm_for_a_gpu(cuda):
     need_vllm_for_a_gpu()
 
 

@@ -14,7 +14,6 @@ from pathlib import Path
 import pytest
 from engines import OFFLINE, ON_THE_CPU, PROMPTS, end_group
 
-from kinds import need_gpu
 from processes import eventually
 
 HOSTED = "--load-format", "weighthost"
@@ -25,7 +24,6 @@ _FOR_THE_CPU = "--enforce-eager", "--compilation-config", '{"custom_ops": ["none
 
 
 def need_vllm_for_a_gpu():
-    need_gpu()
     if not importlib.util.find_spec("triton"):
         pytest.skip("this vLLM was installed for the CPU; see `make test-vllm-gpu`")
 
