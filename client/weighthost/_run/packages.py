@@ -21,6 +21,9 @@ from weighthost._share.options import Options, busy
 from weighthost._weights import graphs
 from weighthost.errors import UsageError, WeightHostError
 
+# Before any of `presence.chances`, so that the next try is due.
+_LONG_AGO = -1
+
 
 def load(original: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
     running = program.current()
@@ -79,7 +82,7 @@ class Package:
         """Take the shared model, if it has the same file and calls have left no state behind."""
         with self._lock, contextlib.suppress(WeightHostError):
             if has_name and not (self.follows or self._has_own_loader):
-                self.refused_at = -1
+                self.refused_at = _LONG_AGO
             if self.refused_at in (None, presence.chances) or graphs.is_capturing():
                 return
             self.refused_at = presence.chances
