@@ -469,6 +469,24 @@ def test_a_follower_says_that_the_daemon_left_with_its_update(daemon, model, pub
         assert held(model) == {1}
 
 
+def test_a_forked_child_says_so_too_after_its_parent_has(daemon, new_worker):
+    weighthost.publish("net", Twice(1), socket=daemon.socket)
+    (worker := new_worker())("""
+import os, warnings
+model = weighthost.attach("net", follow=True)
+
+def count_warnings():
+    with warnings.catch_warnings(record=True) as said, model.hold():
+        return len(said)
+""")
+    worker.process.send_signal(signal.SIGSTOP)
+    weighthost.publish("net", Twice(2), socket=daemon.socket)
+    daemon.kill()
+    worker.process.send_signal(signal.SIGCONT)
+    assert worker("count_warnings()") == 1
+    assert worker("os.waitpid(os.fork() or os._exit(count_warnings()), 0)[1] >> 8") == 1
+
+
 def test_a_lost_staged_version_is_not_shown_as_the_model(daemon, model, device):
     weighthost.publish("net", Twice(2).to(device), socket=daemon.socket, stage=True)
     daemon.kill().start()

@@ -129,7 +129,7 @@ def lease_current(
 
 def _lease_successor(old: Lease, connect: Connect) -> Lease | None:
     """One try at the version that the daemon has named. It saves a request while calls wait."""
-    successor, old.successor = old.successor, 0
+    successor = old.successor
     if successor and old.connected and not old.orphaned:
         with contextlib.suppress(errors.ModelNotFoundError):
             current = old.model._replace(version=0)
