@@ -5,6 +5,7 @@ import os
 import resource
 import shutil
 import stat
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -266,3 +267,24 @@ def test_a_stop_writes_the_loads_whose_files_have_gone(daemon, device, tmp_path)
     daemon.start()
     assert [daemon.client.show(name).on_disk for name in changes] == [None, *[True] * 5]
     assert [mark_of(daemon, name) for name in changes] == [0, 1, 2, 3, 4, 5]
+
+
+def test_a_full_disk_keeps_the_last_version_that_it_has(new_daemon, tmp_path):
+    """Another name's record would take some of the room that giving the version up has made."""
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "none", tmp_path]).returncode:
+        pytest.skip("needs the right to mount")
+    try:
+        daemon = new_daemon().configure(f'state = "{tmp_path}/kept"').start()
+        publish(daemon, 1)
+        written(daemon)
+        with pytest.raises(OSError, match="No space"):
+            (tmp_path / "rest").write_bytes(bytes(8 << 20))
+        weighthost.publish("net", {"other": BASE + 1}, socket=daemon.socket)
+        publish(daemon, 3, "second")
+        daemon.stop()
+        assert "net@2 on cpu is not on disk" in daemon.log
+        (tmp_path / "rest").unlink()
+        assert daemon.start().client.rollback("net@1").version == 1 == mark_of(daemon)
+        daemon.stop()
+    finally:
+        subprocess.run(["umount", "--lazy", tmp_path], check=True)

@@ -34,6 +34,8 @@ _PAUSE_SECONDS = 1.0
 _ATTEMPTS, _RETRY_SECONDS = 3, 30.0
 # Small staged versions share a loader and a record, up to so many bytes and parts.
 _BATCH_BYTES, _BATCH_PARTS = 256 << 20, 256
+# For records and partly filled blocks. Old files must not go for a version that then does not fit.
+_SPARE_BYTES = 1 << 20
 
 
 class Saver:
@@ -194,7 +196,7 @@ class Saver:
     def _make_room(self, replicas: Sequence[Replica]) -> None:
         """Fit the disk and `state_limit`, if need be by giving up the name's old versions."""
         disk, saved = shutil.disk_usage(self._folder), [r for r in self._catalog if r.saved]
-        room = _size(saved) + disk.free
+        room = max(0, _size(saved) + disk.free - _SPARE_BYTES)
         limit = min(room, self._state.settings.state_limit.of(disk.total))
         rank = max(_rank(replicas[0]), _OLD)
         old = [r for r in saved if r.name == replicas[0].name and _rank(r) > rank]
@@ -215,6 +217,7 @@ class Saver:
 
     def forget(self, replica: Replica, why: str) -> None:
         """Give up the replica's files. It is written again if it is in memory, and not replaced."""
+        log.warning("%s is no longer on disk: %s", replica, why)
         replica.saved, replica.not_saved = (), why
         if replica.residency == Residency.DROPPED and not replica.reload:
             self._state.lose(replica, why)
