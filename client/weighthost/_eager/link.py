@@ -10,6 +10,8 @@ from weighthost._common import render
 from weighthost._common.torch import torch
 from weighthost._common.torch_private import PARAMETERS
 from weighthost._eager.slots import Slot
+from weighthost._eager.tensors import assign
+from weighthost._weights import guard
 from weighthost._weights.views import Weights
 from weighthost._weights.writes import is_written, loan_of, make_own
 from weighthost.errors import MismatchError
@@ -65,7 +67,17 @@ def take_values(slots: Mapping[str, Slot], values: Mapping[str, torch.Tensor]) -
         if why:
             raise MismatchError(render.plain(f"the current version does not fit: {name} is {why}"))
     for name, slot in slots.items():
-        slot.tensor.data = values[name].detach()
+        _give(slot.tensor, values[name].detach())
+
+
+def _give(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    """A tensor that was made in inference mode has no version counter, and can never get one."""
+    if tensor.is_inference() and not value.is_inference():
+        assign(tensor, value)
+        if guard.is_watched(value.untyped_storage()):
+            guard.add_keys(tensor)
+    else:
+        tensor.data = value
 
 
 class Link:
@@ -144,7 +156,7 @@ class Link:
         if brought is not None and self.own_values is None:
             self.own_values = buffer.clone()
         if 0 in buffer.stride() or buffer.shape != values.shape:  # It has no room for them.
-            buffer.data = values.to(buffer.device, copy=True)
+            _give(buffer, values.to(buffer.device, copy=True))
         else:
             # In place, since a graph may read it. It may have been made in inference mode.
             with torch.inference_mode():
@@ -155,7 +167,7 @@ class Link:
         if self.is_reassigned():  # What stands there may be a call's result, which must not change.
             setattr(self._holder(), self._attribute, value)
         elif (tensor := self.tensor()) is not None:
-            tensor.data = value
+            _give(tensor, value)
         self.address = _address(value)
 
 
