@@ -75,6 +75,8 @@ class Load(_Named):
     looked: bool = False
     # Set by the daemon: `dtype` is the name's, and so no mistake for a package.
     inherits_dtype: bool = False
+    # Likewise: `key` is the name's, and so no mistake for a file without it.
+    inherits_key: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -176,6 +176,10 @@ class ModelInfo:
     disk_note: str | None = None
     # The first few tensors in which the digest's pass has seen NaN.
     nan: str | None = None
+    # Where in a trainer's checkpoint the weights were.
+    key: str | None = None
+    # Whether `source` no longer leads to the files that the version was read from.
+    source_changed: bool = False
 
     @property
     def shard(self) -> Shard:

@@ -32,6 +32,7 @@ from weighthostd.core.replicas import Replica, Residency, State
 from weighthostd.lifecycle.daemon import Daemon
 from weighthostd.lifecycle.preloads import unready
 from weighthostd.lifecycle.unparking import check_sources
+from weighthostd.state.sources import has_left_its_source
 from weighthostd.workers.loaders import Report
 
 # For a current version, from best to worst: its state, and the reason for that.
@@ -95,12 +96,18 @@ async def show(daemon: Daemon, request: messages.Show, visible: Visible) -> Mode
     if failure := daemon.failures.get(name):
         note = f"the configured source did not load: {failure}"
         rows[0] = dataclasses.replace(rows[0], notes=(*rows[0].notes, note))
-    # Only here, since a manifest may take long to read.
+    # Only here, since these take a look at each file, and a manifest may take long to read.
+    left = {r.version for r in replicas if r.reload and has_left_its_source(r, daemon.pool)}
     packed = {(r.version, r.shard): r.loaded.manifest for r in replicas}
     dtypes = {each: await asyncio.to_thread(_main_dtype, each) for each in {*packed.values()}}
     found = {place: dtypes[each] for place, each in packed.items()}
     return ModelDetails.of(
-        [dataclasses.replace(r, dtype=found.get((r.version, r.shard))) for r in rows]
+        [
+            dataclasses.replace(
+                row, dtype=found.get((row.version, row.shard)), source_changed=row.version in left
+            )
+            for row in rows
+        ]
     )
 
 
@@ -240,6 +247,7 @@ def info(
         runners=loaded.runners,
         unshared=loaded.unshared,
         notes=loaded.notes,
+        key=loaded.key,
         clients=_clients(replica) if clients else (),
         files=version.files,
         digest=_digest(version.digest),

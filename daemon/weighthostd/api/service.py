@@ -183,10 +183,8 @@ class Service:
     async def _load(
         self, session: Session, request: messages.Load, files: list[int], report: Report
     ) -> messages.Loaded:
-        is_update = request.naming == "explicit" or request.stage
-        kept = self._catalog.dtype_of(request.name) if is_update and not request.weights else None
-        if kept and request.dtype is None:
-            request = dataclasses.replace(request, dtype=kept, inherits_dtype=True)
+        if (request.naming == "explicit" or request.stage) and not request.weights:
+            request = self._with_kept_options(request)
         source, visible = identify(request, files, session.peer.user), self._visible(session)
         if request.transient:
             name = f"{request.name}-{source.identity[:6].hex()}"
@@ -208,6 +206,14 @@ class Service:
         if changed:
             return messages.Loaded(await queries.arrival(self._daemon, replicas), changed)
         return messages.Loaded(queries.infos(self._daemon, replicas), changed)
+
+    def _with_kept_options(self, request: messages.Load) -> messages.Load:
+        """A name keeps its dtype and its key for the files that update it."""
+        if request.dtype is None and (dtype := self._catalog.dtype_of(request.name)):
+            request = dataclasses.replace(request, dtype=dtype, inherits_dtype=True)
+        if request.key is None and (key := self._catalog.key_of(request.name)):
+            request = dataclasses.replace(request, key=key, inherits_key=True)
+        return request
 
     def _need_publish(self, session: Session, name: str) -> None:
         self._access.need_load(session.peer, name, "load", "FILE", f"--name={name}")

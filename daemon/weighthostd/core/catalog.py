@@ -69,6 +69,12 @@ class Catalog:
             return self.version(replica).dtype
         return None
 
+    def key_of(self, name: str) -> str | None:
+        """Which part of the name's next file is taken."""
+        for replica in self.of(name, State.CURRENT) or self.of(name, State.STAGED):
+            return replica.reload.request.key if replica.reload else self.version(replica).key
+        return None
+
     def listed(self, name: str) -> list[Replica]:
         return self.of(name, State.CURRENT, State.STAGED, State.DRAINING)
 

@@ -44,6 +44,8 @@ class Version:
     target: str | None = None
     # What the name's next file is converted to.
     dtype: str | None = None
+    # Which part of the name's next file is taken, if the file has it.
+    key: str | None = None
     # The first few tensors in which the digest's pass has seen NaN.
     nan: str | None = None
     changes: tuple[Change, ...] = ()

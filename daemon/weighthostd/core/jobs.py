@@ -145,6 +145,7 @@ class LoadResult:
     notes: tuple[str, ...] = ()
     configuration: tuple[messages.ConfigurationFile, ...] = ()
     shard: Shard = WHOLE
+    key: str | None = None
 
     @property
     def file_ids(self) -> list[PartId]:

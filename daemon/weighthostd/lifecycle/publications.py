@@ -232,6 +232,7 @@ class Publications:
             source=source.path, user=user, metadata=request.metadata, by_content=request.by_content
         )
         about.dtype = self._daemon.catalog.dtype_of(name)
+        about.key = self._daemon.catalog.key_of(name)
         replicas = publisher.new.commit(source, results, about, request)
         for each in replicas[0].shards:
             log.info("%s was %s: %s", each, source.path, render.size(each.loaded.bytes))

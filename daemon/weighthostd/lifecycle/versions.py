@@ -308,6 +308,7 @@ def _commit(
         commit=request.source.commit and render.plain(request.source.commit),
         user=running.user,
         metadata=request.metadata,
+        key=request.key,
         target=request.source.target and render.plain(request.source.target),
     )
     is_package = new.finished[0].runners and not new.finished[0].keeps_code

@@ -61,7 +61,8 @@ class Code:
 class Contents:
     """`target` is None for weights without code. With an `obstacle`, it can only be inspected.
 
-    `files` are the configuration's. `small_files` are the rest, such as a tokenizer's.
+    `files` are the configuration's. `small_files` are the rest, such as a tokenizer's. `key` is
+    that of the innermost dict which holds all the tensors, unless that is the whole file.
     """
 
     format: str
@@ -73,6 +74,7 @@ class Contents:
     files: tuple[tuple[str, Span], ...] = ()
     small_files: tuple[tuple[str, Span], ...] = ()
     obstacle: str | None = None
+    key: str | None = None
 
     @property
     def runners(self) -> tuple[RunnerInfo, ...]:

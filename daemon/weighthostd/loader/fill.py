@@ -107,6 +107,7 @@ def _write(writer: ReplicaWriter, copier: Copier, job: Job, contents: Contents) 
         runners=contents.runners,
         unshared=contents.unshared,
         notes=contents.notes,
+        key=contents.key,
         configuration=configuration,
     )
 

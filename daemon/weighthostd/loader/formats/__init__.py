@@ -38,7 +38,8 @@ Files = Mapping[str, Span]
 
 
 def read(request: Load, fds: Sequence[int], report: Report = lambda done, total: None) -> Contents:
-    source, dtype, key = request.source, request.dtype, request.key
+    source, dtype = request.source, request.dtype
+    key = None if request.inherits_key else request.key
     spans = spans_of(request, fds, report)
     own, others = spans[: source.count], spans[source.count : request.origin_descriptors]
     small = dict(zip(request.small_files, spans[request.origin_descriptors :], strict=True))
@@ -49,7 +50,7 @@ def read(request: Load, fds: Sequence[int], report: Report = lambda done, total:
         return _read_package(source, own, weights, dtype)
     if source.files[:1] == (PIPELINE_INDEX,):
         return _read_pipeline(source, own, small, key, dtype)
-    contents = _read_source(source, own, small, key)
+    contents = _under_kept_key(request, own, small) or _read_source(source, own, small, key)
     if contents.codes and key is not None:
         raise UsageError(f"--key picks a part of a checkpoint, and {source.path} is a .pt2")
     if contents.codes and request.inherits_dtype:
@@ -59,6 +60,17 @@ def read(request: Load, fds: Sequence[int], report: Report = lambda done, total:
             f"{source.path} was compiled or exported for the dtypes that it has; leave --dtype out"
         )
     return rewritten.convert(contents, dtype)
+
+
+def _under_kept_key(request: Load, spans: Sequence[Span], small: Files) -> Contents | None:
+    """The name's key counts only as a dict of the file. In a tensor's name, it may be chance."""
+    if request.inherits_key:
+        with contextlib.suppress(SourceError):
+            contents = _read_source(request.source, spans, small, request.key)
+            if f"{contents.key}.".startswith(f"{request.key}."):
+                note = f"the weights are those under {contents.key!r}, as before under this name"
+                return dataclasses.replace(contents, notes=(note, *contents.notes))
+    return None
 
 
 def _read_package(

@@ -1,5 +1,6 @@
 """Finding the weights among all that a trainer has saved, at any depth."""
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -55,7 +56,14 @@ def pick(format: str, leaves: Sequence[Leaf], key: str | None) -> Contents:
         raise SourceError("two of its tensors would get one name; take a smaller part with --key")
     if left_out := [name for name, leaf in found if not leaf.view]:
         notes.append(f"left out, since they are not tensors: {render.some(left_out)}")
-    return Contents(format, tuple(views.values()), notes=tuple(map(render.plain, notes)))
+    nest = dotted(_common_start({leaf.path[:-1] for _, leaf in found if leaf.view}))
+    printable = tuple(map(render.plain, notes))
+    return Contents(format, tuple(views.values()), notes=printable, key=render.plain(nest) or None)
+
+
+def _common_start(paths: Iterable[Path]) -> Path:
+    equal = itertools.takewhile(lambda keys: len(set(keys)) == 1, zip(*paths, strict=False))
+    return tuple(keys[0] for keys in equal)
 
 
 def _under(leaves: Sequence[Leaf], key: str) -> list[tuple[str, Leaf]]:
