@@ -20,7 +20,7 @@ from weighthost._common import render
 from weighthost._common._weighthost_imports import when_imported
 from weighthost._common.patches import Wrapper, patch, replace
 from weighthost._common.torch import torch
-from weighthost._eager.binding import Binding
+from weighthost._eager.binding import Binding, Faults, check_faults
 from weighthost._eager.derived import State
 from weighthost._eager.link import take_values
 from weighthost._eager.slots import Slot, extras_of, slots_of
@@ -28,17 +28,22 @@ from weighthost._eager.tensors import is_dense
 from weighthost._model.attached_model import AttachedModel
 from weighthost._protocol.keys import find_key
 from weighthost._protocol.names import bare_keys, is_compilers
+from weighthost._rpc.lease import Lease
 from weighthost._run import joining
 from weighthost._run.joining import Checksum, Origin
 from weighthost._run.latecomers import Refusal, sources_at
+from weighthost._run.rest import Rest
 from weighthost._share.options import Options, busy
 from weighthost._source.folders import is_standard
 from weighthost.errors import MismatchError
 
+ADAPTER_STAYS = "no update reaches a PEFT adapter; restart the process for a new one"
+
 # How deep a checkpoint may keep its weights in dicts.
 _DEPTH = 3
 
-Tensors = Iterator[tuple[str, "torch.Tensor"]]
+# Each with the keys that lead to it.
+Tensors = Iterator[tuple[tuple[str, ...], "torch.Tensor"]]
 
 
 class _File:
@@ -47,15 +52,21 @@ class _File:
     def __init__(self, path: str, options: Options, read: Callable[[], Tensors]) -> None:
         self.path, self.options = Path(os.path.abspath(path)), options
         self.sources = sources_at(path)
-        if is_standard(self.path.name):  # A model's folder is hosted as a whole.
+        self.is_adapter = self.path.stem == "adapter_model"
+        if is_standard(self.path.name) or self.is_adapter:  # Their folder is hosted as a whole.
             self.sources += sources_at(self.path.parent)
         self._read: Callable[[], Tensors] | None = read
         self._origins: list[Origin] = []
+        # By the id of each tensor that the program was given, while it lives: its nest.
+        self.nests: dict[int, tuple[str, ...]] = {}
+        self.rest: Rest | None = None
 
     def origins(self) -> list[Origin]:
         read, self._read = self._read, None
         if read:
-            self._origins = [Origin(key, joining.checksums(tensor)) for key, tensor in read()]
+            self._origins = [
+                Origin(at[-1], joining.checksums(each), at[:-1]) for at, each in read()
+            ]
         return self._origins
 
 
@@ -70,12 +81,12 @@ _files: weakref.WeakKeyDictionary[torch.UntypedStorage, _File] = weakref.WeakKey
 _unused: dict[Path, Refusal] = {}
 
 
-def _tensors_in(value: object, depth: int = _DEPTH) -> Tensors:
-    for key, each in value.items() if isinstance(value, Mapping) and depth else ():
+def _tensors_in(value: object, nest: tuple[str, ...] = ()) -> Tensors:
+    for key, each in value.items() if isinstance(value, Mapping) and len(nest) < _DEPTH else ():
         if is_dense(each):
-            yield str(key), each
+            yield (*nest, str(key)), each
         else:
-            yield from _tensors_in(each, depth - 1)
+            yield from _tensors_in(each, (*nest, str(key)))
 
 
 def load_file(load: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
@@ -87,8 +98,12 @@ def load_file(load: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
     running = joining.following()
     if running and isinstance(path, str | os.PathLike):
         file = _File(os.fspath(path), running.options, lambda: _tensors_in(loaded))
-        file.origins()  # Before the program can change them.
-        _files.update((tensor.untyped_storage(), file) for _, tensor in _tensors_in(loaded))
+        if file.origins():  # Before the program can change them.
+            file.rest = Rest(file.path, loaded, load, kwargs)
+        for path, tensor in _tensors_in(loaded):
+            _files[tensor.untyped_storage()] = file
+            file.nests[id(tensor)] = path[:-1]
+            weakref.finalize(tensor, file.nests.pop, id(tensor), None).atexit = False
         _note_read(file)
     return loaded
 
@@ -103,6 +118,7 @@ def _note_read(file: _File) -> None:
             _unused.pop(path, None)
     if file.path not in _unused:
         why = f"the program has read {file.path}, but has not given it to load_state_dict"
+        why = ADAPTER_STAYS if file.is_adapter else why
         _unused[file.path] = Refusal(file.sources, file.options, None, render.plain(why))
 
 
@@ -117,7 +133,7 @@ def watch_safetensors() -> None:
             # If the file has gone meanwhile, its tensors count as copied by hand.
             gone = contextlib.suppress(OSError, sys.modules["safetensors"].SafetensorError)
             with gone, original(path, "pt") as file:
-                yield from ((key, file.get_tensor(key)) for key in file.keys())  # noqa: SIM118
+                yield from (((k,), file.get_tensor(k)) for k in file.keys())  # noqa: SIM118
 
         class safe_open:
             """A program that asks only for names or metadata has read no weights."""
@@ -166,7 +182,7 @@ def load_state_dict(load: Wrapper, module: Any, /, *args: Any, **kwargs: Any) ->
     try:
         result = load(module, *args, **kwargs)
         with busy():
-            is_joining = _follow(module, files, set(result.missing_keys), before)
+            is_joining = _follow(module, state, files, set(result.missing_keys), before)
     except BaseException:
         running.left_alone.discard(module)
         raise
@@ -180,10 +196,12 @@ def load_state_dict(load: Wrapper, module: Any, /, *args: Any, **kwargs: Any) ->
 def _candidates(state: object) -> list[_File]:
     """The files that a state dict may come from, the likeliest first."""
     own = (_files.get(tensor.untyped_storage()) for _, tensor in _tensors_in(state))
-    return list(dict.fromkeys([*filter(None, own), *_recent]))
+    return [each for each in dict.fromkeys([*filter(None, own), *_recent]) if not each.is_adapter]
 
 
-def _follow(module: Any, files: list[_File], missing: set[str], before: State) -> bool:
+def _follow(
+    module: Any, state: object, files: list[_File], missing: set[str], before: State
+) -> bool:
     """Returns whether the module is about to get its weights from a name."""
     slots = list(filter(joining.has_weights, slots_of(module, without=missing)))
     sums = {slot.name: joining.checksum(slot.tensor) for slot in slots if is_dense(slot.tensor)}
@@ -205,7 +223,9 @@ def _follow(module: Any, files: list[_File], missing: set[str], before: State) -
     elif made := before.derived() + [each.name for each in extras_of(module)]:
         why = f"loading has also set {render.some(made, 3)}, which an update cannot reach"
     else:
-        bind = functools.partial(_bind, file.origins())
+        taken = _taken(file, state, sums, found)
+        faults = file.rest.note_taken(taken, file.origins()) if file.rest else lambda new: {}
+        bind = functools.partial(_bind, file.origins(), faults)
         joiner = joining.Joiner(
             file.sources, options, {"": module}, lambda slot: found.get(slot.name), bind
         )
@@ -233,8 +253,23 @@ def _match(sums: Mapping[str, Checksum], origins: list[Origin]) -> dict[str, Ori
     return found
 
 
+def _taken(
+    file: _File, state: object, sums: Mapping[str, Checksum], found: Mapping[str, Origin]
+) -> list[Origin]:
+    """The file's tensors that the module has. Of equal sets, all that it may have meant."""
+    given = {file.nests.get(id(tensor)) for _, tensor in _tensors_in(state)} - {None}
+    by_nest = collections.defaultdict(list)
+    for origin in file.origins():
+        if origin.nest in given or not given:
+            by_nest[origin.nest].append(origin)
+    large = (each for each in by_nest.values() if len(each) >= len(sums))
+    whole = [match for each in large if len(match := _match(sums, each)) == len(sums)]
+    return [origin for match in whole or [dict(found)] for origin in match.values()]
+
+
 def _bind(
     origins: list[Origin],
+    faults: Callable[[Lease], Faults],
     attached: AttachedModel,
     modules: Mapping[str, torch.nn.Module],
     slots: Mapping[str, Slot],
@@ -251,16 +286,9 @@ def _bind(
         further = [key for key in theirs.keys() - keys.values() - computed if not is_compilers(key)]
         if further:
             raise MismatchError(f"the current version also has {render.some(sorted(further), 3)}")
-        counts = collections.Counter(origin.name for origin in origins)
-        for name, value in values.items():
-            # As with a model and its moving average. Only equal values show which one is hosted.
-            if counts[name] > 1 and joining.checksum(value) != joining.checksum(slots[name].tensor):
-                raise MismatchError(
-                    f"its checkpoint has several tensors called {name}, and the hosted one is not "
-                    "the module's; give the program a file with one set of weights"
-                )
+        check_faults(weights.lease, faults(weights.lease))
         take_values(slots, values)
-        binding = Binding(weights, everything)
+        binding = Binding(weights, everything, faults=faults)
         views = {indices[name]: value for name, value in values.items()}
         binding.link_loaded(everything, views, missing={slot.name for slot in everything})
         attached.add_module(module, binding)

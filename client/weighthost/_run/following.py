@@ -43,7 +43,12 @@ def _from_pretrained(original: Wrapper, cls: type, /, *args: Any, **options: Any
         return original(cls, folder, *args[1:], **given)
 
     rest = {key: value for key, value in options.items() if key != _PATH}
-    return _Call(cls, load, os.fspath(path), rest, running.options)()
+    adapter = (options.get("adapter_kwargs") or {}).get("_adapter_model_path")
+    built = _Call(cls, load, os.fspath(path), rest, running.options)()
+    if adapter:  # An Auto class was given the adapter's folder, and has found its base.
+        model = built[0] if isinstance(built, tuple) else built
+        Refusal(sources_at(adapter), running.options, model, checkpoints.ADAPTER_STAYS)
+    return built
 
 
 class _Call:

@@ -10,8 +10,9 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import gc
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -107,6 +108,8 @@ class Origin(NamedTuple):
 
     name: str
     checksums: Collection[Checksum]
+    # The keys of the dicts in which the source has it.
+    nest: tuple[str, ...] = ()
 
 
 # Gives modules, by prefix, the tensors of a model, and binds them. The slots are by their origins.
@@ -206,6 +209,7 @@ class Joiner(Latecomer, Subject):
         case = current.version, self._present_form()
         if self._refused and self._refused[0] == case:
             raise MismatchError(self._refused[1])
+        self._refused = None
         try:
             with busy():
                 slots = self._unchanged_slots()
@@ -242,13 +246,18 @@ class Joiner(Latecomer, Subject):
                 raise MismatchError(render.plain(f"the program has changed {slot.name}"))
             slots[origin.name] = slot
         if not slots or len(slots) < self._count:
-            raise MismatchError("the program has replaced tensors that it had loaded")
-        viewed = derived.viewed(slot.tensor for slot in slots.values())
-        if any(storage not in self._assigned for storage in viewed):
+            raise MismatchError("the program has replaced or dropped tensors that it had loaded")
+        if self._has_views(slots.values()):
+            gc.collect()  # Loading may have left views in a cycle.
+        if self._has_views(slots.values()):
             raise WeightHostError("the program's views of the weights would keep the old ones")
         if any(graphs.may_have_address(slot.tensor.untyped_storage()) for slot in slots.values()):
             raise WeightHostError("the program's CUDA graphs may read the weights that it loaded")
         return slots
+
+    def _has_views(self, slots: Iterable[Slot]) -> bool:
+        viewed = derived.viewed(slot.tensor for slot in slots)
+        return any(storage not in self._assigned for storage in viewed)
 
     def stop(self) -> None:
         super().stop()

@@ -1,0 +1,167 @@
+"""Under `--follow`: a trainer's checkpoint has more in it than one module's weights."""
+
+import pytest
+import safetensors.torch
+import torch
+
+import programs
+import weighthost
+from followers import Twice, shows_as_behind
+
+SETUP = """
+import warnings, torch, followers
+warnings.simplefilter("ignore")
+weighthost.install(follow=True)
+net, x = followers.Twice(), torch.ones(1)
+ask = lambda: sorted(followers.values(net(x.to(net.encoder.weight))))
+"""
+
+
+@pytest.fixture
+def start(new_worker, tmp_path):
+    def start(code, **options):
+        (worker := new_worker(cwd=tmp_path, **options))(f"{SETUP}{code}\npass")
+        return worker
+
+    return start
+
+
+@pytest.fixture
+def save(daemon, tmp_path):
+    """As a trainer that writes one path again and again."""
+
+    def save(entries, file="last.pt", hosted=True, **options):
+        torch.save(entries, tmp_path / file)
+        if hosted:
+            return daemon.client.load(tmp_path / file, "net", **{"device": "cpu"} | options)
+
+    return save
+
+
+def weights(mark):
+    return Twice(mark).state_dict()
+
+
+def test_a_name_keeps_its_key(daemon, save):
+    def mark():
+        with daemon.attach("net") as model:
+            return model.state_dict()["encoder.weight"].item()
+
+    assert save({"model": weights(1), "ema": weights(2)}, key="ema").key == "ema"
+    weighthost.publish("net", Twice(3), socket=daemon.socket)
+    assert "as before" in save({"model": weights(4), "ema": weights(5)}).notes[0] and mark() == 5
+    assert save({"model": weights(6)}).key == "model" and mark() == 6
+    assert save({"model": weights(7), "ema": weights(8)}, key="model").key == "model"
+    # These names only happen to begin with the key.
+    assert save({"model.weight": torch.ones(1), "head.weight": torch.ones(1)}).tensors == 2
+
+
+@pytest.mark.parametrize("change", ["state", "{key: each + 0 for key, each in state.items()}"])
+def test_a_moving_average_never_gets_the_raw_weights(daemon, save, start, change):
+    save({"model": (both := weights(1)), "ema": weights(1) | {k: v[:] for k, v in both.items()}})
+    worker = start(f"state = torch.load('last.pt')['ema']; net.load_state_dict({change})")
+    assert worker("ask()") == [1]
+    save({"model": weights(2), "ema": weights(3)})
+    assert worker("ask()") == [1]
+    shows_as_behind(daemon, "without the module's --key, which is ema")
+
+
+def test_a_follower_keeps_to_its_set_of_weights(daemon, save, start):
+    save({"model": weights(1), "ema": weights(2)}, key="ema")
+    save({"model": weights(3), "ema": weights(4)}, hosted=False)
+    worker = start("all = torch.load('last.pt'); net.load_state_dict(all['ema'] or all['model'])")
+    assert worker("ask()") == [2]
+    save({"model": weights(5), "ema": weights(6)})
+    assert worker("ask()") == [6]
+    save({"model": weights(7), "ema": weights(8)}, key="model")
+    assert worker("ask()") == [6]
+    shows_as_behind(daemon, "without the module's --key")
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [(["cat", "dog"], ["dog", "cat"]), (torch.zeros(3), torch.ones(3)), ({"t": 0.5}, {"t": 0.7})],
+)
+def test_what_the_program_reads_beside_the_weights_must_stay_the_same(
+    daemon, save, start, tmp_path, old, new
+):
+    def entries(mark, beside):
+        return {"model": weights(mark), "beside": beside, "epoch": mark, "unread": mark}
+
+    save(entries(1, old))
+    reads = "all = torch.load('last.pt'); kept = all['beside'], all['epoch']"
+    worker = start(f"{reads}; net.load_state_dict(all['model'])")
+    assert worker("ask()") == [1]
+    save(entries(2, old), "next.pt")
+    assert worker("ask()") == [2]
+    save(entries(3, new))
+    assert worker("ask()") == [2]
+    shows_as_behind(daemon, "its checkpoint has another beside")
+    assert start(f"{reads}; net.load_state_dict(all['model'])")("ask()") == [3]
+
+    # The file is ahead of the hosted version, whose own value is gone.
+    save(entries(4, old), hosted=False)
+    assert start(f"{reads}; net.load_state_dict(all['model'])")("ask()") == [4]
+    shows_as_behind(daemon, "last.pt has changed since")
+
+    safetensors.torch.save_file(weights(5), tmp_path / "alone.safetensors")
+    daemon.client.load(tmp_path / "alone.safetensors", "net")
+    assert worker("ask()") == [5]
+
+
+def test_two_modules_of_one_checkpoint_stay_on_one_version(daemon, save, start):
+    save({"model": weights(1), "head": weights(1)})
+    worker = start("""
+all, head = torch.load("last.pt"), followers.Twice()
+net.load_state_dict(all["model"]), head.load_state_dict(all["head"])
+both = lambda: (ask(), sorted(followers.values(head(x))))
+""")
+    assert worker("both()") == ([1], [1])
+    save({"model": weights(2), "head": weights(2)})
+    assert worker("both()") == ([1], [1])
+    shows_as_behind(daemon, "its checkpoint has another head")
+
+
+def test_a_module_that_is_made_in_inference_mode_follows(daemon, save, start, device):
+    save(weights(1), device=device)
+    guard = "import guarded; guarded.turn_on()" if device == "cpu" else "pass"
+    worker = start(f"""{guard}
+with torch.inference_mode():
+    net = followers.Twice().to({device!r})
+    net.load_state_dict(torch.load("last.pt"))
+torch.set_grad_enabled(False)
+""")
+    assert worker("ask()") == [1]
+    save(weights(2), device=device)
+    assert worker("ask()") == [2]
+    worker("with torch.inference_mode(): net.encoder.weight.mul_(2)")
+    assert worker("ask()") == [2, 4]
+    with daemon.attach("net") as model:
+        assert model.state_dict()["encoder.weight"].item() == 2
+
+
+def test_views_that_are_garbage_do_not_keep_a_module_behind(daemon, save, start):
+    save(weights(1))
+    weighthost.publish("net", Twice(2), socket=daemon.socket)
+    worker = start("""import gc; gc.disable()
+net.load_state_dict(torch.load("last.pt"))
+cycle = [net.encoder.weight[0]]; cycle.append(cycle); del cycle
+""")
+    assert worker("ask()") == [2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "load", ["peft.PeftModel.from_pretrained(load('llama'), 'adapter')", "load('adapter')"]
+)
+def test_a_hosted_adapter_shows_as_behind(daemon, start, tmp_path, load):
+    peft = pytest.importorskip("peft")
+    (base := programs.llama()).save_pretrained(tmp_path / "llama")
+    base.name_or_path = "llama"
+    peft.get_peft_model(base, peft.LoraConfig(r=2)).save_pretrained(tmp_path / "adapter")
+    for each in ("llama", "adapter"):
+        daemon.client.load(tmp_path / each)
+    imports = "import peft, transformers; load = transformers.AutoModelForCausalLM.from_pretrained"
+    worker = start(f"{imports}; lm = {load}", **programs.WITH_LIBRARIES)
+    shows_as_behind(daemon, "adapter is behind: no update reaches a PEFT adapter")
+    assert daemon.pids("llama") == [worker.pid]
