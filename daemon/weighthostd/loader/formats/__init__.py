@@ -20,6 +20,7 @@ from weighthost.errors import MismatchError, SourceError, UsageError
 from weighthostd.loader.contents import Contents, View
 from weighthostd.loader.formats import rewritten, small_files
 from weighthostd.loader.formats.checkpoints import distributed, pickled, safetensors, shards
+from weighthostd.loader.formats.checkpoints.nests import EVERYTHING
 from weighthostd.loader.formats.pt2 import exported, package
 from weighthostd.loader.formats.pt2.external_weights import ExternalWeights
 from weighthostd.loader.formats.zips import Archive
@@ -50,7 +51,10 @@ def read(request: Load, fds: Sequence[int], report: Report = lambda done, total:
         return _read_package(source, own, weights, dtype)
     if source.files[:1] == (PIPELINE_INDEX,):
         return _read_pipeline(source, own, small, key, dtype)
-    contents = _under_kept_key(request, own, small) or _read_source(source, own, small, key)
+    if request.inherits_key:
+        contents = _read_with_kept_key(request, own, small)
+    else:
+        contents = _read_source(source, own, small, key)
     if contents.codes and key is not None:
         raise UsageError(f"--key picks a part of a checkpoint, and {source.path} is a .pt2")
     if contents.codes and request.inherits_dtype:
@@ -62,15 +66,20 @@ def read(request: Load, fds: Sequence[int], report: Report = lambda done, total:
     return rewritten.convert(contents, dtype)
 
 
-def _under_kept_key(request: Load, spans: Sequence[Span], small: Files) -> Contents | None:
+def _read_with_kept_key(request: Load, spans: Sequence[Span], small: Files) -> Contents:
     """The name's key counts only as a dict of the file. In a tensor's name, it may be chance."""
-    if request.inherits_key:
-        with contextlib.suppress(SourceError):
-            contents = _read_source(request.source, spans, small, request.key)
-            if f"{contents.key}.".startswith(f"{request.key}."):
-                note = f"the weights are those under {contents.key!r}, as before under this name"
-                return dataclasses.replace(contents, notes=(note, *contents.notes))
-    return None
+    source, key = request.source, request.key
+    if key == EVERYTHING:
+        return _read_source(source, spans, small, key)
+    with contextlib.suppress(SourceError):
+        contents = _read_source(source, spans, small, key)
+        if f"{contents.key}.".startswith(f"{key}."):
+            return _noting(contents, f"the weights are those under {key!r}, as before")
+    return _noting(_read_source(source, spans, small), f"it lacks the name's --key, {key!r}")
+
+
+def _noting(contents: Contents, note: str) -> Contents:
+    return dataclasses.replace(contents, notes=(render.plain(note), *contents.notes))
 
 
 def _read_package(
