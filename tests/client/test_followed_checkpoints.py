@@ -1,5 +1,7 @@
 """Under `--follow`: a trainer's checkpoint has more in it than one module's weights."""
 
+from argparse import Namespace
+
 import pytest
 import safetensors.torch
 import torch
@@ -7,6 +9,7 @@ import torch
 import programs
 import weighthost
 from followers import Twice, shows_as_behind
+from weighthost._run.fingerprints import fingerprint, is_progress
 
 SETUP = """
 import warnings, torch, followers
@@ -53,7 +56,10 @@ def test_a_name_keeps_its_key(daemon, save):
     assert save({"model": weights(6)}).key == "model" and mark() == 6
     assert save({"model": weights(7), "ema": weights(8)}, key="model").key == "model"
     # These names only happen to begin with the key.
-    assert save({"model.weight": torch.ones(1), "head.weight": torch.ones(1)}).tensors == 2
+    flat = save({"model.weight": torch.ones(1), "head.weight": torch.ones(1)})
+    assert flat.tensors == 2 and "lacks the name's --key" in flat.notes[0]
+    save({"model": weights(1), "head": weights(2)}, key=".")
+    assert save({"model": weights(3), "head": weights(4)}).tensors == 4
 
 
 @pytest.mark.parametrize("change", ["state", "{key: each + 0 for key, each in state.items()}"])
@@ -73,7 +79,7 @@ def test_a_follower_keeps_to_its_set_of_weights(daemon, save, start):
     assert worker("ask()") == [2]
     save({"model": weights(5), "ema": weights(6)})
     assert worker("ask()") == [6]
-    save({"model": weights(7), "ema": weights(8)}, key="model")
+    save({"model": weights(7), "ema": weights(8)}, "best-0.93", key="model")
     assert worker("ask()") == [6]
     shows_as_behind(daemon, "without the module's --key")
 
@@ -86,13 +92,13 @@ def test_what_the_program_reads_beside_the_weights_must_stay_the_same(
     daemon, save, start, tmp_path, old, new
 ):
     def entries(mark, beside):
-        return {"model": weights(mark), "beside": beside, "epoch": mark, "unread": mark}
+        return {"model": weights(mark), "beside": beside, "epoch": mark, "unread7": mark}
 
     save(entries(1, old))
     reads = "all = torch.load('last.pt'); kept = all['beside'], all['epoch']"
     worker = start(f"{reads}; net.load_state_dict(all['model'])")
     assert worker("ask()") == [1]
-    save(entries(2, old), "next.pt")
+    save(entries(2, old), "next.pth")
     assert worker("ask()") == [2]
     save(entries(3, new))
     assert worker("ask()") == [2]
@@ -107,6 +113,54 @@ def test_what_the_program_reads_beside_the_weights_must_stay_the_same(
     safetensors.torch.save_file(weights(5), tmp_path / "alone.safetensors")
     daemon.client.load(tmp_path / "alone.safetensors", "net")
     assert worker("ask()") == [5]
+
+
+@pytest.mark.parametrize(
+    ("key", "is_followed"),
+    [
+        *[(key, True) for key in ("best_val_acc", "optimizer_G", "global_step", "f1", "mAP")],
+        *[
+            (key, False)
+            for key in ("score_threshold", "num_steps", "candidates", "noise_scheduler")
+        ],
+    ],
+)
+def test_progress_is_known_by_all_its_words(key, is_followed):
+    assert is_progress(key) == is_followed
+
+
+def test_progress_within_an_entry_does_not_count():
+    def settings(epoch, metric):
+        return fingerprint(Namespace(start_epoch=epoch, resume=f"{epoch}.pt", metric=metric))
+
+    assert settings(1, "cosine") == settings(2, "cosine") != settings(2, "l2")
+
+
+def test_a_key_counts_that_another_of_the_program_s_files_names(daemon, save, start, tmp_path):
+    (tmp_path / "helper.py").write_text("def label(model, palette): return palette[0]")
+    save({"model": weights(1), "palette": "ab"})
+    worker = start("""import sys; sys.path.append("."); import helper
+all = torch.load("last.pt"); net.load_state_dict(all["model"]); all.get("sharpness")
+""")
+    assert worker("ask(), helper.label(**all)") == ([1], "a")
+    save({"model": weights(2), "palette": "ba"})
+    assert worker("ask()") == [1]
+    shows_as_behind(daemon, "has another palette")
+    save({"model": weights(3), "palette": "ab", "sharpness": 2})
+    assert worker("ask()") == [1]
+    shows_as_behind(daemon, "also has sharpness")
+
+
+def test_a_score_beside_wrapped_weights_does_not_hide_their_prefix(save, start):
+    def entries(mark):
+        wrapped = {f"module.{key}": each for key, each in weights(mark).items()}
+        return {"state_dict": wrapped, "best_acc1": torch.tensor(mark)}
+
+    save(entries(1))
+    wrap = "torch.nn.ModuleDict({'module': (net := followers.Twice())})"
+    worker = start(f"kept = {wrap}; kept.load_state_dict(torch.load('last.pt')['state_dict'])")
+    save(entries(2))
+    assert worker("ask()") == [2]
 
 
 def test_two_modules_of_one_checkpoint_stay_on_one_version(daemon, save, start):

@@ -37,7 +37,7 @@ from weighthost._share.options import Options, busy
 from weighthost._source.folders import is_standard
 from weighthost.errors import MismatchError
 
-ADAPTER_STAYS = "no update reaches a PEFT adapter; restart the process for a new one"
+ADAPTER_STAYS = "no update reaches a PEFT adapter; unload it, and restart the process for a new one"
 
 # How deep a checkpoint may keep its weights in dicts.
 _DEPTH = 3
@@ -225,7 +225,8 @@ def _follow(
     else:
         taken = _taken(file, state, sums, found)
         faults = file.rest.note_taken(taken, file.origins()) if file.rest else lambda new: {}
-        bind = functools.partial(_bind, file.origins(), faults)
+        nests = {origin.nest for origin in taken}
+        bind = functools.partial(_bind, [o for o in file.origins() if o.nest in nests], faults)
         joiner = joining.Joiner(
             file.sources, options, {"": module}, lambda slot: found.get(slot.name), bind
         )
