@@ -27,6 +27,7 @@ def test_four_clients(daemon, host, new_worker, name, kind):
 
 
 @pytest.mark.slow
+@pytest.mark.downloads
 def test_four_clients_of_a_pretrained_model_on_the_cpu(daemon, host, new_worker):
     check_four_clients(daemon, host, new_worker, "minilm", Kind("memfd"))
 

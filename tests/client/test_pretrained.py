@@ -36,6 +36,7 @@ SLOW = "openai/whisper-tiny", "google-bert/bert-base-uncased", "google-t5/t5-sma
     "repository",
     [pytest.param(each, marks=pytest.mark.slow) if each in SLOW else each for each in hub.MODELS],
 )
+@pytest.mark.downloads
 def test_models_from_the_hub(new_daemon, new_worker, repository):
     daemon = new_daemon("--device", "cpu").start()
     hosted = daemon.client.load(f"hf://{repository}")
@@ -217,6 +218,7 @@ def test_a_path_is_loaded_on_demand(daemon, tmp_path, device):
     assert daemon.log.count("loading ") == 1
 
 
+@pytest.mark.downloads
 def test_a_hub_model_by_its_address_and_its_id(new_daemon):
     daemon, repository = new_daemon("--device", "cpu").start(), "distilbert/distilgpt2"
     options = {"socket": daemon.socket, "device_map": "cpu"}
@@ -228,6 +230,7 @@ def test_a_hub_model_by_its_address_and_its_id(new_daemon):
     assert tokenizer("Hello").input_ids == [15496] and daemon.log.count("loading ") == 1
 
 
+@pytest.mark.downloads
 def test_a_tokenizer_s_revision_is_not_answered_with_the_hosted_one(daemon, tmp_path):
     address, commit = "hf://distilbert/distilgpt2", "a" * 40
     daemon.client.load(address, device="cpu")
@@ -246,6 +249,7 @@ def test_a_tokenizer_s_revision_is_not_answered_with_the_hosted_one(daemon, tmp_
     assert ids(None) == ids("main") == [31373]
 
 
+@pytest.mark.downloads
 def test_a_name_comes_before_a_repository_s_id_and_an_id_outlasts_an_update(daemon, tmp_path):
     repository = "distilbert/distilgpt2"
 

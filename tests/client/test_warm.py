@@ -366,8 +366,11 @@ def test_the_program_runs_as_it_is_now(place):
     (place.folder / "mine.py").write_text("import heavy\nprint(2)")
     place.write("print(3)", "import mine")
     assert place.compare()[1] == "2\n3\n"
-    (place.folder / "ast.py").write_text("print('not the standard one')")
-    place.write("import ast")
+    # The parent uses each of these. One that a .pth file has imported cannot be hidden.
+    at_start = subprocess.check_output([sys.executable, "-c", "import sys; print(*sys.modules)"])
+    name = min({"ast", "ctypes", "pickle"} - set(at_start.decode().split()))
+    (place.folder / f"{name}.py").write_text("print('not the standard one')")
+    place.write(f"import {name}")
     assert "not the standard" in place.stays_cold()[1]
 
 

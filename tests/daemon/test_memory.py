@@ -50,6 +50,7 @@ def assert_adds_no_copy(package, kind):
 
 
 @pytest.mark.slow
+@pytest.mark.downloads
 def test_a_further_client_of_a_pretrained_model_adds_no_copy_on_the_cpu(daemon, host, new_worker):
     host("minilm", Kind("memfd"))
     weights = daemon.client.show("minilm").bytes

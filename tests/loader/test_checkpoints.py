@@ -135,6 +135,7 @@ def test_shards_that_are_missing_or_elsewhere(daemon, tmp_path):
     daemon.assert_holds_nothing()
 
 
+@pytest.mark.downloads
 def test_the_hub_and_its_cache_of_links(daemon):
     from huggingface_hub import hf_hub_download
 
