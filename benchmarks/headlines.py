@@ -2,14 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from benchmarks import meters
 from benchmarks.clients import OURS
 from benchmarks.devices import PLAIN
 from benchmarks.programs import COLD, STOCK, WARM
 from benchmarks.results import Figure, Record, Results
-from benchmarks.rivals import INSTANTTENSOR
+from benchmarks.rivals import FASTSAFETENSORS, INSTANTTENSOR
 from benchmarks.sections import attach, load, sleep, start, switch, unchanged
 
 # A row and a column.
@@ -23,6 +24,13 @@ class Headline:
     ours: Cell
     rival: Cell
     rival_name: str
+    # Further rows of the rival's column. The one with the highest figure takes its place.
+    other_rivals: tuple[str, ...] = ()
+
+    def against_best(self, record: Record) -> Self:
+        row, column = self.rival
+        best = max((row, *self.other_rivals), key=lambda each: record.median(each, column))
+        return self if best == row else replace(self, rival=(best, column), rival_name=best)
 
 
 _SWITCH = f"{switch.ONE}: {switch.LATER}"
@@ -62,6 +70,7 @@ HEADLINES = (
         (OURS, load.RATE),
         (INSTANTTENSOR.name, load.RATE),
         INSTANTTENSOR.name,
+        (FASTSAFETENSORS.name,),
     ),
     Headline(
         "Switching between two models of 14 GB",
@@ -89,6 +98,6 @@ def measured(runs: Sequence[Results]) -> Iterator[tuple[Headline, Record, Figure
                 continue
             with contextlib.suppress(LookupError):
                 record = results.sections[headline.section]
-                figures = record.figure(*headline.ours), record.figure(*headline.rival)
-                yield headline, record, *figures
+                best = headline.against_best(record)
+                yield best, record, record.figure(*best.ours), record.figure(*best.rival)
                 break
