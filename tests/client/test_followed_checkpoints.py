@@ -219,3 +219,9 @@ def test_a_hosted_adapter_shows_as_behind(daemon, start, tmp_path, load):
     worker = start(f"{imports}; lm = {load}", **programs.WITH_LIBRARIES)
     shows_as_behind(daemon, "adapter is behind: no update reaches a PEFT adapter")
     assert daemon.pids("llama") == [worker.pid]
+
+
+def test_a_tensor_that_was_read_can_be_swapped_as_on_stock(save, start):
+    save(weights(3), hosted=False)
+    worker = start("own, state = torch.ones(1), torch.load('last.pt')")
+    assert worker("torch.utils.swap_tensors(own, state['encoder.weight']); own.item()") == 3

@@ -57,7 +57,7 @@ class _File:
             self.sources += sources_at(self.path.parent)
         self._read: Callable[[], Tensors] | None = read
         self._origins: list[Origin] = []
-        # By the id of each tensor that the program was given, while it lives: its nest.
+        # Each tensor's nest, by its id. torch cannot swap a tensor that has a weak reference.
         self.nests: dict[int, tuple[str, ...]] = {}
         self.rest: Rest | None = None
 
@@ -103,7 +103,6 @@ def load_file(load: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
         for path, tensor in _tensors_in(loaded):
             _files[tensor.untyped_storage()] = file
             file.nests[id(tensor)] = path[:-1]
-            weakref.finalize(tensor, file.nests.pop, id(tensor), None).atexit = False
         _note_read(file)
     return loaded
 
@@ -258,7 +257,8 @@ def _taken(
     file: _File, state: object, sums: Mapping[str, Checksum], found: Mapping[str, Origin]
 ) -> list[Origin]:
     """The file's tensors that the module has. Of equal sets, all that it may have meant."""
-    given = {file.nests.get(id(tensor)) for _, tensor in _tensors_in(state)} - {None}
+    own = (each for _, each in _tensors_in(state) if _files.get(each.untyped_storage()) is file)
+    given = {file.nests.get(id(tensor)) for tensor in own} - {None}
     by_nest = collections.defaultdict(list)
     for origin in file.origins():
         if origin.nest in given or not given:
