@@ -151,7 +151,7 @@ def test_a_full_disk_is_reported_and_a_damaged_file_is_never_served(daemon):
     assert "net@1 on cpu is not on disk" in daemon.log
     process.rlimit(resource.RLIMIT_FSIZE, limits)
     written(daemon, "cleaned")
-    shutil.rmtree(daemon.directory / "kept")
+    (daemon.directory / "kept").rename(daemon.directory / "gone")  # In one step: it is in use.
     assert daemon.stop() == 0
 
     cut, *others = sorted(files(daemon), key=lambda each: each.stat().st_size)[:3]
