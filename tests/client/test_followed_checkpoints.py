@@ -1,5 +1,6 @@
 """Under `--follow`: a trainer's checkpoint has more in it than one module's weights."""
 
+import functools
 from argparse import Namespace
 
 import pytest
@@ -8,25 +9,13 @@ import torch
 
 import programs
 import weighthost
-from followers import Twice, shows_as_behind
+from followers import Twice, shows_as_behind, start_following
 from weighthost._run.fingerprints import fingerprint, is_progress
-
-SETUP = """
-import warnings, torch, followers
-warnings.simplefilter("ignore")
-weighthost.install(follow=True)
-net, x = followers.Twice(), torch.ones(1)
-ask = lambda: sorted(followers.values(net(x.to(net.encoder.weight))))
-"""
 
 
 @pytest.fixture
 def start(new_worker, tmp_path):
-    def start(code, **options):
-        (worker := new_worker(cwd=tmp_path, **options))(f"{SETUP}{code}\npass")
-        return worker
-
-    return start
+    return functools.partial(start_following, new_worker, tmp_path)
 
 
 @pytest.fixture

@@ -13,28 +13,19 @@ import transformers
 import programs
 import stock
 import weighthost
-from followers import Twice, shows_as_behind
+from followers import Twice, shows_as_behind, start_following
 from processes import eventually
 from weighthost._run.joining import checksum, checksums
 
 SETUP = """
-import copy, gc, warnings, torch, followers
-warnings.simplefilter("ignore")
-weighthost.install(follow=True)
+import copy, gc, safetensors.torch
 weighthost._model.idle.QUIET_SECONDS = 0.05
-import safetensors.torch
-net, x = followers.Twice(), torch.ones(1)
-ask = lambda: sorted(followers.values(net(x.to(net.encoder.weight))))
 """
 
 
 @pytest.fixture
 def start(new_worker, tmp_path):
-    def start(code, **options):
-        (worker := new_worker(cwd=tmp_path, **options))(f"{SETUP}{code}\npass")
-        return worker
-
-    return start
+    return lambda code, **options: start_following(new_worker, tmp_path, SETUP + code, **options)
 
 
 def publish(daemon, value, device="cpu", **options):
