@@ -46,9 +46,13 @@ def _from_pretrained(original: Wrapper, cls: type, /, *args: Any, **options: Any
     adapter = (options.get("adapter_kwargs") or {}).get("_adapter_model_path")
     built = _Call(cls, load, os.fspath(path), rest, running.options)()
     if adapter:  # An Auto class was given the adapter's folder, and has found its base.
-        model = built[0] if isinstance(built, tuple) else built
-        Refusal(sources_at(adapter), running.options, model, checkpoints.ADAPTER_STAYS)
+        Refusal(sources_at(adapter), running.options, _model_in(built), checkpoints.ADAPTER_STAYS)
     return built
+
+
+def _model_in(built: Any) -> Any:
+    """With `output_loading_info`, the library returns a pair."""
+    return built[0] if isinstance(built, tuple) else built
 
 
 class _Call:
@@ -81,7 +85,7 @@ class _Call:
         built = self._on_own_files()
         if parts:
             Refusal(parts, sharing, built, "it has loaded the whole pipeline; restart the process")
-        self._join_later(built[0] if isinstance(built, tuple) else built)  # `output_loading_info`
+        self._join_later(_model_in(built))
         return built
 
     def _sources_of_components(self) -> Sources:

@@ -249,8 +249,8 @@ class Joiner(Latecomer, Subject):
             raise MismatchError("the program has replaced or dropped tensors that it had loaded")
         if self._has_views(slots.values()):
             gc.collect()  # Loading may have left views in a cycle.
-        if self._has_views(slots.values()):
-            raise WeightHostError("the program's views of the weights would keep the old ones")
+            if self._has_views(slots.values()):
+                raise WeightHostError("the program's views of the weights would keep the old ones")
         if any(graphs.may_have_address(slot.tensor.untyped_storage()) for slot in slots.values()):
             raise WeightHostError("the program's CUDA graphs may read the weights that it loaded")
         return slots
