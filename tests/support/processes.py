@@ -22,6 +22,9 @@ from weighthost._cli.main import main as commands
 
 TESTS = Path(__file__).parent
 
+# Some releases of Python count the parser's depth for all threads together, and then fail.
+_parsing = threading.Lock()
+
 
 def eventually(condition, seconds=30):
     """Wait for something that is bound to happen. The limit only ends a hang."""
@@ -232,7 +235,8 @@ class Worker:
         line = self.process.stdout.readline()
         if not line:
             raise WorkerError(f"the worker died with status {self.process.wait()}")
-        failed, value = ast.literal_eval(line)
+        with _parsing:
+            failed, value = ast.literal_eval(line)
         if failed:
             raise WorkerError(value)
         return value
