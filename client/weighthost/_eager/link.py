@@ -11,7 +11,6 @@ from weighthost._common.torch import torch
 from weighthost._common.torch_private import PARAMETERS
 from weighthost._eager.slots import Slot
 from weighthost._eager.tensors import assign
-from weighthost._weights import guard
 from weighthost._weights.views import Weights
 from weighthost._weights.writes import is_written, loan_of, make_own
 from weighthost.errors import MismatchError
@@ -74,8 +73,6 @@ def _give(tensor: torch.Tensor, value: torch.Tensor) -> None:
     """A tensor that was made in inference mode has no version counter, and can never get one."""
     if tensor.is_inference() and not value.is_inference():
         assign(tensor, value)
-        if guard.is_watched(value.untyped_storage()):
-            guard.add_keys(tensor)
     else:
         tensor.data = value
 
