@@ -1,12 +1,11 @@
 """Filling segments with many bytes, on as many threads as it takes to keep a GPU's bus busy.
 
-For a GPU, each thread reads into one pinned buffer while its other one is sent. It gives up the GIL
-only to read: with a second handover for each buffer, the threads queue for the GIL.
+For a GPU, each thread reads into the pinned buffer that was sent longest ago, and sends it. It
+gives up the GIL only to read: with a second handover for each buffer, the threads queue for it.
 """
 
 import collections
 import contextlib
-import itertools
 import mmap
 import threading
 import time
@@ -22,8 +21,8 @@ from weighthost._segments.spans import THREADS, Bytes, pieces
 # A thread that reads a streamed source mostly waits for the network.
 STREAM_THREADS = 32
 
-# So many fill a PCIe 5 bus. Sixteen are a tenth slower.
-_SENDING_THREADS = min(12, THREADS)
+# Buffers that are on the bus while every thread reads. More would leave the processor's cache.
+_SPARE_LANES = 4
 
 # With larger buffers, all the threads' together leave the processor's cache. With smaller ones,
 # the threads queue for the interpreter.
@@ -84,20 +83,6 @@ class Lane:
             cuda.call("cuStreamSynchronize", self._stream)
 
 
-def _send(
-    gpu: cuda.Gpu, lanes: list[Lane], take: Callable[[], Batch[GpuSegment]], sent: list[int]
-) -> None:
-    """Until `take` has nothing left. This sets the thread's context: not for torch's threads."""
-    gpu.make_current()
-    turns = itertools.cycle(lanes)
-    try:
-        while batch := take():
-            next(turns).send(batch, sent)
-    finally:
-        for lane in lanes:
-            lane.wait()
-
-
 class Lanes(Closing):
     """Lanes are made when none is idle, and kept, since pinning takes longer than a small copy."""
 
@@ -139,12 +124,12 @@ class Copier(Closing):
         streamed: bool = False,
         lanes: Lanes = _LANES_OF_THE_PROCESS,
     ) -> None:
-        self._senders = STREAM_THREADS if streamed else _SENDING_THREADS
+        self._threads = STREAM_THREADS if streamed else THREADS
         self._run_bytes, self._piece_bytes = _RUN_BYTES, FILL_BYTES
         if streamed:  # Each piece is a request: as large as leaves one for each thread.
             share = round_up(total // STREAM_THREADS, FILL_BYTES)
             self._run_bytes = self._piece_bytes = max(FILL_BYTES, min(share, _RUN_BYTES))
-        self.pool = ThreadPoolExecutor(STREAM_THREADS if streamed else THREADS, "weighthost-copy")
+        self.pool = ThreadPoolExecutor(self._threads, "weighthost-copy")
         self._lanes = lanes
         self._done, self._total, self._report, self._reported = 0, total, report, 0.0
 
@@ -177,12 +162,17 @@ class Copier(Closing):
             with lock:
                 return next(tasks, [])
 
+        def send(queue: collections.deque[Lane]) -> None:
+            gpu.make_current()
+            while batch := take():
+                lane = queue.popleft()  # Never empty: there is a lane for each thread.
+                lane.send(batch, sent)
+                queue.append(lane)
+
         buffers = -(-sum(source.size for *_, source in copies) // BUFFER_BYTES)
-        threads = min(self._senders, buffers)
-        # Second lanes are worth making only for a large copy.
-        with self._lanes.take(gpu, max(threads, min(2 * _SENDING_THREADS, buffers // 8))) as lanes:
-            shares = (lanes[each::threads] for each in range(threads))
-            working = {self.pool.submit(_send, gpu, own, take, sent) for own in shares}
+        with self._lanes.take(gpu, min(buffers, self._threads + _SPARE_LANES)) as lanes:
+            queue = collections.deque(lanes)
+            working = {self.pool.submit(send, queue) for _ in range(min(buffers, self._threads))}
             try:
                 while working:
                     ended, working = wait(working, _REPORT_SECONDS, FIRST_EXCEPTION)
@@ -195,6 +185,9 @@ class Copier(Closing):
                 with lock:
                     tasks.close()  # After an error, the other threads stop too.
                 wait(working)
+                with gpu.current():
+                    for lane in lanes:
+                        lane.wait()
 
     def _fill(self, batch: Batch[HostSegment]) -> int:
         for segment, offset, _, source in batch:
