@@ -1,9 +1,8 @@
 """The README's table: a few figures of the results, each beside its rival's."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from benchmarks import meters
 from benchmarks.clients import OURS
@@ -22,15 +21,8 @@ class Headline:
     meaning: str
     section: str
     ours: Cell
-    rival: Cell
-    rival_name: str
-    # Further rows of the rival's column. The one with the highest figure takes its place.
-    other_rivals: tuple[str, ...] = ()
-
-    def against_best(self, record: Record) -> Self:
-        row, column = self.rival
-        best = max((row, *self.other_rivals), key=lambda each: record.median(each, column))
-        return self if best == row else replace(self, rival=(best, column), rival_name=best)
+    # By name. Several rivals' figures are rates, and the table has the highest.
+    rivals: Mapping[str, Cell]
 
 
 _SWITCH = f"{switch.ONE}: {switch.LATER}"
@@ -40,57 +32,49 @@ HEADLINES = (
         "GPU memory for each further worker of an unedited program with a 14 GB Llama",
         "unchanged",
         (COLD, meters.FURTHER),
-        (STOCK, meters.FURTHER),
-        "stock PyTorch",
+        {"stock PyTorch": (STOCK, meters.FURTHER)},
     ),
     Headline(
         "Time per call of that program",
         "unchanged",
         (COLD, unchanged.CALL),
-        (STOCK, unchanged.CALL),
-        "stock PyTorch",
+        {"stock PyTorch": (STOCK, unchanged.CALL)},
     ),
     Headline(
         "A further worker with `--warm`, from `exec` to its first token",
         "start",
         (WARM, start.TOTAL),
-        (STOCK, start.TOTAL),
-        "stock PyTorch",
+        {"stock PyTorch": (STOCK, start.TOTAL)},
     ),
     Headline(
         "Getting a runner for a `.pt2` of 1,824 MiB",
         "attach",
         (OURS, attach.TIME),
-        (attach.STOCK, attach.TIME),
-        "PyTorch's loader",
+        {"PyTorch's loader": (attach.STOCK, attach.TIME)},
     ),
     Headline(
         "Loading 14 GB",
         "load",
         (OURS, load.RATE),
-        (INSTANTTENSOR.name, load.RATE),
-        INSTANTTENSOR.name,
-        (FASTSAFETENSORS.name,),
+        {each.name: (each.name, load.RATE) for each in (INSTANTTENSOR, FASTSAFETENSORS)},
     ),
     Headline(
         "Switching between two models of 14 GB",
         "switch",
         (_SWITCH, switch.WAIT),
-        (_SWITCH, PLAIN),
-        "a plain copy",
+        {"a plain copy": (_SWITCH, PLAIN)},
     ),
     Headline(
         "An answer from a sleeping service, whose 14 GB were parked",
         "sleep",
         (sleep.OURS, sleep.PARKED),
-        (sleep.MOVED, sleep.PARKED),
-        sleep.MOVED,
+        {sleep.MOVED: (sleep.MOVED, sleep.PARKED)},
     ),
 )
 
 
-def measured(runs: Sequence[Results]) -> Iterator[tuple[Headline, Record, Figure, Figure]]:
-    """Each headline that has figures, from the first of `runs` that has them."""
+def measured(runs: Sequence[Results]) -> Iterator[tuple[str, Record, Figure, str, Figure]]:
+    """Each headline's meaning, record, figure, rival and rival's figure, from the first run."""
     for headline in HEADLINES:
         for results in runs:
             # The other headlines name sizes that only a GPU's run has.
@@ -98,6 +82,7 @@ def measured(runs: Sequence[Results]) -> Iterator[tuple[Headline, Record, Figure
                 continue
             with contextlib.suppress(LookupError):
                 record = results.sections[headline.section]
-                best = headline.against_best(record)
-                yield best, record, record.figure(*best.ours), record.figure(*best.rival)
+                rivals = {name: record.figure(*cell) for name, cell in headline.rivals.items()}
+                best = max(rivals.items(), key=lambda rival: rival[1].median)
+                yield headline.meaning, record, record.figure(*headline.ours), *best
                 break

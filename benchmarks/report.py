@@ -175,11 +175,11 @@ def _runs(directory: Path) -> list[Results]:
 def readme(directory: Path) -> str:
     """The README, with its table drawn again."""
     lines = ["| | weighthost | Beside | Measured at |", "|---|---:|---|---|"]
-    for headline, record, ours, rival in headlines.measured(_runs(directory)):
-        first, second = (_amount(each.median, each.unit) for each in (ours, rival))
-        beside = f"{second} for {headline.rival_name}"
+    for meaning, record, ours, rival, theirs in headlines.measured(_runs(directory)):
+        first, second = (_amount(each.median, each.unit) for each in (ours, theirs))
+        beside = f"{second} for {rival}"
         place = _place(record) + ("" if "GPU" in record.machine else ", a smaller model")
-        lines.append(f"| {headline.meaning} | {first} | {beside} | {place} |")
+        lines.append(f"| {meaning} | {first} | {beside} | {place} |")
     before, _, rest = README.read_text().partition(_MARK)
     return before + _MARK + "\n".join(lines) + rest[rest.index("\n\n") :]
 
