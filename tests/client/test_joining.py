@@ -129,6 +129,15 @@ with safetensors.safe_open("net.safetensors", "pt") as file:
         daemon.client.promote("net@2", wait=True, timeout=0.1)
 
 
+def test_a_checkpoint_that_is_a_tuple_shows_as_behind(daemon, start, tmp_path):
+    torch.save((Twice(1).state_dict(), 7), tmp_path / "net.pt")
+    daemon.client.load(tmp_path / "net.pt", device="cpu")
+    publish(daemon, 2)
+    worker = start("state, epoch = torch.load('net.pt'); net.load_state_dict(state)")
+    assert worker("ask()") == [1]
+    shows_as_behind(daemon, "only weights in dicts can follow")
+
+
 def test_a_checksum_shows_rows_that_a_program_has_put_in_another_order(device):
     weight = torch.randn(128, 64)
     interleaved = weight.view(2, 2, 32, 64).transpose(1, 2).reshape(128, 64)

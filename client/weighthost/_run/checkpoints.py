@@ -38,6 +38,8 @@ from weighthost._source.folders import is_standard
 from weighthost.errors import MismatchError
 
 ADAPTER_STAYS = "no update reaches a PEFT adapter; unload it, and restart the process for a new one"
+_NOT_GIVEN = "has not given it to load_state_dict"
+_NO_DICT = "only weights in dicts can follow, at most three deep; save the state dict by itself"
 
 # How deep a checkpoint may keep its weights in dicts.
 _DEPTH = 3
@@ -103,11 +105,11 @@ def load_file(load: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
         for path, tensor in _tensors_in(loaded):
             _files[tensor.untyped_storage()] = file
             file.nests[id(tensor)] = path[:-1]
-        _note_read(file)
+        _note_read(file, _NOT_GIVEN if file.origins() else _NO_DICT)
     return loaded
 
 
-def _note_read(file: _File) -> None:
+def _note_read(file: _File, why: str) -> None:
     """No update can reach what the program makes of the tensors by hand."""
     _recent.appendleft(file)
     recent = {each.path for each in list(_recent)}
@@ -116,8 +118,7 @@ def _note_read(file: _File) -> None:
             refusal.stop()
             _unused.pop(path, None)
     if file.path not in _unused:
-        why = f"the program has read {file.path}, but has not given it to load_state_dict"
-        why = ADAPTER_STAYS if file.is_adapter else why
+        why = ADAPTER_STAYS if file.is_adapter else f"the program has read {file.path}, but {why}"
         _unused[file.path] = Refusal(file.sources, file.options, None, render.plain(why))
 
 
@@ -145,7 +146,7 @@ def watch_safetensors() -> None:
 
             def __getattr__(self, name: str) -> Any:
                 if name.startswith("get_") and self._unread:
-                    _note_read(self._unread)
+                    _note_read(self._unread, _NOT_GIVEN)
                     self._unread = None
                 return getattr(self._opened, name)
 
