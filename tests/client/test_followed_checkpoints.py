@@ -81,7 +81,7 @@ def test_what_the_program_reads_beside_the_weights_must_stay_the_same(
     daemon, save, start, tmp_path, old, new
 ):
     def entries(mark, beside):
-        return {"model": weights(mark), "beside": beside, "epoch": mark, "unread7": mark}
+        return {"model": weights(mark), "beside": beside, "epoch": mark, "unread_step": mark}
 
     save(entries(1, old))
     reads = "all = torch.load('last.pt'); kept = all['beside'], all['epoch']"
@@ -102,6 +102,70 @@ def test_what_the_program_reads_beside_the_weights_must_stay_the_same(
     safetensors.torch.save_file(weights(5), tmp_path / "alone.safetensors")
     daemon.client.load(tmp_path / "alone.safetensors", "net")
     assert worker("ask()") == [5]
+
+
+@pytest.mark.parametrize(
+    ("nest", "form", "reads"),
+    [
+        ("run.", list, "state = all['run']['model']"),
+        ("", list, "state, *others = all.values()"),
+        ("", torch.tensor, "state, *others = all.values()"),
+        ("", lambda values: {"w": torch.tensor(values)}, "state = all['model']; all['qz']"),
+    ],
+)
+def test_an_entry_counts_however_the_program_gets_at_it(save, start, daemon, nest, form, reads):
+    def entries(mark, beside):
+        scaler = {"scale": 2.0**mark, "_growth_tracker": mark}
+        critic = {"0.weight": torch.full([2], mark)}
+        inner = {"model": weights(mark), "qz": form(beside), "qy": scaler, "qx": critic}
+        return {"run": inner | {"step": mark}} if nest else inner
+
+    save(entries(1, [0, 1]), key=f"{nest}model")
+    worker = start(f"all = torch.load('last.pt'); {reads}; net.load_state_dict(state)")
+    assert worker("ask()") == [1]
+    save(entries(2, [0, 1]))
+    assert worker("ask()") == [2]
+    save(entries(3, [1, 0]))
+    assert worker("ask()") == [2]
+    shows_as_behind(daemon, f"its checkpoint has another {nest}qz;")
+
+
+@pytest.mark.parametrize(
+    "reads",
+    [
+        "state = safetensors.torch.load_file('net.bin')",
+        "state = {key: file.get_tensor(key) for key in file.keys()}",
+    ],
+)
+def test_what_a_safetensors_file_has_beside_the_weights_counts(daemon, start, tmp_path, reads):
+    def save(mark, order, classes):
+        tensors = weights(mark) | {"order": torch.tensor(order)}
+        safetensors.torch.save_file(
+            tensors, tmp_path / "net.bin", {"c": classes, "step": f"{mark}"}
+        )
+        daemon.client.load(tmp_path / "net.bin", "net", device="cpu")
+
+    save(1, [0, 1], "ab")
+    worker = start(f"""import safetensors.torch
+with safetensors.safe_open("net.bin", "pt") as file:
+    {reads}
+    state.pop("order"), net.load_state_dict(state), file.metadata()
+""")
+    assert worker("ask()") == [1]
+    save(2, [0, 1], "ab")
+    assert worker("ask()") == [2]
+    for changed, *beside in (("order", [1, 0], "ab"), ("__metadata__", [0, 1], "ba")):
+        save(3, *beside)
+        assert worker("ask()") == [2]
+        shows_as_behind(daemon, f"its checkpoint has another {changed};")
+
+
+def test_settings_with_a_cycle_can_be_compared():
+    def settings(value):
+        (cycle := [value]).append(cycle)
+        return fingerprint(cycle)
+
+    assert settings("a") == settings("a") != settings("b")
 
 
 @pytest.mark.parametrize(

@@ -326,5 +326,5 @@ def check_faults(new: Lease, faults: Faults) -> None:
 
 def _misfit(new: Lease, why: str) -> MismatchError:
     version = f"{new.model.name}@{new.model.version}"
-    remedy = "restart the process, or attach it and bind afresh"
+    remedy = "restart the process on that version, or attach it and bind afresh"
     return MismatchError(render.plain(f"a bound module cannot move to {version}: {why}; {remedy}"))

@@ -32,7 +32,7 @@ from weighthost._rpc.lease import Lease
 from weighthost._run import joining
 from weighthost._run.joining import Checksum, Origin
 from weighthost._run.latecomers import Refusal, sources_at
-from weighthost._run.rest import Rest
+from weighthost._run.rest import Rest, note_metadata
 from weighthost._share.options import Options, busy
 from weighthost._source.folders import is_standard
 from weighthost.errors import MismatchError
@@ -49,15 +49,18 @@ Tensors = Iterator[tuple[tuple[str, ...], "torch.Tensor"]]
 
 
 class _File:
-    """A checkpoint that the program has read. `read` gives its tensors."""
+    """A checkpoint that the program has read. `read` gives its content, and is called once."""
 
-    def __init__(self, path: str, options: Options, read: Callable[[], Tensors]) -> None:
+    def __init__(
+        self, path: str, options: Options, read: Callable[[], object], how: Mapping[str, Any]
+    ) -> None:
         self.path, self.options = Path(os.path.abspath(path)), options
         self.sources = sources_at(path)
         self.is_adapter = self.path.stem == "adapter_model"
         if is_standard(self.path.name) or self.is_adapter:  # Their folder is hosted as a whole.
             self.sources += sources_at(self.path.parent)
-        self._read: Callable[[], Tensors] | None = read
+        self._read: Callable[[], object] | None = read
+        self._how = how
         self._origins: list[Origin] = []
         # Each tensor's nest, by its id. torch cannot swap a tensor that has a weak reference.
         self.nests: dict[int, tuple[str, ...]] = {}
@@ -66,9 +69,12 @@ class _File:
     def origins(self) -> list[Origin]:
         read, self._read = self._read, None
         if read:
-            self._origins = [
-                Origin(at[-1], joining.checksums(each), at[:-1]) for at, each in read()
-            ]
+            loaded = read()
+            found = [(at, each, joining.checksums(each)) for at, each in _tensors_in(loaded)]
+            self._origins = [Origin(at[-1], sums, at[:-1]) for at, _, sums in found]
+            own = {id(each): one for _, each, sums in found for one in sums if one[0] == each.dtype}
+            if found:
+                self.rest = Rest(self.path, loaded, self._how, self._origins, own)
         return self._origins
 
 
@@ -99,13 +105,12 @@ def load_file(load: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
     path = given if isinstance(given, str | os.PathLike) else getattr(given, "name", None)
     running = joining.following()
     if running and isinstance(path, str | os.PathLike):
-        file = _File(os.fspath(path), running.options, lambda: _tensors_in(loaded))
-        if file.origins():  # Before the program can change them.
-            file.rest = Rest(file.path, loaded, load, kwargs)
+        file = _File(os.fspath(path), running.options, lambda: loaded, kwargs)
+        origins = file.origins()  # Before the program can change them.
         for path, tensor in _tensors_in(loaded):
             _files[tensor.untyped_storage()] = file
             file.nests[id(tensor)] = path[:-1]
-        _note_read(file, _NOT_GIVEN if file.origins() else _NO_DICT)
+        _note_read(file, _NOT_GIVEN if origins else _NO_DICT)
     return loaded
 
 
@@ -129,11 +134,12 @@ def watch_safetensors() -> None:
     def watch(library: Any) -> None:
         original = library.safe_open
 
-        def read(path: str) -> Tensors:
+        def read(path: str) -> object:
             # If the file has gone meanwhile, its tensors count as copied by hand.
             gone = contextlib.suppress(OSError, sys.modules["safetensors"].SafetensorError)
             with gone, original(path, "pt") as file:
-                yield from (((k,), file.get_tensor(k)) for k in file.keys())  # noqa: SIM118
+                return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            return {}
 
         class safe_open:
             """A program that asks only for names or metadata has read no weights."""
@@ -142,12 +148,15 @@ def watch_safetensors() -> None:
                 self._opened = original(filename, *args, **kwargs)
                 running, path = joining.following(), os.path.abspath(filename)
                 read_again = functools.partial(read, path)
-                self._unread = running and _File(path, running.options, read_again)
+                self._unread = running and _File(path, running.options, read_again, {})
+                self._followed = running and Path(path)
 
             def __getattr__(self, name: str) -> Any:
                 if name.startswith("get_") and self._unread:
                     _note_read(self._unread, _NOT_GIVEN)
                     self._unread = None
+                if name == "metadata" and self._followed:
+                    note_metadata(self._followed, self._opened.metadata())
                 return getattr(self._opened, name)
 
             def __enter__(self) -> Self:
@@ -224,7 +233,7 @@ def _follow(
         why = f"loading has also set {render.some(made, 3)}, which an update cannot reach"
     else:
         taken = _taken(file, state, sums, found)
-        faults = file.rest.note_taken(taken, file.origins()) if file.rest else lambda new: {}
+        faults = file.rest.note_taken(taken) if file.rest else lambda new: {}
         nests = {origin.nest for origin in taken}
         bind = functools.partial(_bind, [o for o in file.origins() if o.nest in nests], faults)
         joiner = joining.Joiner(

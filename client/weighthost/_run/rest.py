@@ -2,152 +2,159 @@
 
 An update brings only the hosted weights. So a module refuses a version that has been taken from
 another set than its own, or whose file differs in anything else that the program may have used.
-Nothing shows which entries of a dict a program reads, so all count that its code names.
+That is any entry of the dicts that lead to the weights, but for the training's progress. Other sets
+of tensors change with each version, so they count only if the program names them or loads them.
 """
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import re
-import sys
-import sysconfig
-import traceback
+import importlib
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
-from weighthost._common.patches import Wrapper
+from weighthost._common.torch import torch
 from weighthost._eager.binding import Faults
-from weighthost._eager.reachable import KNOWN_PACKAGES
 from weighthost._protocol.reports import ModelInfo
 from weighthost._rpc.admin import Admin
 from weighthost._rpc.lease import Lease
 from weighthost._run import joining
-from weighthost._run.fingerprints import fingerprint, is_progress
-from weighthost._run.joining import Origin
+from weighthost._run.fingerprints import Fingerprint, fingerprint, is_progress, mentions_progress
+from weighthost._run.joining import Checksum, Origin
+from weighthost._run.words import words_of_program
+
+# The keys that lead to a value.
+Place = tuple[str, ...]
+
+_METADATA = "__metadata__"
+
+# By each safetensors file whose metadata the program has asked for: that, as an entry.
+_metadata: dict[Path, dict[Place, Fingerprint]] = {}
+
+
+def note_metadata(path: Path, metadata: Mapping[str, str] | None) -> None:
+    _metadata[path] = {(key,): fingerprint(each) for key, each in _as_entry(metadata).items()}
+
+
+def _as_entry(metadata: Mapping[str, str] | None) -> dict[str, object]:
+    """Nothing, unless it has more than the format and the training's progress."""
+    kept = sorted(e for e in (metadata or {}).items() if e[0] != "format" and not is_progress(e[0]))
+    return {_METADATA: kept} if kept else {}
 
 
 class Rest:
-    """For a file that the program has just read, by `load` with these `options`."""
+    """For a file that the program has just read, with these `options` of `torch.load`.
+
+    `sums` are the checksums of the file's `origins`, by the ids of their tensors.
+    """
 
     def __init__(
-        self, path: Path, loaded: Mapping[Any, object], load: Wrapper, options: Mapping[str, Any]
+        self,
+        path: Path,
+        loaded: object,
+        options: Mapping[str, Any],
+        origins: Sequence[Origin],
+        sums: Mapping[int, Checksum],
     ) -> None:
-        self._path, self._load, self._keys = path, load, set(loaded)
+        self._path, self._origins, self._words = path, origins, words_of_program()
         self._options = {k: options[k] for k in options.keys() & {"weights_only", "pickle_module"}}
-        self._words = _words_of_program()
-        self._entries = {key: fingerprint(loaded[key]) for key in self._named(loaded)}
-        # The tensors that modules have taken, by the entry that they lie in.
-        self._taken: dict[str, Origin] = {}
+        values = dict(_entries(loaded, _dicts_around(origins)))
+        self._places, self._tensors = set(values), _places_of(origins)
+        self._entries = {
+            at: fingerprint(each, sums) for at, each in values.items() if not is_progress(at[-1])
+        }
+        # What modules have taken: the tensors, and the dicts around those.
+        self._taken: set[Place] = set()
 
-    def _named(self, keys: Iterable[Any]) -> list[str]:
-        return sorted(key for key in self._words.intersection(keys) if not is_progress(key))
-
-    def note_taken(
-        self, taken: Sequence[Origin], origins: Sequence[Origin]
-    ) -> Callable[[Lease], Faults]:
-        """A module has these of the file's `origins`. The result says why it refuses a version."""
-        self._taken.update((_entry_of(each), each) for each in taken)
-        names, nests = {each.name for each in taken}, sorted({".".join(e.nest) for e in taken})
+    def note_taken(self, taken: Sequence[Origin]) -> Callable[[Lease], Faults]:
+        """A module has these of the file's tensors. The result says why it refuses a version."""
+        own, names, nests = _dicts_around(taken), {e.name for e in taken}, {e.nest for e in taken}
+        self._taken |= own | _places_of(taken)
         # As with a model and its moving average.
-        alike = [each for each in origins if each.name in names]
-        is_ambiguous, is_flat = len(alike) > len(names), nests == [""]
-        own, alternatives = set(map(_entry_of, taken)), set(map(_entry_of, alike))
+        alike = [each for each in self._origins if each.name in names]
+        is_ambiguous, alternatives = len(alike) > len(names), _dicts_around(alike)
 
-        def is_used(key: str) -> bool:
-            if key in self._taken:  # All of a flat file is hosted, but only one part of any other.
-                return key not in own and bool(self._taken[key].nest)
-            return key not in alternatives
+        def is_used(at: Place) -> bool:
+            if at in own or at[:-1] not in own:
+                return False
+            is_hosted = at in self._tensors and at[:-1] in nests
+            if at in self._taken:
+                return not is_hosted
+            if at[-1] in self._words:
+                return at not in alternatives
+            is_a_set = self._entries[at].has_tensors and at not in self._tensors
+            return not (is_hosted or is_a_set or mentions_progress(at[-1]))
 
         def faults(new: Lease) -> Faults:
-            used = list(filter(is_used, self._entries))
+            used = {at: each for at, each in self._entries.items() if is_used(at)}
+            used |= _metadata.get(self._path, {})
+            is_flat = nests == {()}
             if is_flat and not (used or is_ambiguous):
                 return {}
             version = Admin(new.socket).show(f"{new.model.name}@{new.model.version}")
             is_bare = not (version.key or is_flat or version.source == str(self._path))
             if is_bare or version.publisher_uid is not None:
                 return {}  # Weights alone say nothing of the rest.
-            hosted = f"{version.key or ''}."
-            if is_ambiguous and not all(f"{nest}.".startswith(hosted) for nest in nests):
-                return {"it was loaded without the module's --key, which is": nests}
-            return self._differences(version, used)
+            if is_ambiguous and not all(_is_within(key, version.key) for key in _dotted(nests)):
+                return {"it was loaded without the module's --key, which is": _dotted(nests)}
+            return self._differences(version, used, own)
 
         return faults
 
-    def _differences(self, version: ModelInfo, used: list[str]) -> Faults:
+    def _differences(
+        self, version: ModelInfo, used: Mapping[Place, Fingerprint], own: set[Place]
+    ) -> Faults:
+        source, keys = version.source, _dotted(used)
         if version.source_changed:
-            return {f"{version.source} has changed since, so nothing says what it had as": used}
+            return {f"{source} has changed since, so nothing says what it had as": keys}
         try:
-            theirs = self._read(version.source, any(self._entries[k].has_tensors for k in used))
-            found = {key: fingerprint(theirs[key]) for key in used if key in theirs}
-            further = set(theirs) - self._keys if version.key else set()
+            with joining.one_load():
+                theirs = dict(_entries(self._read(Path(source), used), own))
+            changed = [at for at in used if at in theirs and fingerprint(theirs[at]) != used[at]]
         except Exception:
-            return {f"this process cannot read {version.source}, in order to compare its": used}
-        further.discard(str(version.key).partition(".")[0])
-        changed = [key for key, each in found.items() if each != self._entries[key]]
+            return {f"this process cannot read {source}, in order to compare its": keys}
+        new = theirs.keys() - self._places if version.key else ()
+        named = _dotted(at for at in new if at[-1] in self._words and not is_progress(at[-1]))
+        hosted = str(version.key)
+        further = [key for key in named if not (_is_within(hosted, key) or _is_within(key, hosted))]
         return {
-            "an update brings only the weights, and its checkpoint has another": changed,
-            "an update brings only the weights, and its checkpoint also has": self._named(further),
+            "an update brings only the weights, and its checkpoint has another": _dotted(changed),
+            "an update brings only the weights, and its checkpoint also has": further,
         }
 
-    def _read(self, source: str, needs_tensors: bool) -> Any:
-        with joining.one_load():
-            if source.endswith(".safetensors"):
-                return self._load(source)
-            # Reading a mapped tensor would end the process if a trainer were writing the file.
-            mmap = not needs_tensors and zipfile.is_zipfile(source)
-            return self._load(source, map_location="cpu", mmap=mmap, **self._options)
+    def _read(self, source: Path, used: Mapping[Place, Fingerprint]) -> object:
+        source = source / self._path.name if source.is_dir() else source
+        with source.open("rb") as file:
+            is_safetensors = file.read(9).endswith(b"{")
+        if is_safetensors:
+            with importlib.import_module("safetensors").safe_open(source, "pt") as file:
+                names = [name for name in file.keys() if (name,) in used]  # noqa: SIM118
+                return {name: file.get_tensor(name) for name in names} | _as_entry(file.metadata())
+        # Reading a mapped tensor would end the process if a trainer were writing the file.
+        mmap = zipfile.is_zipfile(source) and not any(each.has_tensors for each in used.values())
+        return torch.load(source, map_location="cpu", mmap=mmap, **self._options)
 
 
-def _entry_of(origin: Origin) -> str:
-    return origin.nest[0] if origin.nest else origin.name
+def _entries(value: object, dicts: set[Place], at: Place = ()) -> Iterator[tuple[Place, object]]:
+    """What those of the `dicts` hold that the value has."""
+    if at in dicts and isinstance(value, Mapping):
+        for key, each in value.items():
+            yield (*at, str(key)), each
+            yield from _entries(each, dicts, (*at, str(key)))
 
 
-def _words_of_program() -> set[str]:
-    """The strings of the running functions, and the words of each of the program's own files.
-
-    Its own are those that are not installed, and those of a package that is reading the file.
-    """
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-    callers = [(_package_of(each.f_globals.get("__name__")), each.f_code) for each in frames]
-    reader = next((package for package, _ in callers if package not in KNOWN_PACKAGES), None)
-    words = set(_strings_in(code for package, code in callers if package != "weighthost"))
-    for name, module in sys.modules.copy().items():
-        # Some modules import others at any lookup.
-        with contextlib.suppress(AttributeError, KeyError):
-            file = str(object.__getattribute__(module, "__dict__")["__file__"])
-            if _package_of(name) == reader or _is_own(name, file):
-                words |= _words_in(file)
-    return words
+def _dicts_around(origins: Iterable[Origin]) -> set[Place]:
+    return {each.nest[:depth] for each in origins for depth in range(len(each.nest) + 1)}
 
 
-def _package_of(module: object) -> str:
-    return str(module).partition(".")[0]
+def _places_of(origins: Iterable[Origin]) -> set[Place]:
+    return {(*each.nest, each.name) for each in origins}
 
 
-@functools.cache
-def _is_own(module: str, file: str) -> bool:
-    is_installed = "-packages/" in file or file.startswith(sysconfig.get_path("stdlib"))
-    return not (is_installed or _package_of(module) in KNOWN_PACKAGES)
+def _dotted(places: Iterable[Place]) -> list[str]:
+    return sorted(map(".".join, places))
 
 
-@functools.cache
-def _words_in(file: str) -> frozenset[str]:
-    """A key may stand there as a string, an attribute or a parameter."""
-    with contextlib.suppress(OSError):
-        if file.endswith(".py"):
-            return frozenset(re.findall(r"\w+", Path(file).read_text(errors="replace")))
-    return frozenset()
-
-
-def _strings_in(constants: Iterable[object]) -> Iterator[str]:
-    for each in constants:
-        if isinstance(each, str):
-            yield each
-        elif isinstance(each, CodeType):
-            yield from _strings_in(each.co_consts)
-        elif isinstance(each, tuple | frozenset):
-            yield from _strings_in(each)
+def _is_within(key: str, outer: str | None) -> bool:
+    return f"{key}.".startswith(f"{outer or ''}.")
