@@ -16,9 +16,9 @@ def _install(_: object) -> None:
     try:
         import weighthost
     except ImportError as error:
-        if options.get("strict"):
-            raise
         message = f"weighthost: nothing is shared, since {sys.executable} cannot import it: {error}"
+        if options.get("strict"):
+            raise ImportError(message) from error
         warnings.warn(message, stacklevel=1)
     else:
         weighthost.install(**options)

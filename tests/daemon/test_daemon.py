@@ -77,6 +77,7 @@ def test_where_the_socket_is_looked_for(monkeypatch):
 
     monkeypatch.setenv("WEIGHTHOST_SOCKET", "/a/b.sock")
     assert (paths("/c.sock"), paths()) == (["/c.sock"], ["/a/b.sock"])
+    assert paths("ipc:///c.sock") == ["/c.sock"]
     monkeypatch.delenv("WEIGHTHOST_SOCKET")
     monkeypatch.setenv("XDG_RUNTIME_DIR", "/tmp")
     assert paths() == ["/tmp/weighthost/weighthost.sock", SYSTEM_SOCKET]

@@ -140,6 +140,15 @@ def test_new_weights_for_a_lost_package_take_its_code_from_a_client(daemon, pack
                 weighthost.publish("net", original, socket=daemon.socket)
 
 
+def test_an_attach_without_a_version_is_told_how_to_get_a_parked_model(daemon, checkpoint):
+    daemon.client.load(checkpoint("w", {"w": torch.ones(3)}), device="cpu")
+    daemon.client.park("w")
+    with Connection(daemon.socket) as connection:
+        with pytest.raises(weighthost.ModelNotFoundError, match="name the version from Find"):
+            connection.request(messages.Attach("w"), messages.Attached)
+        assert connection.request(messages.Attach("w", 1), messages.Attached).version == 1
+
+
 def test_a_death_is_noticed_while_descriptors_lie_unread(daemon, checkpoint):
     daemon.client.load(checkpoint("w", {"w": torch.ones(3)}), device="cpu")
     with Connection(daemon.socket) as connection:

@@ -46,7 +46,7 @@ def candidates(socket: StrPath | None) -> list[Address]:
     arguments.check(socket=socket)
     chosen = os.fsdecode(socket or os.environ.get("WEIGHTHOST_SOCKET", ""))
     if chosen:
-        return [Address(os.path.abspath(chosen))]
+        return [Address(os.path.abspath(chosen.removeprefix("ipc://")))]
     runtime = os.environ.get("XDG_RUNTIME_DIR") or f"/run/user/{os.getuid()}"
     own = [os.path.join(runtime, "weighthost/weighthost.sock")] if os.path.isdir(runtime) else []
     return [Address(path) for path in (*own, SYSTEM_SOCKET)]

@@ -272,7 +272,10 @@ class Catalog:
             raise ModelNotFoundError(
                 f"that version of {name} is in other shards; `weightctl show {name}` lists them"
             )
-        raise ModelNotFoundError(f"that version of {name} is not on {gpu_uuid or 'the CPU'}")
+        place = gpu_uuid or "the CPU"
+        if version is None:
+            raise ModelNotFoundError(f"{name} is not ready on {place}; name the version from Find")
+        raise ModelNotFoundError(f"that version of {name} is not on {place}")
 
     def next_use(self) -> int:
         return next(self._uses)
