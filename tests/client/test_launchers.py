@@ -46,6 +46,15 @@ def test_a_launcher_does_not_turn_sharing_off(tmp_path, script, site):
     assert subprocess.check_output([python, "app.py"], cwd=tmp_path, text=True) == "None\n"
 
 
+@pytest.mark.parametrize("flags", [(), ("--strict",)])
+def test_a_python_without_weighthost_is_named(tmp_path, flags):
+    venv.create(tmp_path / "env")
+    (tmp_path / "torch.py").touch()
+    python = tmp_path / "env/bin/python"
+    done = weightctl("run", *flags, "--", python, "-c", "import torch", cwd=tmp_path)
+    assert f"{python} cannot import it" in done.stderr and done.returncode == len(flags)
+
+
 def test_under_gevent_other_greenlets_run_and_leases_are_renewed(daemon, new_worker, checkpoint):
     path = checkpoint("m", {"w": torch.ones(4)})
     daemon.client.load(path, device="cpu")
