@@ -114,6 +114,23 @@ def test_a_program_that_changes_what_it_loads_shows_as_behind(daemon, start, tmp
         daemon.client.promote("net@2", wait=True, timeout=0.1)
 
 
+def test_news_from_the_daemon_leaves_the_reason_for_being_behind(daemon, start, tmp_path):
+    torch.save(Twice(1).state_dict(), tmp_path / "net.pt")
+    daemon.client.load(tmp_path / "net.pt", device="cpu")
+    publish(daemon, 2)
+    worker = start("""
+weighthost._model.idle.QUIET_SECONDS = 600
+net.load_state_dict(torch.load("net.pt"))
+view = net.encoder.weight[0]
+""")
+    assert worker("ask()") == [1]
+    shows_as_behind(daemon, "views")
+    worker("[each.look() for each in weighthost._run.latecomers.waiting]")
+    worker("weighthost._rpc.presence.report(0, 'marker', behind='sent later')")
+    shows_as_behind(daemon, "sent later")
+    assert "views" in daemon.ctl("ps", "--json").stdout
+
+
 def test_tensors_that_are_copied_by_hand_show_as_behind(daemon, start, tmp_path):
     safetensors.torch.save_file(Twice(1).state_dict(), tmp_path / "net.safetensors")
     daemon.client.load(tmp_path / "net.safetensors", device="cpu")

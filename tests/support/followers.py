@@ -28,4 +28,8 @@ def behind(daemon):
 
 def shows_as_behind(daemon, reason):
     """Wait until `weightctl ps` gives this reason."""
-    eventually(lambda: reason in daemon.ctl("ps", "--json").stdout)
+    try:
+        eventually(lambda: reason in daemon.ctl("ps", "--json").stdout)
+    except AssertionError as error:
+        error.add_note(daemon.ctl("ps", "--json").stdout)
+        raise

@@ -146,6 +146,7 @@ class Joiner(Latecomer, Subject):
         self._is_due = self._was_called = False
         # The version that has been refused, with the modules' form at the time, and why.
         self._refused: tuple[object, str] | None = None
+        self._why = "it still has the weights that it loaded from its own files"
         for module in modules.values():
             leave(module)
             hooks.Watch(module, self, may_update=True)
@@ -160,12 +161,13 @@ class Joiner(Latecomer, Subject):
         return {(slot.tensor.device, slot.tensor.dtype) for slot in self._slots()}
 
     def on_name(self) -> None:
-        self.tell_why_behind("it still has the weights that it loaded from its own files")
+        self.tell_why_behind(self._why)
         self._is_due = True
         self.idle.start()
 
     def tell_why_behind(self, reason: str) -> None:
-        super().tell_why_behind(self._refused[1] if self._refused else reason)
+        self._why = self._refused[1] if self._refused else reason
+        super().tell_why_behind(self._why)
 
     def begin_call(self, frame: FrameType, may_update: bool) -> Entry:
         entry = super().begin_call(frame, may_update)
