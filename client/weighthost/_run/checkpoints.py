@@ -49,7 +49,10 @@ Tensors = Iterator[tuple[tuple[str, ...], "torch.Tensor"]]
 
 
 class _File:
-    """A checkpoint that the program has read. `read` gives its content, and is called once."""
+    """A checkpoint that the program has read. `read` gives its content, and is called once.
+
+    `how` has the options of `torch.load` with which to read its other versions.
+    """
 
     def __init__(
         self, path: str, options: Options, read: Callable[[], object], how: Mapping[str, Any]
@@ -71,10 +74,11 @@ class _File:
         if read:
             loaded = read()
             found = [(at, each, joining.checksums(each)) for at, each in _tensors_in(loaded)]
-            self._origins = [Origin(at[-1], sums, at[:-1]) for at, _, sums in found]
+            origins = [Origin(at[-1], sums, at[:-1]) for at, _, sums in found]
             own = {id(each): one for _, each, sums in found for one in sums if one[0] == each.dtype}
-            if found:
-                self.rest = Rest(self.path, loaded, self._how, self._origins, own)
+            if origins:
+                self.rest = Rest(self.path, loaded, self._how, origins, own)
+            self._origins = origins
         return self._origins
 
 
@@ -105,7 +109,8 @@ def load_file(load: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
     path = given if isinstance(given, str | os.PathLike) else getattr(given, "name", None)
     running = joining.following()
     if running and isinstance(path, str | os.PathLike):
-        file = _File(os.fspath(path), running.options, lambda: loaded, kwargs)
+        how = {key: kwargs[key] for key in kwargs.keys() & {"weights_only", "pickle_module"}}
+        file = _File(os.fspath(path), running.options, lambda: loaded, how)
         origins = file.origins()  # Before the program can change them.
         for path, tensor in _tensors_in(loaded):
             _files[tensor.untyped_storage()] = file
@@ -233,7 +238,8 @@ def _follow(
         why = f"loading has also set {render.some(made, 3)}, which an update cannot reach"
     else:
         taken = _taken(file, state, sums, found)
-        faults = file.rest.note_taken(taken) if file.rest else lambda new: {}
+        assert file.rest  # Each file that has tensors has one.
+        faults = file.rest.note_taken(taken)
         nests = {origin.nest for origin in taken}
         bind = functools.partial(_bind, [o for o in file.origins() if o.nest in nests], faults)
         joiner = joining.Joiner(

@@ -58,7 +58,7 @@ class Rest:
         sums: Mapping[int, Checksum],
     ) -> None:
         self._path, self._origins, self._words = path, origins, words_of_program()
-        self._options = {k: options[k] for k in options.keys() & {"weights_only", "pickle_module"}}
+        self._options = options
         values = dict(_entries(loaded, _dicts_around(origins)))
         self._places, self._tensors = set(values), _places_of(origins)
         self._entries = {
@@ -96,8 +96,9 @@ class Rest:
             is_bare = not (version.key or is_flat or version.source == str(self._path))
             if is_bare or version.publisher_uid is not None:
                 return {}  # Weights alone say nothing of the rest.
-            if is_ambiguous and not all(_is_within(key, version.key) for key in _dotted(nests)):
-                return {"it was loaded without the module's --key, which is": _dotted(nests)}
+            keys = _dotted(nests)
+            if is_ambiguous and not all(_is_within(key, version.key) for key in keys):
+                return {"it was loaded without the module's --key, which is": keys}
             return self._differences(version, used, own)
 
         return faults
