@@ -74,7 +74,10 @@ HEADLINES = (
 
 
 def measured(runs: Sequence[Results]) -> Iterator[tuple[str, Record, Figure, str, Figure]]:
-    """Each headline's meaning, record, figure, rival and rival's figure, from the first run."""
+    """Each headline's meaning, record, figure, rival and rival's figure.
+
+    They come from the first of `runs` that has them.
+    """
     for headline in HEADLINES:
         for results in runs:
             # The other headlines name sizes that only a GPU's run has.
