@@ -132,7 +132,7 @@ class Daemon:
 
     def stop(self):
         self.process.terminate()
-        return self.process.wait(30)
+        return self.process.wait(120)
 
     def close(self):
         if self.process:

@@ -6,9 +6,16 @@ import logging
 import os
 from collections.abc import Sequence
 
+from weighthost._common import render
 from weighthost._protocol.manifest import MANIFEST
 from weighthost._protocol.messages import LINEAGE_BYTES, Borrow, Reserve
-from weighthost.errors import MismatchError, ModelNotFoundError, SourceError, WeightHostError
+from weighthost.errors import (
+    MismatchError,
+    ModelNotFoundError,
+    OutOfMemoryError,
+    SourceError,
+    WeightHostError,
+)
 from weighthostd.core import jobs
 from weighthostd.core.replicas import ReloadSpec, Replica, Residency, State
 from weighthostd.lifecycle import small_files
@@ -65,11 +72,28 @@ async def save_dropped(daemon: Daemon) -> None:
             try:
                 async with asyncio.timeout(OTHER_LOAD_SECONDS):
                     with daemon.in_use(replica):
-                        await unpark(daemon, replica)
+                        await _unpark_at_any_cost(daemon, replica)
             except (WeightHostError, TimeoutError) as error:
-                log.error(
-                    "%s cannot be written to disk, and its files have gone: %r", replica, error
-                )
+                why = render.one_line(str(error)) or "reading them took too long"
+                log.error("%s cannot be written to disk, and its files have gone: %s", replica, why)
+            if daemon.budgets.excess(replica.tier, 0) and replica.on_device:
+                await daemon.saver.finish()
+                replica.move_to(Residency.DROPPED)
+                daemon.catalog.changed(replica.name)
+                await daemon.evictor.mover.settle()
+
+
+async def _unpark_at_any_cost(daemon: Daemon, replica: Replica) -> None:
+    """Past the budget, if nothing can make room."""
+    try:
+        await unpark(daemon, replica)
+    except OutOfMemoryError:
+        log.warning("passing the budget for a moment, in order to write %s to disk", replica)
+        daemon.budgets.are_lifted = True
+        try:
+            await unpark(daemon, replica)
+        finally:
+            daemon.budgets.are_lifted = False
 
 
 async def check_sources(daemon: Daemon, replicas: Sequence[Replica]) -> None:

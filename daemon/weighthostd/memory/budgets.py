@@ -21,6 +21,8 @@ class Budgets:
         self.reserved: Counter[str] = Counter()
         # What loads and publishers have reserved or filled, which can be parked once they end.
         self.arriving: Counter[str] = Counter()
+        # While a stopping daemon reads a version that it would otherwise lose.
+        self.are_lifted = False
         state.on_change.append(self._learn)
 
     def _learn(self, name: str) -> None:
@@ -43,7 +45,7 @@ class Budgets:
         budgets = self._state.settings.budgets
         keys = (tier, self.names.get(tier, tier), "default")
         size = next((budgets[key] for key in keys if key in budgets), None)
-        return None if size is None else size.of(self.totals.get(tier, 0))
+        return None if size is None or self.are_lifted else size.of(self.totals.get(tier, 0))
 
     def excess(self, tier: str, more: int) -> int:
         """By how much `more` bytes would pass the budget."""
