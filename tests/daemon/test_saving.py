@@ -269,6 +269,59 @@ def test_a_stop_writes_the_loads_whose_files_have_gone(daemon, device, tmp_path)
     assert [mark_of(daemon, name) for name in changes] == [0, 1, 2, 3, 4, 5]
 
 
+def test_a_stop_passes_a_full_budget_to_write_what_was_dropped(new_daemon, checkpoint, device):
+    size = 8 << 20
+    daemon = new_daemon("--budget", str(size * 3 // 2))
+    daemon.configure('state = "kept"\nbudget.parked = 0').start()
+    names = ["first", "second", "busy"]
+    for mark, name in enumerate(names):
+        file = checkpoint(name, {"w": torch.full((size // 4,), float(mark))})
+        daemon.client.load(file, device=device)
+        if name != "busy":
+            daemon.client.park(name)
+            file.unlink()
+    with daemon.attach("busy"):
+        assert daemon.stop() == 0
+    assert daemon.log.count("passing the budget") == 2 and "ERROR" not in daemon.log
+    daemon.start()
+    for mark, name in enumerate(names):
+        with daemon.attach(name) as model:
+            assert model.state_dict()["w"].unique().tolist() == [mark]
+        daemon.client.unload(name, force=True)
+
+
+def test_a_rollback_can_be_undone_until_the_next_version(daemon, device):
+    def states():
+        return [each.state for each in daemon.client.history("net")]
+
+    for mark in (1, 2):
+        publish(daemon, mark, device=device)
+    daemon.client.rollback("net")
+    assert daemon.stop() == 0
+    assert mark_of(reboot(daemon)) == 1 and states() == ["current", "retired"]
+    assert daemon.client.rollback("net@2").version == 2 == mark_of(daemon)
+    daemon.client.rollback("net")
+    publish(daemon, 3, device=device)
+    assert states() == ["retired", "gone", "current"]
+
+
+def test_a_configured_model_does_not_fall_back_to_what_a_rollback_left(new_daemon, checkpoint):
+    first = checkpoint("first", {"base": BASE, "own": torch.ones(9)})
+    daemon = new_daemon("--device", "cpu")
+    daemon.configure(f'state = "kept"\nmodels.net.source = "{first}"').start()
+    daemon.client.wait(ready=True)
+    publish(daemon, 2)
+    written(daemon)
+    of_the_second = files(daemon)
+    weighthost.publish("net", {"bad": BASE + 3}, socket=daemon.socket)
+    daemon.client.rollback("net")
+    assert daemon.stop() == 0
+    for file in of_the_second:
+        file.write_bytes(bytes(file.stat().st_size))
+    daemon.start().client.wait(ready=True)
+    assert mark_of(daemon) == 1 and "net@2 is lost" in daemon.client.show("net").fell_back
+
+
 def test_a_full_disk_keeps_the_last_version_that_it_has(new_daemon, tmp_path):
     """Another name's record would take some of the room that giving the version up has made."""
     if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "none", tmp_path]).returncode:

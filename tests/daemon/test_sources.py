@@ -55,6 +55,9 @@ def test_other_content_at_the_same_path_is_another_version(daemon, checkpoint):
     with pytest.raises(weighthost.NameConflictError, match="as it was before"):
         daemon.client.load(changed)
     assert daemon.client.load(changed, "net").version == 2
+    daemon.client.load(changed, "net", dtype="bfloat16")
+    with pytest.raises(weighthost.NameConflictError, match="keeps `--dtype bfloat16`"):
+        daemon.client.load(changed)
 
 
 def test_another_tokenizer_is_another_version(daemon, checkpoint, tmp_path):

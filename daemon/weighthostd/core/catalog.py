@@ -142,10 +142,14 @@ class Catalog:
             theirs = current[0].source.path
             origin = f"another source ({theirs})"
             if theirs == source.path:
-                origin = "that source as it was before, with other options, or from another user"
+                origin = "that source as it was before a change, or with other options"
+                origin += ", or as another user has sent it" if source.streamed else ""
+            options = {"dtype": self.dtype_of(request.name), "key": self.key_of(request.name)}
+            kept = " ".join(f"--{flag} {value}" for flag, value in options.items() if value)
             raise NameConflictError(
                 f"cannot load {source.path}: the name {request.name} is in use for {origin}; pass "
                 f"`--name {request.name}` to make this its next version, or choose another name"
+                + (f". The name keeps `{kept}` unless you give other options" if kept else "")
             )
         return request.devices
 
@@ -175,6 +179,9 @@ class Catalog:
         for replica, old in itertools.product(replicas, current):
             replica.before = old.before if old.version == version else old.version
             self.version(replica).replaced = replica.before
+        if current and current[0].version != version:
+            retired = self.of(replicas[0].name, State.RETIRED)
+            self._become(State.UNLOADED, [r for r in retired if _is_undone(r, current)])
         self._become(State.DRAINING, [r for r in current if r.version != version])
         self._become(State.UNLOADED, [r for r in current if r.lost])
 
@@ -215,7 +222,8 @@ class Catalog:
         if not current:
             raise self.not_found(name, lambda _: False)
         wanted = current[0].before if version is None else version
-        if found := [r for r in self.earlier(name) if r.version == wanted]:
+        replaced = self.of(name, State.DRAINING, State.RETIRED)
+        if found := [r for r in replaced if r.version == wanted and not r.lost]:
             return found
         if version == current[0].version:
             why = f"{name}@{version} is the current version"
@@ -231,8 +239,10 @@ class Catalog:
         raise ModelNotFoundError(f"{why}; {remedy}")
 
     def earlier(self, name: str) -> list[Replica]:
-        """The replicas that a rollback could make current, the newest first."""
-        return [r for r in self.of(name, State.DRAINING, State.RETIRED) if not r.lost]
+        """The replicas to go back to, the newest first. None that a rollback has left."""
+        current = self.of(name, State.CURRENT)
+        replaced = self.of(name, State.DRAINING, State.RETIRED)
+        return [r for r in replaced if not (r.lost or _is_undone(r, current))]
 
     def _way_back(self, name: str) -> str | None:
         if earlier := self.earlier(name):
@@ -357,7 +367,7 @@ class Catalog:
         """Whether a replaced version that has no client stays, for a rollback or a restart."""
         if replica.state == State.UNLOADED or replica.lost or not current:
             return False
-        if any(r.before == replica.version for r in current):
+        if _is_undone(replica, current) or any(r.before == replica.version for r in current):
             return replica.can_be_read or replica.awaits_disk
         if not current[0].for_disk or current[0].is_on_disk:
             return False
@@ -387,6 +397,11 @@ def clients_of(replicas: Sequence[Replica]) -> str:
     """Who keeps these replicas busy, for a message."""
     clients = [str(client) for r in replicas for client in r.clients]
     return render.some(clients) or "clients that are connecting"
+
+
+def _is_undone(replaced: Replica, current: Sequence[Replica]) -> bool:
+    """Whether a rollback has left this version. It stays until the next, so that it can return."""
+    return any(r.version < replaced.version != r.before for r in current)
 
 
 def _lacking(devices: Sequence[str], replicas: Sequence[Replica]) -> tuple[str, ...]:

@@ -23,7 +23,7 @@ class State(enum.StrEnum):
     CURRENT = "current"  # what a new client gets
     STAGED = "staged"  # can be attached by its number, and waits to be promoted
     DRAINING = "draining"  # replaced by another version; goes with its last lease
-    RETIRED = "retired"  # the version before the current one: a way to read it, but no memory
+    RETIRED = "retired"  # one that a rollback can reach: a way to read it, but no memory
     UNLOADED = "unloaded"  # out of the catalog; its memory goes with its last lease
 
 
