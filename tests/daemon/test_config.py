@@ -59,6 +59,7 @@ def test_flags_override_the_file_and_groups_add_up(tmp_path, monkeypatch):
     ("text", "phrase"),
     [
         ("lingr = 1", "lingr: there is no such key; did you mean linger?"),
+        ("[models.llama-3.1]\npin = true", 'needs quotes, as in [models."llama-3.1"]'),
         ("linger = '1'", "linger: expected a number"),
         ("budget = '1GiB'", "budget: expected a table"),
         ("budget.default = 'lots'", "budget.default: 'lots' is not a size"),

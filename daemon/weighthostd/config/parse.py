@@ -67,6 +67,9 @@ def _checked(value: Any, schema: Any, place: str) -> Any:
             else:
                 close = difflib.get_close_matches(key.lower(), schema, 1)
                 hint = f"did you mean {close[0]}?" if close else f"use {', '.join(schema)}"
+                if place.startswith("models.") and type(each) is dict:
+                    name = place.removeprefix("models.").strip('"')
+                    hint = f'a name with a dot needs quotes, as in [models."{name}.{key}"]'
                 raise UsageError(f"there is no such key; {hint}")
         checked[key] = _checked(each, its_schema, its_place)
     return checked

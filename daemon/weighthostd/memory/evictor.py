@@ -363,8 +363,7 @@ def _about_versions(state: DaemonState, name: str) -> str:
     if returning := next((r for r in others if r.awaited and not r.on_device), None):
         return (
             f"\nVersion {returning.version} has to come back while version {current.version} is "
-            f"still there, so both need room. With no clients and no pin, {name}@{current.version} "
-            "can be parked."
+            "still there, so both need room."
         )
     return (
         "\nA new version keeps its name's layout, and shares only whole segments. Under "
