@@ -551,10 +551,11 @@ def test_a_warm_program_is_a_job_of_its_shell(place):
             shell.type(f"{line}\n", "in front: True True")
             assert place.last == start
             shell.type("one\n", "ONE")
-            shell.type("\x1a", "Stopped")
-            # In the background, reading the terminal stops it again.
-            shell.type("bg; wait %1; echo status $?\n", f"status {128 + signal.SIGTTIN}")
-            shell.type("fg\ntwo\n", "TWO")
+            for _ in range(200):  # News of one stop may come late, and must not affect the next.
+                shell.type("\x1a", "Stopped")
+                # In the background, reading the terminal stops it again.
+                shell.type("bg; wait %1; echo status $?\n", f"status {128 + signal.SIGTTIN}")
+                shell.type("fg\ntwo\n", "TWO")
             shell.type("\x03", "ready>")
             shell.type("echo status $?\n", "status 5")
 

@@ -22,6 +22,8 @@ from .learning import Learner
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_MM, _PR_SET_MM_MAP = 1, 15, 35, 14
 _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+# Looks at a child's change of state, and leaves it to be taken.
+_ANY_NEWS = os.WEXITED | os.WSTOPPED | os.WCONTINUED | os.WNOWAIT
 
 _libc = ctypes.CDLL(None)
 _libc.prctl.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 4]
@@ -161,7 +163,9 @@ class Keeper:
         """`group` is the command's process group, if the child can join that."""
         self._connection, self._command, self._pid, self._group = connection, command, pid, group
         self._ending: int | None = None
-        self._stops = 0
+        self._stops, self._is_stopped = 0, False
+        # Held from taking a status until it is counted.
+        self._counting = _thread.allocate_lock()
 
     def keep(self) -> NoReturn:
         if self._group:
@@ -169,30 +173,34 @@ class Keeper:
                 os.setpgid(self._pid, self._group)
             os.setpgid(0, self._group)
         _thread.start_new_thread(self._pass_on_signals, ())
-        is_stopped = False
         while True:
-            status = os.waitpid(self._pid, os.WUNTRACED | os.WCONTINUED)[1]
-            if is_stopped:
-                os.kill(self._command, signal.SIGCONT)
-            is_stopped = os.WIFSTOPPED(status)
-            if is_stopped:
-                self._stops += 1
-                wire.send(self._connection, status)
+            os.waitid(os.P_PID, self._pid, _ANY_NEWS)
+            with self._counting:
+                found, status = os.waitpid(self._pid, os.WUNTRACED | os.WCONTINUED | os.WNOHANG)
+                if not found:
+                    continue
+                if self._is_stopped:
+                    os.kill(self._command, signal.SIGCONT)
+                self._is_stopped = os.WIFSTOPPED(status)
+                self._stops += self._is_stopped
+            if self._is_stopped:
+                wire.send(self._connection, (status, self._pid))
             elif not os.WIFCONTINUED(status):
                 break
         if self._ending:
             self._signal_own_group(self._ending)
-        wire.send(self._connection, status)
+        wire.send(self._connection, (status, self._pid))
         os._exit(0)
 
     def _pass_on_signals(self) -> None:
         try:
             while True:
                 number, stops = wire.receive(self._connection)[0]
+                if number == signal.SIGCONT:
+                    self._end_stop(stops)
+                    continue
                 # A signal to the whole group, as from the terminal, has reached both already.
                 is_for_all = signal.sigtimedwait([number], 0)
-                if number == signal.SIGCONT and stops < self._stops:
-                    continue  # The program has gone on, and stopped again.
                 if number in _ENDING:
                     self._ending = number
                 if not (is_for_all and os.getpgid(self._pid) == self._group):
@@ -202,6 +210,13 @@ class Keeper:
         except OSError:  # The command has been killed.
             self._signal_own_group(signal.SIGKILL)
             os._exit(0)  # Which kills the child.
+
+    def _end_stop(self, number: int) -> None:
+        """Unless the child has gone on since that stop. A late SIGCONT would undo the next one."""
+        with self._counting:
+            is_that_stop = self._is_stopped and number == self._stops
+            if is_that_stop and not os.waitid(os.P_PID, self._pid, _ANY_NEWS | os.WNOHANG):
+                os.kill(self._pid, signal.SIGCONT)
 
     def _signal_own_group(self, number: int) -> None:
         """Outside the command's group, the program's children miss what is sent to that group."""

@@ -139,10 +139,13 @@ def _stand_in(connection: wire.Socket) -> "NoReturn":
             os.close(fd)  # Or a pipe that the program closes would stay open.
         _thread.start_new_thread(_pass_on_signals, (connection,))
         stops = 0
-        while os.WIFSTOPPED(status := _next_status(connection)):
-            _suffer(os.WSTOPSIG(status))
+        while True:
+            status, child = _next_status(connection)
+            if not os.WIFSTOPPED(status):
+                break
             stops += 1
-            _pass_on(connection, _signal.SIGCONT, stops)
+            if _stop_with(child, os.WSTOPSIG(status)):
+                _pass_on(connection, _signal.SIGCONT, stops)
         if os.WIFEXITED(status):
             os._exit(os.WEXITSTATUS(status))
         _die_of(os.WTERMSIG(status))
@@ -151,12 +154,30 @@ def _stand_in(connection: wire.Socket) -> "NoReturn":
         _die_of(_signal.SIGKILL)
 
 
-def _next_status(connection: wire.Socket) -> int:
+def _next_status(connection: wire.Socket) -> list[int]:
+    """The child's status, and its id."""
     try:
-        return int(wire.receive(connection)[0])
+        return [*wire.receive(connection)[0]]
     except ConnectionResetError:
         # The keeper has left a signal unread. Linux says so before it gives the last message.
-        return int(wire.receive(connection)[0])
+        return [*wire.receive(connection)[0]]
+
+
+def _stop_with(child: int, number: int) -> bool:
+    """Stop until this process is continued. False if the child has gone on since it stopped."""
+    if number != _signal.SIGSTOP:
+        # First, and while it is blocked: a SIGCONT that comes after the look then discards it.
+        _signal.signal(number, _signal.SIG_DFL)
+        _signal.raise_signal(number)
+    is_stopped = surroundings.stat_fields(child).get(3) == b"T"
+    if number == _signal.SIGSTOP:
+        if is_stopped:
+            _signal.raise_signal(number)
+    elif is_stopped:
+        _let_through(number)
+    else:
+        _signal.sigtimedwait([number], 0)
+    return is_stopped
 
 
 def _give_up_terminal() -> int:
@@ -184,9 +205,13 @@ def _pass_on(connection: wire.Socket, number: int, stops: int) -> None:
 
 def _suffer(number: int) -> None:
     """Take a signal's default action."""
-    if number not in (_signal.SIGKILL, _signal.SIGSTOP):
+    if number != _signal.SIGKILL:
         _signal.signal(number, _signal.SIG_DFL)
     _signal.raise_signal(number)
+    _let_through(number)
+
+
+def _let_through(number: int) -> None:
     _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [number])
     _signal.pthread_sigmask(_signal.SIG_BLOCK, [number])
 
