@@ -275,7 +275,9 @@ def test_generation_settings_follow_and_another_vocabulary_is_refused(daemon, tm
 def test_a_compiled_module_rebuilds_unless_a_graph_lives(daemon, publish, x):
     publish(1, a=torch.ones(9))
     model = daemon.attach("net")
-    compiled = torch.compile(model.bind(Twice(), strict=False), backend="eager")
+    for _ in range(2):  # The second runs the code that was traced for the first.
+        compiled = torch.compile(model.bind(Twice(), strict=False), backend="eager")
+        compiled(x)
     assert values(compiled(x)) == {1}
     publish(2)
     gc.collect()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import gc
 import inspect
 import itertools
 import os
@@ -231,6 +232,26 @@ def test_a_pipeline_or_an_encoder_is_one_call_and_a_server_is_not(model, publish
     assert values(Server(module).run(x, lambda: publish(8))) == {7, 8}
     # A pipeline that asks for an update gets it.
     assert values(Pipeline(module)(x, lambda: (publish(9), model.refresh()))) == {8, 9}
+
+
+@pytest.mark.parametrize("is_bound", [False, True])
+def test_a_pipeline_is_one_call_on_code_that_was_compiled_for_a_twin(model, publish, x, is_bound):
+    step = compiled(lambda module, x: module(x))
+
+    class Stepping(torch.nn.Module):
+        def forward(self, x, between):
+            first = step(self.inner, x)
+            between()
+            return torch.cat([first, step(self.inner, x)])
+
+    stepping = Stepping()
+    stepping.inner = model.bind(Twice()) if is_bound else Twice().to(x.device).requires_grad_(False)
+    stepping(x, lambda: None)
+    other = model.bind(Twice())
+    stepping(x, lambda: None)  # That finds it unrelated.
+    stepping.inner = other
+    gc.collect()
+    assert [values(stepping(x, functools.partial(publish, n + 1))) for n in (1, 2)] == [{1}, {2}]
 
 
 def test_a_follower_s_class_can_still_be_scripted_copied_and_exported(model, publish, x):
@@ -601,3 +622,8 @@ def test_few_descriptors_a_suspension_and_a_fork(daemon, new_worker):
         with stopped(worker.process):
             threading.Event().wait(1.6)
     assert worker.result() == 1
+
+
+def test_compiled_code_may_make_modules_of_its_own(model, x):
+    layers = torch.nn.Sequential(torch.nn.Identity(), model.bind(Twice()))
+    assert values(compiled(lambda x: torch.nn.Sequential(*layers)[1:](x))(x)) == {1}

@@ -49,7 +49,7 @@ class Watch:
         self.module, self.attached = weakref.ref(module), attached
         self.binding: Binding | None = None
         self.state = State(module) if may_update else None
-        # Whether compiled code has the module in it.
+        # Whether compiled code may have the module in it.
         self.is_compiled = False
         self._is_traced = is_dynamo_compiling
         self._while_tracing = _note_compiled_in(weakref.ref(self))
@@ -233,6 +233,7 @@ def _watch_derived_modules() -> None:
     """See the calls of what `torch.compile`, `torch.jit.script` and `trace` make of a module."""
 
     def on_registration(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
+        outermost.forget_unrelated()
         if name == torch_private.COMPILED_MODULE and child is not None:
             watch_derived(parent, child)
 
@@ -287,9 +288,9 @@ def _begin_compiled_call(choose: Callable[[Any], Any], compiler: Any) -> Any:
     if compiler is not None and not torch_private.is_in_bad_fork():
         for watch in _watches:
             if watch.state:
-                # The search for an outer call is slow in a stack of unrelated modules.
-                is_near = watch.is_compiled and not watch._wrappers
-                watch._outermost.begin(sys._getframe(2), look_outwards=is_near)
+                # Code that was traced for another module of its class runs this one untraced.
+                watch.is_compiled = True
+                watch._outermost.begin(sys._getframe(2), may_be_unrelated=True)
     return choose(compiler)
 
 

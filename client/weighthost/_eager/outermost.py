@@ -15,7 +15,7 @@ import functools
 import inspect
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -94,7 +94,7 @@ class Outermost:
                 if not name.startswith("_"):
                     _wrap(self._kind, name)
 
-    def begin(self, call: FrameType, *, look_outwards: bool = True) -> None:
+    def begin(self, call: FrameType, *, may_be_unrelated: bool = False) -> None:
         """`call` is about to use the module. Begin its outermost call, unless that has begun."""
         seen = self.callee.calls
         frame: FrameType | None = call
@@ -103,10 +103,10 @@ class Outermost:
                 return
             frame = frame.f_back
         outermost, is_late = call, False
-        frame = call.f_back if look_outwards else None
+        frame = call.f_back
         while frame is not None:
             receiver = self._receiver(frame)
-            if receiver is not None and self._is_handed(receiver):
+            if receiver is not None and self._is_handed(receiver, may_be_unrelated):
                 outermost = frame
                 is_late |= self._note_method(receiver, frame.f_code)
             frame = frame.f_back
@@ -130,7 +130,7 @@ class Outermost:
                 return receiver
         return None
 
-    def _is_handed(self, receiver: object) -> bool:
+    def _is_handed(self, receiver: object, may_be_unrelated: bool = False) -> bool:
         """Whether it is the module, a part of it, or a module, pipeline or encoder around it."""
         if id(receiver) in self.members:
             return True
@@ -138,7 +138,21 @@ class Outermost:
             return False
         held = getattr(receiver, "__dict__", {}).values()
         modules = (each for each in (receiver, *held) if isinstance(each, torch.nn.Module))
-        return any(id(layer) in self.members for each in modules for layer in each.modules())
+        return any(map(self._may_hold if may_be_unrelated else self._holds, modules))
+
+    def _holds(self, module: torch.nn.Module) -> bool:
+        return any(id(layer) in self.members for layer in module.modules())
+
+    def _may_hold(self, module: torch.nn.Module) -> bool:
+        """Remembers a no, since searching another model at each of its calls would be slow."""
+        unrelated = _unrelated.get(self)
+        if unrelated is None:
+            unrelated = _unrelated[self] = weakref.WeakValueDictionary()
+        if id(module) in unrelated:
+            return False
+        if not (holds := self._holds(module)):
+            unrelated[id(module)] = module
+        return holds
 
     def _note_method(self, receiver: object, code: CodeType) -> bool:
         """See this method's next call begin. Returns whether this one may have used the weights."""
@@ -156,6 +170,16 @@ class Outermost:
             return True
         is_near = id(receiver) in self._around or not isinstance(receiver, torch.nn.Module)
         return is_near and self._is_handed(receiver)
+
+
+# The modules, by their ids, that have no part of an `Outermost`'s module in them.
+_unrelated: MutableMapping[Outermost, MutableMapping[int, object]] = weakref.WeakKeyDictionary()
+
+
+def forget_unrelated() -> None:
+    """For when any module gets another submodule."""
+    global _unrelated
+    _unrelated = weakref.WeakKeyDictionary()
 
 
 # By the id of a function's code: that code, and what `_may_be_a_call` said of it.
