@@ -2,8 +2,11 @@
 
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
+import torch
 
 import stock
 import weighthost
@@ -138,3 +141,32 @@ def test_a_client_needs_no_file_and_outlasts_a_failed_attach(daemon, package, ne
         worker("weighthost.attach('other')")
     answers = worker("import stock; stock.answers(weighthost.attach('gone'), 'relu', 'cpu')")
     assert answers == stock.expected(package("relu", "cpu"), "relu", "cpu")
+
+
+EXITS_DURING_A_COLLECTION = """
+import gc, os, signal, sys, time, torch, weighthost
+model = weighthost.attach("net", socket=sys.argv[1])
+gc.disable()
+garbage = [torch.ones(1) for _ in range(100_000)]
+garbage.append(garbage)
+del garbage
+begun = []
+gc.callbacks.append(lambda *_: begun.append(True))
+os.kill(int(sys.argv[2]), signal.SIGKILL)  # The lease monitor now has work, and so collects.
+gc.enable()
+while not begun:
+    time.sleep(0.001)
+"""
+
+
+def test_a_client_exits_cleanly_while_its_lease_monitor_frees_tensors(daemon):
+    weighthost.publish("net", {"w": torch.ones(4)}, socket=daemon.socket)
+    command = [
+        sys.executable,
+        "-c",
+        EXITS_DURING_A_COLLECTION,
+        daemon.socket,
+        str(daemon.process.pid),
+    ]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -1,16 +1,21 @@
 """The one thread that listens on this process's leases, and renews them after a restart."""
 
 import _thread
+import atexit
+import gc
 import os
 import select
 import threading
 import time
 import traceback
+import weakref
 from collections.abc import Callable
 
 from weighthost._common.native import unpatched
 
 Listener = Callable[[], None]
+
+_COLLECTION_SECONDS = 5.0
 
 
 class _Monitor:
@@ -73,6 +78,29 @@ def call_later(seconds: float, action: Listener) -> None:
     monitor = running()
     monitor.planned.append((time.monotonic() + seconds, action))
     os.eventfd_write(monitor.bell, 1)
+
+
+@atexit.register
+def _await_collection() -> None:
+    """Any thread may collect garbage. The process aborts if it ends while ours frees a tensor."""
+    if _monitor:
+        gc.set_threshold(0)  # Unlike `gc.disable`, this leaves Python's own last collection.
+        end = time.monotonic() + _COLLECTION_SECONDS
+        while _is_collecting() and time.monotonic() < end:
+            unpatched(time, "sleep")(0.001)
+
+
+def _is_collecting() -> bool:
+    """`gc.collect` does nothing while another thread collects."""
+
+    def cycle() -> None:
+        pass
+
+    reference = weakref.ref(cycle)
+    cycle.__dict__["itself"] = cycle
+    del cycle
+    gc.collect(0)
+    return reference() is not None
 
 
 def _leave_to_parent() -> None:
