@@ -49,8 +49,11 @@ class Flags:
     load_group: tuple[str, ...] = ()
 
 
-def _checked(value: Any, schema: Any, place: str) -> Any:
-    """A schema is a Check, a dict of keys' schemas, or a Check and a schema for any key."""
+def _checked(value: Any, schema: Any, place: str, name: str = "") -> Any:
+    """A schema is a Check, a dict of keys' schemas, or a Check and a schema for any key.
+
+    `name` is the value's key if the user has chosen it, since TOML splits that at a dot.
+    """
     with _naming(place):
         if callable(schema):
             return schema(value)
@@ -67,11 +70,11 @@ def _checked(value: Any, schema: Any, place: str) -> Any:
             else:
                 close = difflib.get_close_matches(key.lower(), schema, 1)
                 hint = f"did you mean {close[0]}?" if close else f"use {', '.join(schema)}"
-                if place.startswith("models.") and type(each) is dict:
-                    name = place.removeprefix("models.").strip('"')
-                    hint = f'a name with a dot needs quotes, as in [models."{name}.{key}"]'
+                if name and type(each) is dict:
+                    table = place.partition(".")[0]
+                    hint = f'a name with a dot needs quotes, as in [{table}."{name}.{key}"]'
                 raise UsageError(f"there is no such key; {hint}")
-        checked[key] = _checked(each, its_schema, its_place)
+        checked[key] = _checked(each, its_schema, its_place, key if type(schema) is tuple else "")
     return checked
 
 
