@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import shutil
 import stat
@@ -282,7 +283,9 @@ def test_a_stop_passes_a_full_budget_to_write_what_was_dropped(new_daemon, check
             file.unlink()
     with daemon.attach("busy"):
         assert daemon.stop() == 0
-    assert daemon.log.count("passing the budget") == 2 and "ERROR" not in daemon.log
+    first, second = re.findall(r"passing the budget by (.+?),", daemon.log)
+    assert first == second != "0 B", "the first must leave memory before the second comes"
+    assert "ERROR" not in daemon.log
     daemon.start()
     for mark, name in enumerate(names):
         with daemon.attach(name) as model:

@@ -181,7 +181,7 @@ class Catalog:
             self.version(replica).replaced = replica.before
         if current and current[0].version != version:
             retired = self.of(replicas[0].name, State.RETIRED)
-            self._become(State.UNLOADED, [r for r in retired if _is_undone(r, current)])
+            self._become(State.UNLOADED, [r for r in retired if _is_passed_over(r, current)])
         self._become(State.DRAINING, [r for r in current if r.version != version])
         self._become(State.UNLOADED, [r for r in current if r.lost])
 
@@ -222,8 +222,7 @@ class Catalog:
         if not current:
             raise self.not_found(name, lambda _: False)
         wanted = current[0].before if version is None else version
-        replaced = self.of(name, State.DRAINING, State.RETIRED)
-        if found := [r for r in replaced if r.version == wanted and not r.lost]:
+        if found := [r for r in self._replaced(name) if r.version == wanted]:
             return found
         if version == current[0].version:
             why = f"{name}@{version} is the current version"
@@ -241,8 +240,10 @@ class Catalog:
     def earlier(self, name: str) -> list[Replica]:
         """The replicas to go back to, the newest first. None that a rollback has left."""
         current = self.of(name, State.CURRENT)
-        replaced = self.of(name, State.DRAINING, State.RETIRED)
-        return [r for r in replaced if not (r.lost or _is_undone(r, current))]
+        return [r for r in self._replaced(name) if not _is_passed_over(r, current)]
+
+    def _replaced(self, name: str) -> list[Replica]:
+        return [r for r in self.of(name, State.DRAINING, State.RETIRED) if not r.lost]
 
     def _way_back(self, name: str) -> str | None:
         if earlier := self.earlier(name):
@@ -336,6 +337,11 @@ class Catalog:
         self._become(State.UNLOADED, replicas)
         self.changed(replicas[0].name)
 
+    def drop(self, replica: Replica) -> None:
+        """Give up its memory. It is read again when it is needed."""
+        replica.move_to(Residency.DROPPED)
+        self.changed(replica.name)
+
     def changed(self, name: str) -> None:
         """Let go of what nothing needs any more, and tell of whatever has been done to `name`."""
         self._let_go(name, self.of(name), urgent=True)
@@ -367,7 +373,7 @@ class Catalog:
         """Whether a replaced version that has no client stays, for a rollback or a restart."""
         if replica.state == State.UNLOADED or replica.lost or not current:
             return False
-        if _is_undone(replica, current) or any(r.before == replica.version for r in current):
+        if _is_passed_over(replica, current) or replica.version in (r.before for r in current):
             return replica.can_be_read or replica.awaits_disk
         if not current[0].for_disk or current[0].is_on_disk:
             return False
@@ -399,8 +405,8 @@ def clients_of(replicas: Sequence[Replica]) -> str:
     return render.some(clients) or "clients that are connecting"
 
 
-def _is_undone(replaced: Replica, current: Sequence[Replica]) -> bool:
-    """Whether a rollback has left this version. It stays until the next, so that it can return."""
+def _is_passed_over(replaced: Replica, current: Sequence[Replica]) -> bool:
+    """Whether an older version was chosen over it, as by a rollback. It stays until the next."""
     return any(r.version < replaced.version != r.before for r in current)
 
 

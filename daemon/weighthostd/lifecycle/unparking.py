@@ -78,8 +78,7 @@ async def save_dropped(daemon: Daemon) -> None:
                 log.error("%s cannot be written to disk, and its files have gone: %s", replica, why)
             if daemon.budgets.excess(replica.tier, 0) and replica.on_device:
                 await daemon.saver.finish()
-                replica.move_to(Residency.DROPPED)
-                daemon.catalog.changed(replica.name)
+                daemon.catalog.drop(replica)
                 await daemon.evictor.mover.settle()
 
 
@@ -88,12 +87,13 @@ async def _unpark_at_any_cost(daemon: Daemon, replica: Replica) -> None:
     try:
         await unpark(daemon, replica)
     except OutOfMemoryError:
-        log.warning("passing the budget for a moment, in order to write %s to disk", replica)
         daemon.budgets.are_lifted = True
         try:
             await unpark(daemon, replica)
         finally:
             daemon.budgets.are_lifted = False
+        excess = render.size(daemon.budgets.excess(replica.tier, 0))
+        log.warning("passing the budget by %s, until %s is written to disk", excess, replica)
 
 
 async def check_sources(daemon: Daemon, replicas: Sequence[Replica]) -> None:

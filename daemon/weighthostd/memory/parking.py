@@ -350,9 +350,8 @@ class Departures:
 
     def _drop(self, segments: Segments) -> None:
         for replica in users_of(segments):
-            replica.move_to(Residency.DROPPED)
             log.info("parked %s, to be read again from %s", replica, replica.source.path)
-            self._state.catalog.changed(replica.name)
+            self._state.catalog.drop(replica)
 
 
 def update_residency(state: DaemonState, replicas: Iterable[Replica]) -> None:
