@@ -165,19 +165,20 @@ def _next_status(connection: wire.Socket) -> list[int]:
 
 def _stop_with(child: int, number: int) -> bool:
     """Stop until this process is continued. False if the child has gone on since it stopped."""
-    if number != _signal.SIGSTOP:
-        # First, and while it is blocked: a SIGCONT that comes after the look then discards it.
-        _signal.signal(number, _signal.SIG_DFL)
-        _signal.raise_signal(number)
-    is_stopped = surroundings.stat_fields(child).get(3) == b"T"
-    if number == _signal.SIGSTOP:
-        if is_stopped:
+    if number == _signal.SIGSTOP:  # It cannot be blocked.
+        if is_stopped := _is_stopped(child):
             _signal.raise_signal(number)
-    elif is_stopped:
+        return is_stopped
+    _make_pending(number)  # First: a SIGCONT that comes after the look then discards it.
+    if is_stopped := _is_stopped(child):
         _let_through(number)
     else:
         _signal.sigtimedwait([number], 0)
     return is_stopped
+
+
+def _is_stopped(pid: int) -> bool:
+    return surroundings.stat_fields(pid).get(3) == b"T"
 
 
 def _give_up_terminal() -> int:
@@ -203,12 +204,11 @@ def _pass_on(connection: wire.Socket, number: int, stops: int) -> None:
         return  # The program has ended, and its status is on the way.
 
 
-def _suffer(number: int) -> None:
-    """Take a signal's default action."""
+def _make_pending(number: int) -> None:
+    """Raise a blocked signal. Its default action follows when it is let through."""
     if number != _signal.SIGKILL:
         _signal.signal(number, _signal.SIG_DFL)
     _signal.raise_signal(number)
-    _let_through(number)
 
 
 def _let_through(number: int) -> None:
@@ -218,5 +218,6 @@ def _let_through(number: int) -> None:
 
 def _die_of(number: int) -> "NoReturn":
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # The core dump is the program's.
-    _suffer(number)
+    _make_pending(number)
+    _let_through(number)
     os._exit(128 + number)  # A container's first process cannot kill itself.
