@@ -14,6 +14,7 @@ import transformers
 import programs
 import weighthost
 from followers import Twice, shows_as_behind, values
+from weighthost._eager import hooks
 from weighthost._model import idle
 
 AUTO = transformers.AutoModelForCausalLM
@@ -293,3 +294,11 @@ def test_a_compiled_module_rebuilds_unless_a_graph_lives(daemon, publish, x):
         del graph
         gc.collect()
     assert model.refresh() and model.rebuilds == 2 and values(compiled(x)) == {4}
+
+
+def test_code_that_was_traced_ahead_of_its_calls_counts_as_compiled(daemon, publish, x):
+    module = daemon.attach("net").bind(Twice())
+    (watch,) = (each for each in hooks._watches if each.module() is module)
+    assert not watch.is_compiled
+    torch.export.export(module, (x,), strict=True)
+    assert watch.is_compiled

@@ -158,7 +158,10 @@ def _copy_table(table: Callable[[], Any], memo: dict[Any, Any]) -> Any:
 
 
 def _note_compiled_in(reference: weakref.ref[Watch]) -> Callable[[], None]:
-    """What a hook does in compiled code. A watch in a cycle would delay the end of its lease."""
+    """For code that is compiled ahead of time, whose calls `_begin_compiled_call` does not see.
+
+    A watch in a cycle would delay the end of its lease.
+    """
 
     def while_tracing() -> None:
         if watch := reference():

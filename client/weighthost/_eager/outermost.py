@@ -88,6 +88,8 @@ class Outermost:
         self._attributes = {name.rpartition(".")[2] for name, _ in module.named_parameters()}
         # The ids of the modules around it whose methods have been found on the stack.
         self._around: set[int] = set()
+        # Since which change, and by their ids: the modules that have no part of this one in them.
+        self._unrelated: tuple[object, MutableMapping[int, object]] = None, {}
         if callee.follows:
             _followed.add(self)
             for name in dir(self._kind):
@@ -145,9 +147,9 @@ class Outermost:
 
     def _may_hold(self, module: torch.nn.Module) -> bool:
         """Remembers a no, since searching another model at each of its calls would be slow."""
-        unrelated = _unrelated.get(self)
-        if unrelated is None:
-            unrelated = _unrelated[self] = weakref.WeakValueDictionary()
+        since, unrelated = self._unrelated
+        if since is not _last_change:
+            _, unrelated = self._unrelated = _last_change, weakref.WeakValueDictionary()
         if id(module) in unrelated:
             return False
         if not (holds := self._holds(module)):
@@ -172,14 +174,14 @@ class Outermost:
         return is_near and self._is_handed(receiver)
 
 
-# The modules, by their ids, that have no part of an `Outermost`'s module in them.
-_unrelated: MutableMapping[Outermost, MutableMapping[int, object]] = weakref.WeakKeyDictionary()
+# Only its identity counts. The compiler can trace the making of a list, but not of an `object`.
+_last_change: list[None] = []
 
 
 def forget_unrelated() -> None:
     """For when any module gets another submodule."""
-    global _unrelated
-    _unrelated = weakref.WeakKeyDictionary()
+    global _last_change
+    _last_change = []
 
 
 # By the id of a function's code: that code, and what `_may_be_a_call` said of it.
