@@ -127,6 +127,19 @@ def test_a_version_on_its_way_to_the_disk_gives_way_to_the_next(new_daemon):
     assert mark_of(daemon) == 4
 
 
+def test_a_write_that_fails_for_a_moment_costs_no_way_back(daemon):
+    folder = daemon.directory / "kept/saved"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.parent.mkdir(mode=0o700, exist_ok=True)
+    folder.touch()
+    for mark in (1, 2):
+        publish(daemon, mark)
+    eventually(lambda: "net@2 on cpu is not on disk" in daemon.log)
+    folder.unlink()
+    eventually(lambda: "wrote net@1" in daemon.log)
+    assert daemon.client.rollback("net").version == 1 == mark_of(daemon)
+
+
 def test_staged_versions_are_written_together_as_far_as_they_fit(daemon):
     daemon.configure('state = "kept"\nstate_limit = "5MB"')
     for mark in range(1, 13):

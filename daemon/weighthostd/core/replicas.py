@@ -204,7 +204,7 @@ class Replica:
     for_disk: bool = False
     saved: tuple[bytes, ...] = ()
     is_being_saved: bool = False
-    # Why the daemon has given up that copy, and when writing it last failed.
+    # Why the daemon has given up that copy, and when. Until then: since when writing it fails.
     not_saved: str = ""
     save_failed_at: float = 0
     # Of a shard: all shards of its version, in order. The catalog sets this.

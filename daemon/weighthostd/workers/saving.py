@@ -30,8 +30,9 @@ log = logging.getLogger(__name__)
 
 # A new version's first clients get the machine to themselves for so long.
 _PAUSE_SECONDS = 1.0
-# A failed write is tried so often at once, and then again after each `_RETRY_SECONDS`.
-_ATTEMPTS, _RETRY_SECONDS = 3, 30.0
+# A failed write is tried so often at once, and again after each pause for `_PATIENCE_SECONDS`.
+# Then a replaced version is given up, and any other is tried after each `_RETRY_SECONDS`.
+_ATTEMPTS, _PATIENCE_SECONDS, _RETRY_SECONDS = 3, 10.0, 30.0
 # Small staged versions share a loader and a record, up to so many bytes and parts.
 _BATCH_BYTES, _BATCH_PARTS = 256 << 20, 256
 # For records and partly filled blocks. Old files must not go for a version that then does not fit.
@@ -45,6 +46,7 @@ class Saver:
         # The versions that are being written, by their replicas, and the task that writes them.
         self._replicas: Sequence[Replica] = ()
         self._writing: asyncio.Task[None] | None = None
+        self._patience = _PATIENCE_SECONDS
         # The names whose records in the folder may be out of date.
         self._outdated: set[str] = set()
         self._syncing, self._has_changed = asyncio.Lock(), asyncio.Event()
@@ -69,6 +71,7 @@ class Saver:
 
     async def finish(self) -> None:
         """For an orderly stop. Whatever has failed before gets another try."""
+        self._patience = 0
         if self._writing:
             await asyncio.wait([self._writing])
         with contextlib.suppress(OSError):
@@ -157,16 +160,24 @@ class Saver:
                 replica.saved = ()
             await self._write(first)  # It may fit alone.
         except (WeightHostError, OSError) as error:
-            if not due[0].save_failed_at:
-                log.error("%s is not on disk, so a restart may lose it: %s", due[0], error)
-            for replica in first:
-                replica.saved, replica.not_saved = (), render.plain(str(error))
-                replica.save_failed_at = time.time()
+            self._note_failure(first, error)
         finally:
             for replica in replicas:
                 replica.is_being_saved = False
             self._replicas = ()
             self._catalog.changed(name)
+
+    def _note_failure(self, replicas: Sequence[Replica], error: Exception) -> None:
+        """A cause that passes, such as a lack of file descriptors, must not cost the only copy."""
+        first, now = replicas[0], time.time()
+        if not first.save_failed_at:
+            log.error("%s is not on disk, so a restart may lose it: %s", first, error)
+        since = first.save_failed_at or now
+        lasts = first.not_saved or isinstance(error, LimitError) or now - since >= self._patience
+        for replica in replicas:
+            replica.saved, replica.save_failed_at = (), now if lasts else since
+            if lasts:
+                replica.not_saved = render.plain(str(error))
 
     async def _write(self, replicas: Sequence[Replica]) -> None:
         await asyncio.to_thread(state_directory, str(self._folder))
@@ -190,6 +201,8 @@ class Saver:
             replica.saved, replica.not_saved = tuple(digests[id] for id in replica.part_ids), ""
         self._state.write(replicas[0].name)
         await self._sync()
+        for replica in replicas:
+            replica.save_failed_at = 0
         for version in sorted({r.version for r in replicas}):
             log.info("wrote %s@%d to %s", replicas[0].name, version, self._folder)
 
