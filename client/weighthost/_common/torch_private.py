@@ -49,6 +49,10 @@ FREEZES_SCRIPT = "torch._C", "_freeze_module"
 FREEZES_GRAPH = "torch._inductor.freezing", "freeze"
 # Each call of compiled code passes its compiler to this function, from a frame that lasts as long.
 BEGINS_COMPILED_CALL = "torch._dynamo.eval_frame", "_callback_from_stance"
+# What `aot_compile` makes is called through this method instead.
+RUNS_PRECOMPILED = "torch._dynamo.aot_compile", "AOTCompiledFunction", "__call__"
+# Each call of a GraphModule passes through this method, which gets that module first.
+RUNS_GRAPH = "torch.fx.graph_module", "_WrappedCall", "__call__"
 # A tensor's version counter, which grows with each write that autograd sees.
 VERSION = "_version"
 

@@ -85,6 +85,15 @@ class State:
             if slot.persistent and self._weights.get(slot.owner)
         ]
 
+    def shares_with(self, other: torch.nn.Module) -> bool:
+        """Whether `other` has any of the weights, as what torch exports or scripts of them has."""
+        theirs = {_identity(tensor) for _, _, tensor in places_of(other)}
+        ours = (each for root in self.roots() for each in places_of(root)) if theirs else ()
+        return any(
+            place.is_persistent(owner) and _identity(tensor) in theirs
+            for place, owner, tensor in ours
+        )
+
     def note_update(self) -> None:
         """Tell the caches that watch a weight's version counter, as `load_state_dict` would."""
         # The update itself may have written a buffer that is no weight.
@@ -178,6 +187,11 @@ def _version(value: Any) -> int:
 
 def _memory(value: Any) -> int | None:
     return value.untyped_storage().data_ptr() if is_dense(value) else None
+
+
+def _identity(tensor: torch.Tensor) -> int:
+    """The same for a tensor and its views, if it has memory of its own."""
+    return (torch_private.has_storage(tensor) and _memory(tensor)) or id(tensor)
 
 
 def viewed(tensors: Iterable[torch.Tensor]) -> list[torch.UntypedStorage]:

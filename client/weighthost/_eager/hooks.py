@@ -15,7 +15,7 @@ from weighthost._common import render, torch_private
 from weighthost._common.living import Living
 from weighthost._common.patches import Adapter, adapt, patch
 from weighthost._common.torch import torch
-from weighthost._eager import outermost
+from weighthost._eager import generated, outermost
 from weighthost._eager.binding import Binding
 from weighthost._eager.derived import State
 from weighthost._eager.outermost import Callee
@@ -53,7 +53,7 @@ class Watch:
         self.is_compiled = False
         self._is_traced = is_dynamo_compiling
         self._while_tracing = _note_compiled_in(weakref.ref(self))
-        self._outermost = outermost.Outermost(module, attached, holders=may_update)
+        self._outermost = outermost.Outermost(module, attached, self.state)
         self._handles: list[Any] = []
         self._wrappers: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         # What torch has folded the weights into. The watch stands for code that lasts for good.
@@ -158,7 +158,7 @@ def _copy_table(table: Callable[[], Any], memo: dict[Any, Any]) -> Any:
 
 
 def _note_compiled_in(reference: weakref.ref[Watch]) -> Callable[[], None]:
-    """For code that is compiled ahead of time, whose calls `_begin_compiled_call` does not see.
+    """For code that is traced ahead of its calls, which may be captured before any is seen.
 
     A watch in a cycle would delay the end of its lease.
     """
@@ -236,7 +236,7 @@ def _watch_derived_modules() -> None:
     """See the calls of what `torch.compile`, `torch.jit.script` and `trace` make of a module."""
 
     def on_registration(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
-        outermost.forget_unrelated()
+        outermost.forget_searches()
         if name == torch_private.COMPILED_MODULE and child is not None:
             watch_derived(parent, child)
 
@@ -249,7 +249,8 @@ def watch_derived(derived: torch.nn.Module, original: torch.nn.Module) -> None:
     """See the calls of a wrapper that torch has made around `original`."""
     inside = set(map(id, original.modules()))
     for watch in _watches:
-        if id(watch.module()) in inside or id(original) in watch.members:
+        is_user = watch.state and watch._outermost.is_used_by(original)
+        if is_user or id(watch.module()) in inside or id(original) in watch.members:
             watch.watch_wrapper(derived)
 
 
@@ -287,14 +288,20 @@ def _freeze_graph(freeze: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
 
 
 def _begin_compiled_call(choose: Callable[[Any], Any], compiler: Any) -> Any:
-    """Compiled code reads weights past any hook, so it counts as a call of each bound module."""
-    if compiler is not None and not torch_private.is_in_bad_fork():
-        for watch in _watches:
-            if watch.state:
-                # Code that was traced for another module of its class runs this one untraced.
-                watch.is_compiled = True
-                watch._outermost.begin(sys._getframe(2), may_be_unrelated=True)
+    if compiler is not None:
+        _begin_generated(sys._getframe(2), None)
     return choose(compiler)
+
+
+def _begin_generated(call: FrameType, graph: torch.nn.Module | None) -> None:
+    """A graph has its weights. Compiled code may read any, so it is a call of each bound module."""
+    if torch_private.is_in_bad_fork():
+        return
+    for watch in _watches:
+        if watch.state and (graph is None or watch._outermost.is_used_by(graph)):
+            # Code that was traced for another module of its class runs this one untraced.
+            watch.is_compiled |= graph is None
+            watch._outermost.begin(call, may_be_unrelated=graph is None)
 
 
 @functools.cache
@@ -305,3 +312,4 @@ def _watch_compilers() -> None:
         (torch_private.BEGINS_COMPILED_CALL, _begin_compiled_call),
     ):
         adapt(Adapter(torch_private.TORCH, module, {function: wrapper}))
+    generated.see_calls(_begin_generated)

@@ -22,9 +22,12 @@ from typing import Any
 from weighthost._common.living import Living
 from weighthost._common.read_write_lock import Entry, ReadWriteLock
 from weighthost._common.torch import torch
+from weighthost._eager.derived import State
 
 _IS_ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _MAY_PAUSE = _IS_ASYNC | inspect.CO_GENERATOR
+
+_ById = MutableMapping[int, object]
 
 
 class Callee:
@@ -80,16 +83,16 @@ def _is_torch_s(frame: FrameType) -> bool:
 
 
 class Outermost:
-    """Begins the calls of one module. Without `holders`, only its own methods count as calls."""
+    """Begins the calls of one module. Without a `state`, only its own methods count as calls."""
 
-    def __init__(self, module: torch.nn.Module, callee: Callee, *, holders: bool) -> None:
+    def __init__(self, module: torch.nn.Module, callee: Callee, state: State | None) -> None:
         self.members = frozenset(map(id, module.modules()))
-        self.callee, self._holders, self._kind = callee, holders, type(module)
+        self.callee, self._state, self._kind = callee, state, type(module)
         self._attributes = {name.rpartition(".")[2] for name, _ in module.named_parameters()}
         # The ids of the modules around it whose methods have been found on the stack.
         self._around: set[int] = set()
-        # Since which change, and by their ids: the modules that have no part of this one in them.
-        self._unrelated: tuple[object, MutableMapping[int, object]] = None, {}
+        # Since which change, and by their ids: the modules that use this one, and the others.
+        self._searched: tuple[object, _ById, _ById] = None, {}, {}
         if callee.follows:
             _followed.add(self)
             for name in dir(self._kind):
@@ -128,7 +131,7 @@ class Outermost:
         # A class may also take a plain function as its method.
         if may_be or (may_be is None and hasattr(self._kind, code.co_name)):
             receiver = frame.f_locals.get(code.co_varnames[0])
-            if may_be or id(receiver) in self.members:
+            if may_be or id(receiver) in self.members or _is_graph(receiver):
                 return receiver
         return None
 
@@ -136,25 +139,28 @@ class Outermost:
         """Whether it is the module, a part of it, or a module, pipeline or encoder around it."""
         if id(receiver) in self.members:
             return True
-        if not (self._holders and _can_be_handed(type(receiver))):
+        if not (self._state and _can_be_handed(type(receiver))):
             return False
         held = getattr(receiver, "__dict__", {}).values()
-        modules = (each for each in (receiver, *held) if isinstance(each, torch.nn.Module))
-        return any(map(self._may_hold if may_be_unrelated else self._holds, modules))
+        modules = [each for each in (receiver, *held) if isinstance(each, torch.nn.Module)]
+        if any(map(self.is_used_by, modules)):
+            return True
+        # Some changes, such as `Sequential.insert`, make torch call no registration hook.
+        return not may_be_unrelated and any(map(self._holds, modules))
 
     def _holds(self, module: torch.nn.Module) -> bool:
         return any(id(layer) in self.members for layer in module.modules())
 
-    def _may_hold(self, module: torch.nn.Module) -> bool:
-        """Remembers a no, since searching another model at each of its calls would be slow."""
-        since, unrelated = self._unrelated
+    def is_used_by(self, module: torch.nn.Module) -> bool:
+        """Whether `module` has a layer or a weight of this one. A search is too slow to repeat."""
+        since, users, others = self._searched
         if since is not _last_change:
-            _, unrelated = self._unrelated = _last_change, weakref.WeakValueDictionary()
-        if id(module) in unrelated:
-            return False
-        if not (holds := self._holds(module)):
-            unrelated[id(module)] = module
-        return holds
+            users, others = weakref.WeakValueDictionary(), weakref.WeakValueDictionary()
+            self._searched = _last_change, users, others
+        if id(module) not in users and id(module) not in others:
+            uses = self._holds(module) or (self._state and self._state.shares_with(module))
+            (users if uses else others)[id(module)] = module
+        return id(module) in users
 
     def _note_method(self, receiver: object, code: CodeType) -> bool:
         """See this method's next call begin. Returns whether this one may have used the weights."""
@@ -178,7 +184,7 @@ class Outermost:
 _last_change: list[None] = []
 
 
-def forget_unrelated() -> None:
+def forget_searches() -> None:
     """For when any module gets another submodule."""
     global _last_change
     _last_change = []
@@ -197,6 +203,11 @@ def _may_be_a_call(frame: FrameType) -> bool | None:
         return None
     owner = frame.f_globals.get(path[0]) if len(path) == 2 else None
     return not isinstance(owner, type) or any(map(_can_be_handed, _family(owner)))
+
+
+def _is_graph(receiver: object) -> bool:
+    """Its `forward` is generated as a plain function."""
+    return isinstance(receiver, torch.fx.GraphModule)
 
 
 def _family(kind: type) -> Iterator[type]:
