@@ -45,8 +45,9 @@ def step(module, x):
 
 
 def precompiled(module, x):
-    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
-    return functools.partial(compiled.aot_compile(((module, x), {})), module)
+    with torch._dynamo.config.patch(enable_aot_compile=True):  # torch 2.11 has it off.
+        compiled = torch.compile(step, fullgraph=True, backend="eager")
+        return functools.partial(compiled.aot_compile(((module, x), {})), module)
 
 
 def exported(module, x, **options):
