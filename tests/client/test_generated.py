@@ -180,3 +180,54 @@ def test_graphs_compile_as_they_would_without_a_bound_module(daemon, publish, x)
     graph = exported(module, x)
     for each in (graph, lambda x: graph(x), torch.fx.symbolic_trace(module)):
         assert values(torch.compile(each, backend="eager", fullgraph=True)(x)) == {1}
+
+
+def test_inductor_runs_its_own_graphs_beside_a_bound_module(daemon, publish, x):
+    publish(1)
+    module = daemon.attach("net").bind(Twice())
+    # With a cached result, it would run none.
+    assert values(torch.compile(module, options={"fx_graph_cache": False})(x)) == {1}
+
+
+def holding(tensor):
+    (module := torch.nn.Module()).register_buffer("held", tensor)
+    return module
+
+
+NEIGHBOURS = {
+    "lazy": lambda: torch.nn.LazyLinear(1),
+    "meta": lambda: torch.nn.Linear(1, 1, device="meta"),
+    "empty": lambda: holding(torch.ones(0)),
+    "sparse": lambda: holding(torch.eye(2).to_sparse()),
+    "nested": lambda: holding(torch.nested.nested_tensor([torch.ones(1)], layout=torch.jagged)),
+    "quantised": lambda: holding(torch.quantize_per_tensor(torch.ones(1), 1, 0, torch.qint8)),
+    "frozen": lambda: torch.jit.freeze(torch.jit.script(torch.nn.Linear(1, 1).eval())),
+    "traced": lambda: torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)),
+}
+
+
+class Calling:
+    """Has a module, and calls something else."""
+
+    def __init__(self, module):
+        self.module = module
+
+    def __call__(self, other, x, between):
+        first = other(x)
+        between()
+        return torch.cat([first, other(x)])
+
+
+@pytest.mark.parametrize("make", NEIGHBOURS.values(), ids=NEIGHBOURS)
+def test_a_caller_s_own_module_may_be_of_any_kind(daemon, publish, x, make):
+    publish(1)
+    module = daemon.attach("net", follow=True).bind(Twice())
+    assert values(Calling(make())(module, x, lambda: publish(2))) == {1, 2}
+
+
+def test_a_graph_can_be_transformed_beside_a_bound_module(daemon, publish, x):
+    publish(1)
+    graph = torch.fx.symbolic_trace(module := daemon.attach("net").bind(Twice()))
+    stacked = {name: torch.stack([each, 2 * each]) for name, each in module.named_parameters()}
+    answers = torch.vmap(lambda weights: torch.func.functional_call(graph, weights, x))(stacked)
+    assert answers.tolist() == [[1, 1], [2, 2]]

@@ -228,7 +228,7 @@ def test_a_warm_program_has_all_that_the_command_was_given(place, tmp_path):
     [
         lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200)),
         pytest.param(lambda: os.nice(1), marks=pytest.mark.slow),
-        pytest.param(lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN), marks=pytest.mark.slow),
+        pytest.param(lambda: signal.signal(signal.SIGURG, signal.SIG_IGN), marks=pytest.mark.slow),
         pytest.param(lambda: os.chdir(".."), marks=pytest.mark.slow),
     ],
     ids=["limit", "nice", "ignored signal", "folder"],

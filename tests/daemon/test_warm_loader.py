@@ -30,7 +30,8 @@ def holds(daemon, name, number):
 
 def warm(daemon, count=1):
     eventually(lambda: len(daemon.idle_loaders()) == count and not daemon.children())
-    return sorted(daemon.idle_loaders(), key=lambda each: each.pid)
+    # One that has host copies comes last. Ids say nothing, since they wrap around.
+    return sorted(daemon.idle_loaders(), key=lambda each: len(memfds(each)))
 
 
 def memfds(process):

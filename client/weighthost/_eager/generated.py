@@ -12,14 +12,18 @@ from weighthost._common import torch_private
 from weighthost._common._weighthost_imports import when_imported
 from weighthost._common.patches import replace
 
-# Gets a frame that lasts for the call, and the module that has the code's weights, if any has.
-Begin = Callable[[FrameType, Any], None]
+# Compiled code has no weights of its own, and may read any.
+COMPILED = object()
 
-# Each method that runs such code, and how to find that module among its arguments.
-_ENTRIES: dict[tuple[str, str, str], Callable[[tuple[Any, ...]], Any]] = {
+# Gets a frame that lasts for the call, and what runs: a module, COMPILED, or anything else.
+Begin = Callable[[FrameType, object], None]
+
+# Each method that runs such code, and how to find what runs among its arguments.
+_ENTRIES: dict[tuple[str, str, str], Callable[[tuple[Any, ...]], object]] = {
     torch_private.RUNS_GRAPH: lambda args: args[1],
-    ("torch.fx.interpreter", "Interpreter", "run"): lambda args: args[0].module,
-    torch_private.RUNS_PRECOMPILED: lambda args: None,
+    # Inductor has an interpreter of its own, which runs no module.
+    ("torch.fx.interpreter", "Interpreter", "run"): lambda args: getattr(args[0], "module", None),
+    torch_private.RUNS_PRECOMPILED: lambda args: COMPILED,
 }
 
 

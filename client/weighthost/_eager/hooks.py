@@ -289,19 +289,23 @@ def _freeze_graph(freeze: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
 
 def _begin_compiled_call(choose: Callable[[Any], Any], compiler: Any) -> Any:
     if compiler is not None:
-        _begin_generated(sys._getframe(2), None)
+        _begin_generated(sys._getframe(2), generated.COMPILED)
     return choose(compiler)
 
 
-def _begin_generated(call: FrameType, graph: torch.nn.Module | None) -> None:
-    """A graph has its weights. Compiled code may read any, so it is a call of each bound module."""
+def _begin_generated(call: FrameType, code: object) -> None:
+    """A graph is a call of the modules whose weights it has, and compiled code is one of each."""
     if torch_private.is_in_bad_fork():
         return
     for watch in _watches:
-        if watch.state and (graph is None or watch._outermost.is_used_by(graph)):
+        if not watch.state:
+            continue
+        if code is generated.COMPILED:
             # Code that was traced for another module of its class runs this one untraced.
-            watch.is_compiled |= graph is None
-            watch._outermost.begin(call, may_be_unrelated=graph is None)
+            watch.is_compiled = True
+            watch._outermost.begin(call, may_be_unrelated=True)
+        elif isinstance(code, torch.nn.Module) and watch._outermost.is_used_by(code):
+            watch._outermost.begin(call)
 
 
 @functools.cache
