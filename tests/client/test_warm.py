@@ -236,8 +236,8 @@ def test_a_warm_program_has_all_that_the_command_was_given(place, tmp_path):
 def test_a_command_in_other_surroundings_gets_another_parent(place, prepare):
     code = """
         import resource
-        print(resource.getrlimit(resource.RLIMIT_NOFILE), os.nice(0), signal.getsignal(1))
-        print(os.getcwd())
+        print(resource.getrlimit(resource.RLIMIT_NOFILE), os.nice(0))
+        print(signal.getsignal(signal.SIGURG), os.getcwd())
     """
     place.write(code)
     place.command = [sys.executable, str(place.folder / "app.py")]

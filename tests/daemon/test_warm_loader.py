@@ -227,7 +227,7 @@ def test_a_thousand_jobs_leave_the_warm_loaders_flat(new_daemon, checkpoint, dev
             daemon.client.unload("m1")
         loaders = warm(daemon, count)
         eventually(lambda: not any(map(memfds, loaders)))
-        return [(each.pid, each.num_fds(), each.memory_info().rss) for each in loaders]
+        return sorted((each.pid, each.num_fds(), each.memory_info().rss) for each in loaders)
 
     before, after = run(60), run(1000)
     print(before, after)
