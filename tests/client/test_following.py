@@ -12,6 +12,7 @@ import signal
 import sys
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -22,7 +23,7 @@ from followers import Twice, behind, values
 from processes import eventually
 from weighthost._model import fetch, follower, idle
 from weighthost._protocol import messages
-from weighthost._rpc import connection
+from weighthost._rpc import connection, lease_monitor
 from weighthost._rpc.deadline import Deadline
 from weighthost._rpc.lease import Lease
 
@@ -457,9 +458,16 @@ def test_a_follower_does_not_update_to_a_version_that_fell_back(new_daemon, chec
 
 
 @pytest.fixture
-def slow_to_reconnect(monkeypatch):
+def slow_to_reconnect(daemon, monkeypatch):
     renew = Lease.renew
-    monkeypatch.setattr(Lease, "renew", lambda lease: time.sleep(0.2) or renew(lease))
+
+    def slowly(lease):
+        # Earlier tests' leases use the same thread until they are collected.
+        if lease.socket == daemon.socket:
+            time.sleep(0.2)
+        renew(lease)
+
+    monkeypatch.setattr(Lease, "renew", slowly)
 
 
 def test_an_update_just_after_a_restart_reaches_the_next_call(
@@ -481,6 +489,54 @@ def test_a_rollback_just_before_a_restart_reaches_the_next_call(
         daemon.client.rollback("net")
         daemon.kill().start()
         assert held(model) == {1}
+
+
+@contextlib.contextmanager
+def busy_monitor():
+    """Meanwhile no lease hears of its daemon's end, and none is renewed."""
+    began, ended = threading.Event(), threading.Event()
+    lease_monitor.call_later(0, lambda: began.set() or ended.wait())
+    try:
+        began.wait()
+        yield
+    finally:
+        ended.set()
+
+
+def stays_and_says(model, value, words):
+    with warnings.catch_warnings(record=True) as said:
+
+        def has_said():
+            assert held(model) == {value}
+            return any(words in str(each.message) for each in said)
+
+        eventually(has_said)
+
+
+def test_a_follower_that_has_not_heard_of_a_restart_does_not_go_back(daemon, new_daemon):
+    other = new_daemon().start()
+    for value, each in ((1, daemon), (2, daemon), (9, other)):
+        weighthost.publish("net", Twice(value), socket=each.socket)
+    with daemon.attach("net", follow=True) as model:
+        with busy_monitor():
+            weighthost.publish("net", Twice(3), socket=daemon.socket)
+            model._attached.lease.socket = other.socket
+            daemon.kill()
+            stays_and_says(model, 2, "has not taken this version back")
+        stays_and_says(model, 2, "lost this version")
+
+
+def test_a_slow_renewal_is_not_taken_for_a_lost_version(daemon, checkpoint):
+    for value in (1.0, 2.0):
+        daemon.client.load(checkpoint(f"{value}", {"w": torch.full((1,), value)}), "net")
+    with daemon.attach("net", follow=True) as model:
+        daemon.client.rollback("net")
+        daemon.kill()
+        eventually(lambda: not model._attached.lease.connected)
+        with busy_monitor():
+            daemon.start()
+            stays_and_says(model, 2, "has not taken this version back")
+        eventually(lambda: held(model) == {1})
 
 
 def test_a_follower_says_that_the_daemon_left_with_its_update(daemon, model, publish):

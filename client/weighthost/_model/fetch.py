@@ -161,8 +161,12 @@ def refuse_to_go_back(old: Lease, current: ModelInfo) -> None:
         )
     if current.version >= old.model.version:
         return
-    old.await_renewal()
-    if old.orphaned or not old.connected:
+    if not old.await_renewal():
+        raise errors.WeightHostError(
+            f"the daemon serves version {current.version}, and has not taken this version back "
+            "since its restart; a later call will ask again, or call refresh() to go back"
+        )
+    if old.orphaned:
         raise errors.WeightHostError(
             f"the daemon has lost this version, and serves version {current.version}; {advice}"
         )

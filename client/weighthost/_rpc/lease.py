@@ -267,11 +267,17 @@ class Lease(Closing):
             lease_monitor.call_later(self._pause, self.renew)
             self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
 
-    def await_renewal(self) -> None:
-        """Now that a daemon answers, give the lease monitor time to come round to it."""
+    def await_renewal(self) -> bool:
+        """Now that a daemon answers, give the lease monitor time to come round to it.
+
+        Returns whether it has, so that `orphaned` speaks of that daemon.
+        """
         end = time.monotonic() + 3 * _LONGEST_PAUSE_SECONDS
-        while not (self.connected or self.orphaned) and time.monotonic() < end:
+        while not (self.orphaned or (self.poll() and self.connected)):
+            if time.monotonic() > end:
+                return False
             time.sleep(_FIRST_PAUSE_SECONDS / 4)
+        return True
 
     def _resume(self) -> None:
         with contextlib.ExitStack() as attempt:
