@@ -135,8 +135,8 @@ $(VENV)/.installed-dev: $(VENV)/.torch pyproject.toml client/weighthost/_gate/ga
 
 # Where these cannot be installed, the tests that need them say so and skip, or fail in CI.
 tools:
-	@if ! ls $(addprefix $(TOOLS)/bin/,helm kube-apiserver etcd minio) >/dev/null 2>&1; then \
+	@if ! ls $(addprefix $(TOOLS)/bin/,helm kube-apiserver etcd minio python3.11) >/dev/null 2>&1; then \
 		micromamba create --quiet --yes --prefix $(TOOLS) --channel conda-forge \
-			kubernetes-helm 'kubernetes-server=1.34' etcd minio-server \
-		|| echo "micromamba did not install helm, kube-apiserver, etcd and minio" >&2; \
+			kubernetes-helm 'kubernetes-server=1.34' etcd minio-server python=3.11 \
+		|| echo "micromamba did not install helm, kube-apiserver, etcd, minio and Python" >&2; \
 	fi

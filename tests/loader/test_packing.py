@@ -6,6 +6,7 @@ import os
 import pytest
 
 import packed
+from weighthost._common import linux
 from weighthost._protocol.manifest import Part
 from weighthost._protocol.messages import Lent
 from weighthost._segments.spans import read
@@ -16,7 +17,7 @@ from weighthostd.loader.packing import CHUNK_BYTES, PIECE_BYTES, Layout
 
 @pytest.fixture
 def memfd():
-    with open(os.memfd_create("test"), "wb") as file:
+    with open(linux.memfd_create("test"), "wb") as file:
         yield file
 
 

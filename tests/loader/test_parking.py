@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import packed
+from weighthost._common import linux
 from weighthost._segments import cuda as driver
 from weighthost._segments.base import Handle
 from weighthost._segments.copier import Copier
@@ -36,7 +37,7 @@ def counted_as_huge():
 
 @pytest.mark.parametrize("huge", [False, True])
 def test_huge_pages_are_got_and_told_from_small_ones(huge):
-    with open(os.memfd_create("test"), "r+b", buffering=0) as file:
+    with open(linux.memfd_create("test"), "r+b", buffering=0) as file:
         file.truncate(4 * MiB)
         os.pwrite(file.fileno(), b"kept", 0)
         if huge:

@@ -9,7 +9,6 @@ import contextlib
 import io
 import itertools
 import json
-import os
 import pickle
 import random
 import sys
@@ -23,6 +22,7 @@ import safetensors.torch
 import torch
 
 from weighthost import WeightHostError
+from weighthost._common import linux
 from weighthost._protocol.messages import Load, Origin
 from weighthost._source.request import load_request
 from weighthostd.loader import dtypes, formats
@@ -42,7 +42,7 @@ class Calls:
 
 def parse(data, key=None):
     """The contents' tensors as bytes by name, or None for a file that is refused."""
-    with open(os.memfd_create("fuzz"), "w+b", buffering=0) as file:
+    with open(linux.memfd_create("fuzz"), "w+b", buffering=0) as file:
         file.write(data)
         return _read(
             contextlib.nullcontext((Load("fuzz", Origin("fuzz"), key=key), [file.fileno()]))

@@ -6,6 +6,7 @@ imported weighthost nor started CUDA. A child ends as any Python does, exit hand
 
 import atexit
 import contextlib
+import ctypes
 import functools
 import gc
 import importlib
@@ -22,6 +23,7 @@ import tempfile
 import threading
 
 _MESSAGE_BYTES = 1 << 20
+_SYS_PIDFD_OPEN = 434  # conda's Python has no `os.pidfd_open`.
 _asking = threading.Lock()
 
 
@@ -100,7 +102,7 @@ def _serve(requests):
             *streams, report = fds
             if pid := os.fork():
                 os.write(report, b"%d" % pid)
-                children[os.pidfd_open(pid)] = pid, report
+                children[ctypes.CDLL(None).syscall(_SYS_PIDFD_OPEN, pid, 0)] = pid, report
                 for fd in streams:
                     os.close(fd)
                 continue

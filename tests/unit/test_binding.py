@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import weighthost
+from weighthost._common import linux
 from weighthost._eager import figures
 from weighthost._eager.bind import bind
 from weighthost._eager.binding import Binding
@@ -28,7 +29,7 @@ class Lease:
 
     def __init__(self, version, **tensors):
         self.model, self.pieces = Target("net", version, None), [Piece(None)]
-        self.fds, self.parts = [os.memfd_create("test")], (os.urandom(16),)
+        self.fds, self.parts = [linux.memfd_create("test")], (os.urandom(16),)
         self.usage, self.closed = None, False
         os.ftruncate(self.fds[0], PAGE * len(tensors))
         entries = []

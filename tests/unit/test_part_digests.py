@@ -4,6 +4,7 @@ import asyncio
 import os
 
 from load_results import load_result
+from weighthost._common import linux
 from weighthost._protocol.manifest import Part
 from weighthostd.config.parse import Flags, read_settings
 from weighthostd.core import jobs
@@ -28,7 +29,7 @@ async def record_two_fine_tunes(directory):
         parts = Part(b"base", "memfd", 1), Part(name.encode(), "memfd", 1)
         loaded = load_result(parts)
         replica = Replica(name.encode(), name, 1, Source(b"", name), loaded)
-        empty = os.memfd_create("empty")
+        empty = linux.memfd_create("empty")
         daemon.take(replica, parts, None, [empty, empty])
         os.close(empty)
         daemon.catalog.add([replica], Version(source=name))

@@ -2,23 +2,20 @@
 
 import ctypes
 import errno
-import fcntl
 import mmap
 import os
 from ctypes import c_int, c_long, c_size_t, c_void_p
 from typing import Any
 
-from weighthost._common import host_memory
+from weighthost._common import host_memory, linux
 from weighthost._common.closing import Closing
 from weighthost._segments import pages
 from weighthost._segments.base import Handle, HostSegment, Read, SegmentKind, address_of, round_up
 
-FIXED_SIZE = fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL
 _MAP_FIXED = 0x10
 _PROT_NONE = 0
 _WRITABLE = mmap.PROT_READ | mmap.PROT_WRITE
 _MAP_NORESERVE = 0x4000
-_MFD_EXEC = 0x10  # Linux 6.3 and later
 _MADV_POPULATE_WRITE = 23  # Linux 5.14 and later
 _MADV_COLLAPSE = 25  # Linux 6.1 and later
 
@@ -40,10 +37,7 @@ libc.sync_file_range.argtypes = (c_int, c_long, c_long, c_int)
 
 
 def map_memory(at: int | None, size: int, protection: int, flags: int, fd: int) -> int:
-    address: int = libc.mmap(at, size, protection, flags, fd, 0)
-    if address == -1:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return address
+    return linux.checked(libc.mmap(at, size, protection, flags, fd, 0))
 
 
 class Memfd(SegmentKind):
@@ -187,7 +181,7 @@ def memfd_of(buffer: memoryview) -> tuple[int, int] | None:
 
 
 def new_memfd(name: str, size: int, flags: int = 0) -> int:
-    fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING | flags)
+    fd = linux.memfd_create(name, flags)
     try:
         os.ftruncate(fd, size)
     except OSError:
@@ -198,7 +192,7 @@ def new_memfd(name: str, size: int, flags: int = 0) -> int:
 
 def code_memfd(size: int) -> int:
     try:
-        return new_memfd("weighthost-runner", size, _MFD_EXEC)
+        return new_memfd("weighthost-runner", size, linux.MFD_EXEC)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.EACCES):
             raise
@@ -212,5 +206,5 @@ def write_all(fd: int, data: memoryview, offset: int) -> None:
 
 
 def seal(fd: int, size: int) -> Handle:
-    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, FIXED_SIZE | fcntl.F_SEAL_WRITE)
+    linux.add_last_seals(fd, linux.UNCHANGEABLE)
     return Handle(size, os.dup(fd))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import tempfile
 import time
@@ -11,6 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import xxhash
 
+from weighthost._common import linux
 from weighthost._common.background import uninterrupted
 from weighthost._common.closing import Closing
 from weighthost._common.native import unpatched
@@ -89,7 +89,7 @@ def _stamp(fd: int) -> object:
 def _is_in_memory(fd: int) -> bool:
     """On tmpfs and hugetlbfs, which alone have seals, a write through a map changes no time."""
     try:
-        fcntl.fcntl(fd, fcntl.F_GET_SEALS)
+        linux.seals_of(fd)
     except OSError:
         return False
     return True

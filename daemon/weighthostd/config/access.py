@@ -12,6 +12,7 @@ import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from weighthost._common import linux
 from weighthost._protocol.names import builder_in
 from weighthost.errors import AccessDeniedError
 
@@ -59,7 +60,7 @@ class Peer:
     def watch(self) -> int | None:
         """A descriptor that becomes readable when the process ends, if one is to be had."""
         with contextlib.suppress(OSError):
-            return os.pidfd_open(self.pid) if self.pid else None
+            return linux.pidfd_open(self.pid) if self.pid else None
         return None
 
 

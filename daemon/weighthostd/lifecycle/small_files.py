@@ -2,10 +2,10 @@
 
 import asyncio
 import codecs
-import fcntl
 import os
 from collections.abc import Mapping, Sequence
 
+from weighthost._common import linux
 from weighthost._protocol.loading import CONFIGURATION
 from weighthost._protocol.manifest import MANIFEST, File, Part
 from weighthost._transport.channel import close_all, duplicate_all
@@ -13,7 +13,7 @@ from weighthostd.core.history import digest_of_files
 from weighthostd.core.jobs import LoadResult
 from weighthostd.core.replicas import ReloadSpec, Replica
 from weighthostd.state.daemon_state import DaemonState
-from weighthostd.state.sources import SEALS, why_not_readable
+from weighthostd.state.sources import why_not_readable
 
 NOT_KEPT = (
     "it lacks the small files that this model had, such as its tokenizer, since they could not be "
@@ -92,11 +92,11 @@ def _restore(
     state: DaemonState, user: object, part: Part, files: Sequence[File], found: Mapping[str, bytes]
 ) -> None:
     """The loader puts all small files into one part."""
-    fd = os.memfd_create("weighthost-file", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    fd = linux.memfd_create("weighthost-file")
     with open(fd, "wb") as to:
         for file in files:
             to.seek(file.offset)
             to.write(found[file.name])
         to.truncate(part.size)
-        fcntl.fcntl(to, fcntl.F_ADD_SEALS, SEALS | fcntl.F_SEAL_SEAL)
+        linux.add_last_seals(fd, linux.UNCHANGEABLE)
         state.take(user, [part], None, [fd])

@@ -4,25 +4,25 @@ The thread that copies must have the GPU's context.
 """
 
 import contextlib
-import fcntl
 import mmap
 import os
 from collections.abc import Generator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 
+from weighthost._common import linux
 from weighthost._common.closing import Closing
 from weighthost._segments import cuda
 from weighthost._segments.base import GpuSegment, Handle
 from weighthost._segments.copier import Copier
-from weighthost._segments.memfd import FIXED_SIZE, Mapping, Memfd, libc, new_memfd, write_all
+from weighthost._segments.memfd import Mapping, Memfd, libc, new_memfd, write_all
 from weighthost._segments.spans import THREADS, Mapped
 from weighthost._segments.vmm import Vmm
 from weighthost.errors import DeviceError, OutOfMemoryError
 from weighthostd.loader.packer import Packer, Rows, unpack
 from weighthostd.loader.packing import PIECE_BYTES, Layout
 
-# Unlike F_SEAL_WRITE, this leaves the loader its pinned mapping. No client gets a parked segment.
-_F_SEAL_FUTURE_WRITE = 0x10  # Linux 5.1 and later
+# Unlike SEAL_WRITE, this leaves the loader its pinned mapping. No client gets a parked segment.
+_SEALS = linux.FIXED_SIZE | linux.SEAL_FUTURE_WRITE
 
 # Cores are left for the thread that pins, and the one that waits for the bus.
 _ALLOCATORS = max(1, THREADS - 2)
@@ -161,7 +161,7 @@ def park(gpu: cuda.Gpu, segments: Sequence[Handle]) -> Generator[tuple[int, Host
             table = each.copy.layout.table
             write_all(each.memfd, memoryview(table), each.copy.size - len(table))
             with contextlib.suppress(OSError):  # The seals only guard against a fault of ours.
-                fcntl.fcntl(each.memfd, fcntl.F_ADD_SEALS, FIXED_SIZE | _F_SEAL_FUTURE_WRITE)
+                linux.add_last_seals(each.memfd, _SEALS)
             yield each.memfd, each.copy
 
 

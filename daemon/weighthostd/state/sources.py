@@ -1,21 +1,18 @@
 """Telling whether the files that clients have sent are still what they were."""
 
 import contextlib
-import fcntl
 import hashlib
 import itertools
 import os
 import stat
 from collections.abc import Sequence
 
-from weighthost._common import render
+from weighthost._common import linux, render
 from weighthost._protocol.messages import Load
 from weighthost.errors import ProtocolError, SourceError
 from weighthostd.core.history import CONFIGURATION
 from weighthostd.core.pool import Pool
 from weighthostd.core.replicas import ReloadSpec, Replica, Source, SourceFile
-
-SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW
 
 
 def identify(request: Load, files: Sequence[int], user: str = CONFIGURATION) -> Source:
@@ -119,6 +116,6 @@ def has_left_its_source(replica: Replica, pool: Pool) -> bool:
 def sealed_size(fd: int) -> int:
     """A memfd from a client can be relied on only if nobody can change it any more."""
     with contextlib.suppress(OSError):
-        if fcntl.fcntl(fd, fcntl.F_GET_SEALS) & SEALS == SEALS:
+        if linux.seals_of(fd) & linux.UNCHANGEABLE == linux.UNCHANGEABLE:
             return os.fstat(fd).st_size
     raise ProtocolError("a memfd must be sealed against writing, shrinking and growing")

@@ -2,6 +2,7 @@
 
 import _thread
 import contextlib
+import ctypes
 import functools
 import logging
 import os
@@ -121,7 +122,7 @@ class Learner:
     @contextlib.contextmanager
     def _keeping_output(self) -> Iterator[None]:
         for fd in (1, 2):
-            memory = os.memfd_create("output")
+            memory = ctypes.CDLL(None).memfd_create(b"output", 0)  # conda's `os` lacks it.
             os.dup2(memory, fd)
             os.close(memory)
         yield
