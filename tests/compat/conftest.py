@@ -1,4 +1,5 @@
 import contextlib
+import os
 
 import pytest
 
@@ -8,6 +9,8 @@ from releases import RELEASES
 
 @pytest.fixture(scope="session", params=RELEASES, ids=str)
 def release(request):
+    if not hasattr(os, "memfd_create"):
+        pytest.skip("the releases do not start on this Python, which has no memfds")
     return request.param
 
 
