@@ -69,8 +69,8 @@ def prepend(function: Any, statement: str, **names: object) -> None:
     ast.increment_lineno(tree, first_line - 1)
     before = function.__code__
     constants = compile(tree, before.co_filename, "exec", dont_inherit=True).co_consts
-    (code,) = (each for each in constants if isinstance(each, CodeType))
-    function.__code__ = code.replace(co_qualname=before.co_qualname)
+    codes = {each.co_name: each for each in constants if isinstance(each, CodeType)}
+    function.__code__ = codes[before.co_name].replace(co_qualname=before.co_qualname)
 
 
 def release_of(version: str) -> tuple[int, ...]:
