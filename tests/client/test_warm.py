@@ -292,6 +292,12 @@ def test_a_program_has_no_secret_of_an_earlier_command_in_its_memory(place):
         assert (set(output.split()), place.last) == ({f"b'-{number}-'"}, start)
 
 
+def test_a_library_keeps_the_variables_that_it_has_read(place):
+    (place.libraries / "keeps.py").write_text("import os\nkept = os.environb[b'KEPT']")
+    place.write("print(keeps.kept)", "import keeps")
+    assert place.goes_cold_once(env={"KEPT": "here"})[1] == "b'here'\n"
+
+
 @pytest.mark.slow
 def test_native_code_keeps_the_variables_that_it_has_read(place):
     (place.libraries / "native.py").write_text(
@@ -366,9 +372,10 @@ def test_the_program_runs_as_it_is_now(place):
     (place.folder / "mine.py").write_text("import heavy\nprint(2)")
     place.write("print(3)", "import mine")
     assert place.compare()[1] == "2\n3\n"
-    # The parent uses each of these. One that a .pth file has imported cannot be hidden.
-    at_start = subprocess.check_output([sys.executable, "-c", "import sys; print(*sys.modules)"])
-    name = min({"ast", "ctypes", "pickle"} - set(at_start.decode().split()))
+    # The parent uses each of these. One that a .pth file or `heavy` needs cannot be hidden.
+    listing = "import logging, sys; print(*sys.modules)"
+    needed = subprocess.check_output([sys.executable, "-c", listing], text=True).split()
+    name = min({"ast", "ctypes", "pickle"} - set(needed))
     (place.folder / f"{name}.py").write_text("print('not the standard one')")
     place.write(f"import {name}")
     assert "not the standard" in place.stays_cold()[1]

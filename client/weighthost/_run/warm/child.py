@@ -86,9 +86,11 @@ def _wipe_environment(block: range, copies: list[str], staying: list[bytes]) -> 
             ctypes.memset(start, 0, size)
         start += size + 1
     while values:
+        # Counted in the list: whether a variable counts depends on the release of Python.
+        is_kept_by_a_library = sys.getrefcount(values[-1]) > 2
         value = values.pop()
-        # Unless a library has kept it. The characters are the object's last part, before a zero.
-        if sys.getrefcount(value) == 2 and (isinstance(value, bytes) or value.isascii()):
+        # The characters are the object's last part, before a zero.
+        if not is_kept_by_a_library and (isinstance(value, bytes) or value.isascii()):
             ctypes.memset(id(value) + sys.getsizeof(value) - len(value) - 1, 0, len(value))
 
 
