@@ -14,6 +14,7 @@ import weakref
 from collections.abc import Callable
 from types import FrameType
 
+from weighthost._common.locks import reentrant_lock
 from weighthost._common.native import unpatched
 
 
@@ -45,12 +46,12 @@ def give_to_this_task(hold: Entry) -> None:
 class ReadWriteLock:
     def __init__(self) -> None:
         self._entries: set[weakref.ref[Entry]] = set()
-        self._gate = threading.RLock()
+        self._gate = reentrant_lock()
         self._has_writer = False
 
     def after_fork(self) -> None:
         self._entries.intersection_update([*map(weakref.ref, self.of_this_thread())])
-        self._gate = threading.RLock()
+        self._gate = reentrant_lock()
         self._has_writer = False
 
     def enter(self, entry: Entry) -> None:

@@ -1,8 +1,8 @@
 """The functions that a program has given to `Model.on_update`."""
 
-import threading
 from collections.abc import Callable
 
+from weighthost._common.locks import reentrant_lock
 from weighthost._common.torch import torch
 
 
@@ -12,7 +12,7 @@ class Callbacks:
     def __init__(self) -> None:
         self.are_owed = False
         self._functions: list[Callable[[], object]] = []
-        self._turn = threading.RLock()
+        self._turn = reentrant_lock()
         self._are_running = False
 
     def __bool__(self) -> bool:
@@ -39,4 +39,4 @@ class Callbacks:
                 self._are_running = False
 
     def after_fork(self) -> None:
-        self._turn, self._are_running = threading.RLock(), False
+        self._turn, self._are_running = reentrant_lock(), False

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from weighthost import errors
 from weighthost._common.background import Background
 from weighthost._common.closing import Closing
+from weighthost._common.locks import reentrant_lock
 from weighthost._protocol.reports import ModelInfo
 from weighthost._rpc.admin import find
 from weighthost._rpc.connection import Connection
@@ -45,7 +45,7 @@ class Fetch(Closing):
         self._instead_of = instead_of
         self._connection: Connection | None = None
         self._closed = False
-        self._lock = threading.RLock()
+        self._lock = reentrant_lock()
         self.job = Background(functools.partial(self._run, choose))
 
     def _run(self, choose: Choose) -> None:
@@ -92,7 +92,7 @@ class Fetch(Closing):
         self.lease = self.rebuilt = None
 
     def after_fork(self) -> None:
-        self._lock, self._instead_of = threading.RLock(), None
+        self._lock, self._instead_of = reentrant_lock(), None
         self.close()
 
     def close(self) -> None:

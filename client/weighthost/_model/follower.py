@@ -6,11 +6,11 @@ takes the fetch with `claim`, updates, and tells the outcome: `moved_to`, `postp
 
 import enum
 import math
-import threading
 import time
 from collections.abc import Callable
 
 from weighthost import errors
+from weighthost._common.locks import reentrant_lock
 from weighthost._model.fetch import Choose, Fetch, lease_current
 from weighthost._protocol import messages
 from weighthost._rpc.connection import explain
@@ -83,7 +83,7 @@ class Follower:
         self._news = 0
         self._wait_left = wait_seconds
         self._not_before, self._blocked_since = 0.0, math.inf
-        self._lock = threading.RLock()
+        self._lock = reentrant_lock()
 
     @property
     def state(self) -> State:
@@ -241,7 +241,7 @@ class Follower:
 
     def after_fork(self) -> None:
         """The parent's threads have gone, so start over from the lease's first news."""
-        self._lock = threading.RLock()
+        self._lock = reentrant_lock()
         if self._fetch:
             self._fetch.after_fork()
         self.reason = ""

@@ -18,6 +18,7 @@ from pathlib import Path
 
 from weighthost._common.background import Background, NoThreadError
 from weighthost._common.living import Living
+from weighthost._common.locks import reentrant_lock
 from weighthost._common.read_write_lock import Entry
 from weighthost._eager import hooks
 from weighthost._eager.outermost import Callee
@@ -35,7 +36,7 @@ class Subject(Callee):
 
     def __init__(self, *, follows: bool) -> None:
         super().__init__(follows=follows)
-        self.updating = threading.RLock()
+        self.updating = reentrant_lock()
         self.idle = IdleUpdates(self)
         subjects.add(self)
 
@@ -43,7 +44,7 @@ class Subject(Callee):
         return hooks.watches_of(self)
 
     def after_fork(self) -> None:
-        self.updating = threading.RLock()
+        self.updating = reentrant_lock()
         self.lock.after_fork()
         self.idle.after_fork()
 
@@ -80,7 +81,7 @@ class IdleUpdates:
         self._thread: Background[None] | None = None
         self._thread_id = 0
         self._was_used = False
-        self._starting = threading.RLock()
+        self._starting = reentrant_lock()
 
     def start(self) -> None:
         """The subject may have fallen behind."""
@@ -99,7 +100,7 @@ class IdleUpdates:
                 self._remove_wire()
 
     def after_fork(self) -> None:
-        self._thread, self._starting = None, threading.RLock()
+        self._thread, self._starting = None, reentrant_lock()
         self._remove_wire()
 
     def _remove_wire(self) -> None:

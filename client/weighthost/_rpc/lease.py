@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import math
 import os
-import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -12,6 +11,7 @@ from typing import NamedTuple
 
 from weighthost._common import render
 from weighthost._common.closing import Closing
+from weighthost._common.locks import reentrant_lock
 from weighthost._protocol import MAX_REQUEST_BYTES, messages
 from weighthost._protocol.manifest import Manifest, read_manifest
 from weighthost._protocol.reports import ModelInfo
@@ -85,7 +85,7 @@ class Lease(Closing):
         self._closed = False
         self._pause = _FIRST_PAUSE_SECONDS
         # Reentrant, since a finalizer may call `close` on the thread that holds the lock.
-        self._lock = threading.RLock()
+        self._lock = reentrant_lock()
         self.fds: list[int] = []
         self._liveness: list[int] = []
         try:
@@ -374,7 +374,7 @@ _all: "weakref.WeakSet[Lease]" = weakref.WeakSet()
 
 def _after_fork() -> None:
     for lease in list(_all):
-        lease._lock = threading.RLock()
+        lease._lock = reentrant_lock()
         lease._replace_liveness([])
 
 

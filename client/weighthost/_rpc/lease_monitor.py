@@ -5,12 +5,12 @@ import atexit
 import gc
 import os
 import select
-import threading
 import time
 import traceback
 import weakref
 from collections.abc import Callable
 
+from weighthost._common.locks import reentrant_lock
 from weighthost._common.native import unpatched
 
 Listener = Callable[[], None]
@@ -52,7 +52,7 @@ class _Monitor:
 
 _monitor: _Monitor | None = None
 # Reentrant, since a finalizer may close a lease at any point of any thread.
-_starting = threading.RLock()
+_starting = reentrant_lock()
 
 
 def running() -> _Monitor:
@@ -107,7 +107,7 @@ def _leave_to_parent() -> None:
     global _monitor, _starting
     if _monitor:
         os.close(_monitor.bell)
-    _monitor, _starting = None, threading.RLock()
+    _monitor, _starting = None, reentrant_lock()
 
 
 os.register_at_fork(after_in_child=_leave_to_parent)

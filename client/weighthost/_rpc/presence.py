@@ -11,11 +11,11 @@ import itertools
 import math
 import os
 import sys
-import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from weighthost._common.locks import reentrant_lock
 from weighthost._protocol import MAX_REQUEST_BYTES, messages
 from weighthost._protocol.reports import ModelUse, Unshared, within_limits
 from weighthost._rpc import lease_monitor
@@ -140,7 +140,7 @@ class _Registration:
         self._sent: messages.Present | None = None
         self._sent_sources: tuple[str, ...] = ()
         self._closed = self._planned = False
-        self._turn = threading.RLock()  # A finalizer may report at any point.
+        self._turn = reentrant_lock()  # A finalizer may report at any point.
 
     def refresh(self) -> None:
         """Bring the daemon up to date, on the monitor's thread if there is to be one."""

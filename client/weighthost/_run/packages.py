@@ -6,11 +6,11 @@ import contextlib
 import functools
 import inspect
 import os
-import threading
 import weakref
 from typing import Any
 
 from weighthost._common import torch_private
+from weighthost._common.locks import reentrant_lock
 from weighthost._common.patches import Wrapper
 from weighthost._model.attach import attach, load_package
 from weighthost._model.model import Model, attached_of
@@ -45,7 +45,7 @@ class Package:
 
     def __init__(self, stock: Wrapper, path: str, given: dict[str, Any], options: Options) -> None:
         self.path, self.given = path, given
-        self._stock, self._options, self._lock = stock, options, threading.Lock()
+        self._stock, self._options, self._lock = stock, options, reentrant_lock()
         self.sources = latecomers.sources_at(path)
         # `presence.chances` when the daemon was away or refused the package, if it may yet join.
         self.refused_at: int | None = None

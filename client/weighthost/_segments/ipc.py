@@ -6,9 +6,9 @@ which frees the segment when the last copy of the socket is closed. The socket c
 
 import os
 import select
-import threading
 from collections.abc import Callable
 
+from weighthost._common.locks import reentrant_lock
 from weighthost._segments import cuda
 from weighthost._segments.base import GpuKind, GpuSegment, Handle
 from weighthost.errors import DeviceError, UsageError, WeightHostError
@@ -18,7 +18,7 @@ BLOCK_BYTES = 2 << 20
 
 # The driver counts opens, so a process may map a segment more than once. But it refuses an open
 # that meets another thread's open or close of it. Reentrant, since a finalizer may close one.
-_opening = threading.RLock()
+_opening = reentrant_lock()
 
 # Asks the holder of the GPU with this UUID for a segment of this size.
 Allocate = Callable[[str, int], Handle]

@@ -7,12 +7,12 @@ every attach down. It holds nothing of the daemon's: leases belong to the plain 
 import collections
 import contextlib
 import os
-import threading
 from collections.abc import Iterator
 
 import zmq
 
 from weighthost._common import address_space
+from weighthost._common.locks import reentrant_lock
 from weighthost._transport.channel import close_all, duplicate_all
 
 # The file descriptors that libzmq takes. Without them it aborts the process while a context starts,
@@ -25,7 +25,7 @@ _READABLE, _WRITABLE = int(zmq.POLLIN), int(zmq.POLLOUT)
 _context: zmq.Context[zmq.Socket[bytes]] | None = None
 _context_pid = 0
 # Reentrant, since a signal handler or a finalizer may talk to the daemon too.
-_starting = threading.RLock()
+_starting = reentrant_lock()
 # A dealer that drops out of here is closed by its socket's finalizer.
 _idle: collections.deque["Dealer"] = collections.deque(maxlen=1)
 
@@ -135,7 +135,7 @@ def _leave_to_parent() -> None:
     global _context, _starting
     if _context:
         _context.term()  # In another process, pyzmq leaves libzmq alone, here and in `close`.
-    _context, _starting = None, threading.RLock()
+    _context, _starting = None, reentrant_lock()
     _idle.clear()
 
 

@@ -9,13 +9,13 @@ import functools
 import gc
 import math
 import os
-import threading
 import time
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from weighthost._common import storages
+from weighthost._common.locks import reentrant_lock
 from weighthost._common.patches import patch
 from weighthost._common.torch import torch
 
@@ -25,7 +25,7 @@ _ended: weakref.WeakKeyDictionary[object, float] = weakref.WeakKeyDictionary()
 _addresses: set[int] = set()
 
 # No capture begins while another thread has this lock. `run` holds it while it moves weights.
-lock = threading.RLock()
+lock = reentrant_lock()
 on_capture: list[Callable[[], None]] = []
 
 
@@ -59,7 +59,7 @@ def watch() -> None:
 
 def _leave_lock_to_parent() -> None:
     global lock
-    lock = threading.RLock()
+    lock = reentrant_lock()
 
 
 os.register_at_fork(after_in_child=_leave_lock_to_parent)

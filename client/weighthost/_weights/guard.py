@@ -19,6 +19,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from weighthost._common import torch_private
+from weighthost._common.locks import reentrant_lock
 from weighthost._common.patches import Adapter, adapt, patch
 from weighthost._common.torch import torch
 from weighthost._common.torch_private import TORCH, pytree
@@ -55,7 +56,7 @@ _ADVICE = (
 # By operator: the schema that it has kernels for, the library that keeps those registered, and
 # whether they are ours or only fall through.
 _registered: dict[str, tuple[Any, Any, bool]] = {}
-_registering = threading.RLock()
+_registering = reentrant_lock()
 # The operators that must not see the keys: see `extensions`.
 _keyless: set[str] = set()
 

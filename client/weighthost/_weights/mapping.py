@@ -5,13 +5,13 @@ from __future__ import annotations
 import errno
 import functools
 import os
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from weighthost._common.locks import reentrant_lock
 from weighthost._protocol.manifest import Kind, Manifest, Segment
 from weighthost._rpc.lease import Lease
 from weighthost._rpc.pieces import gpu_uuid_of
@@ -22,7 +22,7 @@ from weighthost._segments.memfd import Memfd
 from weighthost._weights import release
 
 # Held while a mapping falls asleep, so that another thread can read pages without waking anything.
-lock = threading.RLock()
+lock = reentrant_lock()
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 # The kinds of segment that a sleeping process unmaps. Nothing can notice a read of host memory.

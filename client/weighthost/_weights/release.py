@@ -2,17 +2,17 @@
 
 import ctypes
 import os
-import threading
 import weakref
 from collections.abc import Callable
 
+from weighthost._common.locks import reentrant_lock
 from weighthost._common.torch import torch
 from weighthost._segments import cuda
 from weighthost._segments.cuda import Gpu
 from weighthost._weights import awake
 
 # Held during a release on a GPU, which must not meet a context that is being suspended.
-lock = threading.RLock()
+lock = reentrant_lock()
 
 _libc = ctypes.CDLL(None)
 _postponed: list[Callable[[], None]] = []
