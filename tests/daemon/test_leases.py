@@ -47,12 +47,12 @@ def test_a_forked_child_does_not_keep_its_parent_s_lease(daemon, host, new_worke
 
 
 IN_CHILD = """
-    import signal, stock
+    import faulthandler, signal, stock
     model = weighthost.attach('resnet')
     stock.answers(model, 'resnet', DEVICE)
     read, write = os.pipe()
     if not (child := os.fork()):
-        signal.alarm(120)
+        faulthandler.dump_traceback_later(120, exit=True)
         def attempt(action):
             try:
                 return action()

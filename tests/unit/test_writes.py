@@ -1,6 +1,7 @@
 """Reading a wrapper's source for the constants that it writes. Doubt must mean private."""
 
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -63,7 +64,9 @@ def test_kernels_and_shims_that_a_person_wrote_may_write_anything():
 
 
 def test_the_rule_for_shims_covers_every_write_that_torch_s_schemas_declare():
-    headers = Path(torch.__file__).parent / "include/torch/csrc/inductor/aoti_torch/generated"
+    roots = Path(torch.__file__).parent, Path(sys.base_prefix)  # The second is conda's.
+    folders = (root / "include/torch/csrc/inductor/aoti_torch/generated" for root in roots)
+    headers = next(filter(Path.exists, folders))
     text = "".join((headers / f"c_shim_{device}.h").read_text() for device in ("cpu", "cuda"))
     schemas = {
         f"{schema.name[6:]}_{schema.overload_name}"
