@@ -50,6 +50,12 @@ test-slow: $(VENV)/.installed-dev tools
 	$(ON_A_GPU) $(BIN)/pytest --gpu -m 'slow and not alone' -n $(JOBS) --dist worksteal
 	$(ON_A_GPU) $(BIN)/pytest --gpu -m 'slow and alone'
 
+# `make test` on one of conda-forge's Pythons, such as test-python-3.14.
+test-python-%:
+	test -x .cache/python/$*/bin/python || \
+		micromamba create --quiet --yes --prefix $(abspath .cache/python/$*) --channel conda-forge python=$*
+	$(MAKE) PYTHON=.cache/python/$*/bin/python VENV=.cache/python/$*-venv test
+
 # Ray, and four nodes in network namespaces that are updated under faults. UPDATES and SEED may be set.
 test-cluster: $(VENV)/.installed-dev tools
 	@PATH=$$PATH:/usr/sbin:/sbin command -v tc >/dev/null || \
