@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -52,6 +53,7 @@ def test_sections_are_measured_merged_and_drawn(package, module, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="the release needs os.memfd_create")
 def test_a_service_sleeps_on_this_code_and_on_the_release(tmp_path):
     results = tmp_path / "cpu.json"
     done = measure(results, "--only=sleep", f"--release={Code('8d3d832').root}")
