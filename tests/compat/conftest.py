@@ -1,16 +1,14 @@
 import contextlib
-import os
 
 import pytest
 
 from processes import Worker
-from releases import RELEASES
+from releases import RELEASES, skip_unless_releases_start
 
 
 @pytest.fixture(scope="session", params=RELEASES, ids=str)
 def release(request):
-    if not hasattr(os, "memfd_create"):
-        pytest.skip("the releases do not start on this Python, which has no memfds")
+    skip_unless_releases_start()
     return request.param
 
 

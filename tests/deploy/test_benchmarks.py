@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +10,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from releases import Code
+from releases import Code, skip_unless_releases_start
 
 ROOT = Path(__file__).parents[2]
 
@@ -53,8 +52,8 @@ def test_sections_are_measured_merged_and_drawn(package, module, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="the release needs os.memfd_create")
 def test_a_service_sleeps_on_this_code_and_on_the_release(tmp_path):
+    skip_unless_releases_start()
     results = tmp_path / "cpu.json"
     done = measure(results, "--only=sleep", f"--release={Code('8d3d832').root}")
     assert done.returncode == 0, done.stderr

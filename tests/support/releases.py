@@ -11,6 +11,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 CACHE = ROOT / ".cache/releases"
 
@@ -77,6 +79,11 @@ RELEASES = [
     Code("da82679"),
     Code("8d3d832"),
 ]
+
+
+def skip_unless_releases_start():
+    if not hasattr(os, "memfd_create"):
+        pytest.skip("the releases do not start on this Python, which has no memfds")
 
 
 def install(code, daemon):

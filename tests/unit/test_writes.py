@@ -1,11 +1,11 @@
 """Reading a wrapper's source for the constants that it writes. Doubt must mean private."""
 
 import re
-import sys
 from pathlib import Path
 
 import pytest
 import torch
+from torch.utils import cpp_extension
 
 from weighthostd.loader.formats.pt2.writes import find_writes, shim_writes
 
@@ -64,8 +64,8 @@ def test_kernels_and_shims_that_a_person_wrote_may_write_anything():
 
 
 def test_the_rule_for_shims_covers_every_write_that_torch_s_schemas_declare():
-    roots = Path(torch.__file__).parent, Path(sys.base_prefix)  # The second is conda's.
-    folders = (root / "include/torch/csrc/inductor/aoti_torch/generated" for root in roots)
+    roots = cpp_extension.include_paths()
+    folders = (Path(root, "torch/csrc/inductor/aoti_torch/generated") for root in roots)
     headers = next(filter(Path.exists, folders))
     text = "".join((headers / f"c_shim_{device}.h").read_text() for device in ("cpu", "cuda"))
     schemas = {
