@@ -247,6 +247,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(hf_api.api, "endpoint", address)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda _: None)
         yield server
 
